@@ -1,0 +1,180 @@
+"""Run, serve and train Recursive Language Models.
+
+Names load on first use: sandbox workers import this package too, and pay for every module on each fork.
+"""
+
+TYPE_CHECKING = False  # Importing `typing` for this would cost every worker.
+
+if TYPE_CHECKING:
+    from rlmenv.env.base import Environment, EnvironmentMetadata
+    from rlmenv.env.local import LocalREPLEnv
+    from rlmenv.env.repl import REPLEnvironment
+    from rlmenv.errors import (
+        BudgetExceededError,
+        ConfigError,
+        ContextWindowError,
+        EpisodeError,
+        InputError,
+        ModelAccessError,
+        ModelError,
+        ModelUnavailableError,
+        RLMEnvError,
+        SandboxError,
+        SubcallError,
+    )
+    from rlmenv.inputs import load_context
+    from rlmenv.llm.anthropic import AnthropicClient
+    from rlmenv.llm.base import LLMClient, Reply
+    from rlmenv.llm.factory import create_llm_client, load_model
+    from rlmenv.llm.local import LocalClient
+    from rlmenv.llm.openai import OpenAIClient
+    from rlmenv.rlm.result import ChildTrace, RLMRunResult
+    from rlmenv.rlm.runner import LocalRLMRunner
+    from rlmenv.rubrics import (
+        CodeExecutionRubric,
+        CustomMetricRubric,
+        ExactMatchRubric,
+        ExponentialDiscountingTrajectoryRubric,
+        FuzzyMatchRubric,
+        Gate,
+        LLMJudge,
+        NumericRubric,
+        OolongRubric,
+        REPLRubric,
+        Rubric,
+        RubricDict,
+        RubricList,
+        Score,
+        ScoreStatus,
+        Sequential,
+        SetF1Rubric,
+        TokenF1Rubric,
+        TrajectoryRubric,
+        WeightedSum,
+    )
+    from rlmenv.rubrics.audit import audit_rubric
+    from rlmenv.sandbox.options import SandboxOptions
+    from rlmenv.sandbox.session import Sandbox
+    from rlmenv.types import (
+        Action,
+        CodeBlockResult,
+        Observation,
+        Price,
+        REPLAction,
+        REPLObservation,
+        REPLState,
+        State,
+        StepResult,
+        StopReason,
+        Usage,
+    )
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Action",
+    "AnthropicClient",
+    "BudgetExceededError",
+    "ChildTrace",
+    "CodeBlockResult",
+    "CodeExecutionRubric",
+    "ConfigError",
+    "ContextWindowError",
+    "CustomMetricRubric",
+    "Environment",
+    "EnvironmentMetadata",
+    "EpisodeError",
+    "ExactMatchRubric",
+    "ExponentialDiscountingTrajectoryRubric",
+    "FuzzyMatchRubric",
+    "Gate",
+    "InputError",
+    "LLMClient",
+    "LLMJudge",
+    "LocalClient",
+    "LocalREPLEnv",
+    "LocalRLMRunner",
+    "ModelAccessError",
+    "ModelError",
+    "ModelUnavailableError",
+    "NumericRubric",
+    "Observation",
+    "OolongRubric",
+    "OpenAIClient",
+    "Price",
+    "REPLAction",
+    "REPLEnvironment",
+    "REPLObservation",
+    "REPLRubric",
+    "REPLState",
+    "RLMEnvError",
+    "RLMRunResult",
+    "Reply",
+    "Rubric",
+    "RubricDict",
+    "RubricList",
+    "Sandbox",
+    "SandboxError",
+    "SandboxOptions",
+    "Score",
+    "ScoreStatus",
+    "Sequential",
+    "SetF1Rubric",
+    "State",
+    "StepResult",
+    "StopReason",
+    "SubcallError",
+    "TokenF1Rubric",
+    "TrajectoryRubric",
+    "Usage",
+    "WeightedSum",
+    "audit_rubric",
+    "create_llm_client",
+    "load_context",
+    "load_model",
+]
+
+_HOMES = {
+    "env.base": "Environment EnvironmentMetadata",
+    "env.local": "LocalREPLEnv",
+    "env.repl": "REPLEnvironment",
+    "errors": (
+        "BudgetExceededError ConfigError ContextWindowError EpisodeError InputError ModelAccessError "
+        "ModelError ModelUnavailableError RLMEnvError SandboxError SubcallError"
+    ),
+    "inputs": "load_context",
+    "llm.anthropic": "AnthropicClient",
+    "llm.base": "LLMClient Reply",
+    "llm.factory": "create_llm_client load_model",
+    "llm.local": "LocalClient",
+    "llm.openai": "OpenAIClient",
+    "rlm.result": "ChildTrace RLMRunResult",
+    "rlm.runner": "LocalRLMRunner",
+    "rubrics": (
+        "CodeExecutionRubric CustomMetricRubric ExactMatchRubric "
+        "ExponentialDiscountingTrajectoryRubric FuzzyMatchRubric Gate LLMJudge NumericRubric "
+        "OolongRubric REPLRubric Rubric RubricDict RubricList Score ScoreStatus Sequential SetF1Rubric "
+        "TokenF1Rubric TrajectoryRubric WeightedSum"
+    ),
+    "rubrics.audit": "audit_rubric",
+    "sandbox.options": "SandboxOptions",
+    "sandbox.session": "Sandbox",
+    "types": (
+        "Action CodeBlockResult Observation Price REPLAction REPLObservation REPLState State StepResult "
+        "StopReason Usage"
+    ),
+}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    for home, names in _HOMES.items():
+        if name in names.split():
+            value = globals()[name] = getattr(import_module(f"rlmenv.{home}"), name)
+            return value
+    raise AttributeError(f"module 'rlmenv' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

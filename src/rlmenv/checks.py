@@ -1,0 +1,23 @@
+"""Checks for numeric options, so that a bad value fails where it is given and names its option."""
+
+import math
+
+from rlmenv.errors import ConfigError
+
+
+def require_count(name: str, value: object, *, minimum: int = 1, optional: bool = False) -> None:
+    """Require a whole number of at least `minimum`, or `None` where the option is `optional`."""
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, int) or value < minimum:
+        raise ConfigError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+
+
+def require_amount(name: str, value: object, *, allow_zero: bool = False, optional: bool = False) -> None:
+    """Require a finite number above zero, or `None` where the option is `optional`."""
+    if value is None and optional:
+        return
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    if not (is_number and isinstance(value, int | float) and (value > 0 or (allow_zero and value == 0))):
+        bound = "of at least 0" if allow_zero else "above 0"
+        raise ConfigError(f"{name} must be a finite number {bound}, not {value!r}.")

@@ -1,0 +1,1 @@
+"""The `Environment` base and the resettable REPL environment."""

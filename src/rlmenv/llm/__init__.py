@@ -1,0 +1,1 @@
+"""One async chat protocol, and the models behind it."""

@@ -1,0 +1,92 @@
+"""The one chat protocol that every model stands behind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rlmenv.types import Message, Price
+
+_CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """One model reply. `text` holds no reasoning; `truncated` means that the token limit cut it."""
+
+    text: str
+    input_tokens: int
+    output_tokens: int
+    cost_usd: float | None = None
+    truncated: bool = False
+    reasoning: str = ""
+
+
+def estimate_tokens(text: str) -> int:
+    """A typical count, for models whose tokenizer we do not have."""
+    return -(-len(text) // _CHARACTERS_PER_TOKEN)
+
+
+def flatten(messages: Sequence[Message]) -> str:
+    """A conversation as one prompt. A lone user message stays verbatim."""
+    if len(messages) == 1 and messages[0]["role"] == "user":
+        return messages[0]["content"]
+    return "".join(f"[{message['role']}]\n{message['content']}\n\n" for message in messages) + "[assistant]\n"
+
+
+class LLMClient:
+    """A chat model. A subclass must write `complete`; overriding `chat` adds real turns and exact usage.
+
+    Attributes:
+        model: The name that calls use unless they give another.
+        max_tokens: The longest reply, or `None` if this client cannot bound it.
+        context_window: Tokens that prompt and reply share, where known.
+        price: What tokens cost, where known.
+        may_report_cost: Whether replies might carry their own cost.
+        small: Whether the model does better with the compact prompt.
+    """
+
+    model: str = ""
+    max_tokens: int | None = None
+    context_window: int | None = None
+    price: Price | None = None
+    may_report_cost: bool = False
+    small: bool = False
+
+    def __init__(self, endpoint: str = "", port: int | None = None) -> None:
+        self.endpoint = endpoint
+        self.port = port
+
+    @property
+    def base_url(self) -> str:
+        return self.endpoint if self.port is None else f"{self.endpoint}:{self.port}"
+
+    async def complete(self, prompt: str, **kwargs: Any) -> str:
+        """Answer one prompt."""
+        raise NotImplementedError(f"{type(self).__name__} must define `async def complete(self, prompt, **kwargs)`.")
+
+    async def prepare(self) -> None:
+        """Get ready before the first turn: load weights, learn the window. Cheap to repeat."""
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        model: str | None = None,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply:
+        """Continue a conversation.
+
+        `model` names another model at the same endpoint. `max_tokens` lowers this client's own bound. `stop` is a
+        hint that saves time: a client may end its reply after one of these strings, and keeps the string.
+        """
+        text = await self.complete(flatten(messages)) or ""
+        return Reply(text, self.count_tokens(messages), estimate_tokens(text))
+
+    def count_tokens(self, messages: Sequence[Message]) -> int:
+        """The best count of a prompt's tokens, for checking it against the window."""
+        return sum(estimate_tokens(message["content"]) for message in messages)
+
+    def token_ceiling(self, messages: Sequence[Message]) -> int:
+        """A count that `chat` will not exceed as `input_tokens`, for reserving budget."""
+        return self.count_tokens(messages)

@@ -1,0 +1,1 @@
+"""The model loop and its recursion."""

@@ -1,0 +1,1 @@
+"""Run Python in another process. Workers import this package, so it re-exports nothing."""

@@ -1,0 +1,1 @@
+"""Flat, versioned events with parent ids."""

@@ -1,0 +1,138 @@
+"""The vocabulary: actions, observations, states, usage and stop reasons."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Message: TypeAlias = dict[str, str]
+"""One chat message: `{"role": "system" | "user" | "assistant", "content": text}`."""
+
+
+class StopReason(StrEnum):
+    """Why an episode or a run ended. Only `FINAL` and `FORCED` come with an answer."""
+
+    FINAL = "final"
+    FORCED = "forced"
+    MAX_ITERATIONS = "max_iterations"
+    BUDGET = "budget"
+    TIMEOUT = "timeout"
+    CONTEXT_WINDOW = "context_window"
+    CANCELLED = "cancelled"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """What model calls consumed. `cost_usd` is `None` once any call's price is unknown."""
+
+    calls: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+    cost_usd: float | None = 0.0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.input_tokens + self.output_tokens
+
+    def __add__(self, other: "Usage") -> "Usage":
+        cost = None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd
+        return Usage(
+            self.calls + other.calls,
+            self.input_tokens + other.input_tokens,
+            self.output_tokens + other.output_tokens,
+            cost,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Price:
+    """US dollars per million tokens."""
+
+    input: float
+    output: float
+
+    def cost(self, input_tokens: int, output_tokens: int) -> float:
+        return (input_tokens * self.input + output_tokens * self.output) / 1e6
+
+
+class Action(BaseModel):
+    """What an agent sends to an environment."""
+
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, arbitrary_types_allowed=True)
+
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+class Observation(BaseModel):
+    """What an environment sends back."""
+
+    model_config = ConfigDict(extra="forbid", validate_assignment=True, arbitrary_types_allowed=True)
+
+    done: bool = False
+    reward: bool | int | float | None = None
+    metadata: dict[str, Any] = Field(default_factory=dict)
+
+
+class State(BaseModel):
+    """An environment's own account of its episode."""
+
+    model_config = ConfigDict(extra="allow", validate_assignment=True, arbitrary_types_allowed=True)
+
+    episode_id: str | None = None
+    step_count: int = Field(default=0, ge=0)
+
+
+Obs = TypeVar("Obs")
+
+
+@dataclass
+class StepResult(Generic[Obs]):
+    """A client's view of one `reset` or `step`."""
+
+    observation: Obs
+    reward: float | None = None
+    done: bool = False
+
+
+class REPLAction(Action):
+    """Run `code`; with `is_final`, then end the episode with `final_answer`."""
+
+    code: str = ""
+    is_final: bool = False
+    final_answer: str | None = None
+
+
+class CodeBlockResult(BaseModel):
+    """What one cell did. `locals_snapshot` maps each variable to a short description of its value."""
+
+    stdout: str = ""
+    stderr: str = ""
+    locals_snapshot: dict[str, str] = Field(default_factory=dict)
+    execution_time: float = 0.0
+    success: bool = True
+    exception: str | None = None
+
+
+class REPLObservation(Observation):
+    """One step's outcome. `metadata` has `task_prompt`, `final_answer`, `stop_reason` and `scores`."""
+
+    result: CodeBlockResult = Field(default_factory=CodeBlockResult)
+    context_preview: str | None = None
+    context_length: int = 0
+    available_variables: list[str] = Field(default_factory=list)
+    iteration: int = 0
+    max_iterations: int = 30
+
+
+class REPLState(State):
+    """A REPL episode so far. It never holds the expected answer or a credential."""
+
+    context: Any = None
+    task_prompt: str | None = None
+    iteration: int = 0
+    max_iterations: int = 30
+    namespace_keys: list[str] = Field(default_factory=list)
+    final_answer: str | None = None
+    total_execution_time: float = 0.0
