@@ -7,11 +7,16 @@ from typing import Any
 from rlmenv.types import Message, Price
 
 _CHARACTERS_PER_TOKEN = 4
+_TEMPLATE_TOKENS = 128  # Many chat templates add a system prompt of their own.
+_TEMPLATE_TOKENS_PER_MESSAGE = 16
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """One model reply. `text` holds no reasoning; `truncated` means that the token limit cut it."""
+    """One model reply. `text` holds no reasoning; `truncated` means that the token limit cut it.
+
+    `input_tokens` counts the whole prompt; `cached_input_tokens` is the part of it that a cache served.
+    """
 
     text: str
     input_tokens: int
@@ -19,11 +24,18 @@ class Reply:
     cost_usd: float | None = None
     truncated: bool = False
     reasoning: str = ""
+    cached_input_tokens: int = 0
 
 
 def estimate_tokens(text: str) -> int:
     """A typical count, for models whose tokenizer we do not have."""
     return -(-len(text) // _CHARACTERS_PER_TOKEN)
+
+
+def byte_ceiling(messages: Sequence[Message]) -> int:
+    """An upper bound on a prompt's tokens, whatever the tokenizer: a token covers at least one byte."""
+    sizes = (len(message["content"].encode("utf-8", "surrogatepass")) for message in messages)
+    return _TEMPLATE_TOKENS + sum(size + _TEMPLATE_TOKENS_PER_MESSAGE for size in sizes)
 
 
 def flatten(messages: Sequence[Message]) -> str:
