@@ -1,0 +1,46 @@
+"""Rewards, built as trees of small parts. Usable alone, with any environment."""
+
+from rlmenv.rubrics.base import HookHandle, Rubric, as_rubric
+from rlmenv.rubrics.containers import Gate, Sequential, WeightedSum
+from rlmenv.rubrics.holders import RubricDict, RubricList
+from rlmenv.rubrics.outcomes import (
+    CustomMetricRubric,
+    ExactMatchRubric,
+    FuzzyMatchRubric,
+    NumericRubric,
+    OolongRubric,
+    OutcomeRubric,
+    SetF1Rubric,
+    TokenF1Rubric,
+)
+from rlmenv.rubrics.repl import CodeExecutionRubric, REPLRubric
+from rlmenv.rubrics.score import Score, ScoreError, ScoreStatus, failed, skipped
+from rlmenv.rubrics.trajectory import ExponentialDiscountingTrajectoryRubric, TrajectoryRubric
+
+__all__ = [
+    "CodeExecutionRubric",
+    "CustomMetricRubric",
+    "ExactMatchRubric",
+    "ExponentialDiscountingTrajectoryRubric",
+    "FuzzyMatchRubric",
+    "Gate",
+    "HookHandle",
+    "NumericRubric",
+    "OolongRubric",
+    "OutcomeRubric",
+    "REPLRubric",
+    "Rubric",
+    "RubricDict",
+    "RubricList",
+    "Score",
+    "ScoreError",
+    "ScoreStatus",
+    "Sequential",
+    "SetF1Rubric",
+    "TokenF1Rubric",
+    "TrajectoryRubric",
+    "WeightedSum",
+    "as_rubric",
+    "failed",
+    "skipped",
+]

@@ -1,0 +1,193 @@
+"""One call of a rubric: its hooks, its `forward`, the check of its score, and the record of it.
+
+A call's record lives in a context variable, never on the rubric, so concurrent calls cannot mix. That is also how
+the children that a user's own `forward` calls find their place in the `Score` tree.
+"""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any
+
+from rlmenv.concurrency import in_thread, is_async, run_blocking
+from rlmenv.rubrics.score import Marked, ScoreStatus, bad_score, to_finite
+
+if TYPE_CHECKING:
+    from rlmenv.rubrics.base import Rubric
+
+_clock = itertools.count(1)
+
+
+class Call:
+    """The record of one call. `result` is `None` until it has a score."""
+
+    __slots__ = ("calls", "error", "parent", "result", "rubric", "started")
+
+    def __init__(self, rubric: "Rubric", parent: "Call | None") -> None:
+        self.rubric = rubric
+        self.parent = parent
+        self.calls: list[Call] = []
+        self.result: float | None = None
+        self.error: Exception | None = None
+        self.started = next(_clock)
+        if parent is not None:
+            parent.calls.append(self)
+
+    def describe(self) -> str:
+        """The component's dotted name from the outermost rubric, and its class."""
+        root = self
+        while root.parent is not None:
+            root = root.parent
+        path = next((path for path, rubric in root.rubric.named_rubrics() if rubric is self.rubric), None)
+        return f"{path} ({self.rubric._label})" if path else self.rubric._label
+
+    def record(self, result: Any) -> float:
+        """Check and keep what `forward` returned. Gives the plain number."""
+        is_plain = type(result) is float and result - result == 0.0  # False for NaN and infinities too.
+        number = result if is_plain else to_finite(result)
+        if number is None:
+            raise bad_score(f"Rubric {self.describe()}", result)
+        self.result = result if type(result) is Marked else number
+        state = self.rubric.__dict__  # Spares the hot path `Rubric.__setattr__`.
+        state["last_score"] = number if is_plain or not is_skipped(result) else None
+        state["_scored_at"] = self.started
+        return number
+
+    def blame(self, error: Exception) -> None:
+        """Name this component on `error`, unless a child has already been named."""
+        if error is not self.error:
+            note = f"Raised in rubric {self.describe()}."
+            if isinstance(error, TypeError) and "coroutine" in str(error):
+                note += " To use an async child's score, write `async def forward` and await the child."
+            if note not in getattr(error, "__notes__", ()):
+                error.add_note(note)
+        self.error = error
+        if self.parent is not None:
+            self.parent.error = error
+
+    def clear_stale_scores(self) -> None:
+        """Whatever did not score during this call must not keep showing an older score."""
+        for rubric in (self.rubric, *self.rubric._outline().descendants):
+            if rubric._scored_at < self.started:
+                rubric.__dict__["last_score"] = None
+
+    def hand_up(self, number: float) -> float:
+        """A parent learns of a skip, since its own score may rest on it. Anyone else gets a plain float."""
+        result = self.result
+        return result if type(result) is Marked and self.parent is not None and is_skipped(result) else number
+
+
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+
+# Set where users' sync code must stay off the event loop. They take turns, as they would in a sync tree.
+turns: ContextVar[asyncio.Lock | None] = ContextVar("turns", default=None)
+
+# Set on the thread that runs such code: the loop that its awaitables belong to.
+_home_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("home_loop", default=None)
+
+
+def is_skipped(result: object) -> bool:
+    return type(result) is Marked and result.status is ScoreStatus.SKIPPED
+
+
+def run_sync(call: Call, action: Any, observation: Any) -> Any:
+    """Run a rubric that has nothing async in it. Gives an awaitable only if `forward` surprises us with one."""
+    rubric = call.rubric
+    token = current_call.set(call)
+    try:
+        if rubric._forward_pre_hooks:
+            _fire_sync(rubric._forward_pre_hooks, rubric, action, observation)
+        result = rubric.forward(action, observation)
+        if type(result) is not float and isawaitable(result):
+            return run_async(call, action, observation, pending=result)
+        number = call.record(result)
+        if call.parent is None:
+            call.clear_stale_scores()
+        if rubric._forward_hooks:
+            _fire_sync(rubric._forward_hooks, rubric, action, observation, number)
+        return number if number is result else call.hand_up(number)
+    except Exception as error:
+        _fail(call, error)
+        raise
+    finally:
+        current_call.reset(token)
+
+
+async def run_async(call: Call, action: Any, observation: Any, pending: Awaitable[Any] | None = None) -> float:
+    """Run a rubric that has something async in it, or finish one whose `forward` gave `pending`."""
+    rubric = call.rubric
+    token = current_call.set(call)
+    try:
+        if pending is not None:
+            result = await pending
+        else:
+            await _fire_async(rubric._forward_pre_hooks, rubric, action, observation)
+            result = await invoke(rubric.forward, action, observation, inline=rubric._is_builtin())
+        number = call.record(result)
+        if call.parent is None:
+            call.clear_stale_scores()
+        await _fire_async(rubric._forward_hooks, rubric, action, observation, number)
+        return call.hand_up(number)
+    except Exception as error:
+        _fail(call, error)
+        raise
+    finally:
+        current_call.reset(token)
+
+
+def _fail(call: Call, error: Exception) -> None:
+    call.blame(error)
+    if call.parent is None:
+        call.clear_stale_scores()
+
+
+def _fire_sync(hooks: list[Callable[..., Any]], *args: Any) -> None:
+    token = current_call.set(None)  # A rubric that a hook calls is no part of this score.
+    try:
+        for hook in tuple(hooks):
+            if isawaitable(result := hook(*args)):
+                wait(result)
+    finally:
+        current_call.reset(token)
+
+
+async def _fire_async(hooks: list[Callable[..., Any]], *args: Any) -> None:
+    token = current_call.set(None)
+    try:
+        for hook in tuple(hooks):
+            await invoke(hook, *args)
+    finally:
+        current_call.reset(token)
+
+
+async def invoke(fn: Callable[..., Any], *args: Any, inline: bool = False) -> Any:
+    """Call `fn` from async code and await what it gives. Under `evaluate`, a user's sync code gets a thread."""
+    turn = turns.get()
+    if inline or turn is None or is_async(fn):
+        result = fn(*args)
+    else:
+        async with turn:
+            result = await in_thread(_away_from, asyncio.get_running_loop(), fn, *args)
+    return await result if isawaitable(result) else result
+
+
+def _away_from(loop: asyncio.AbstractEventLoop, fn: Callable[..., Any], *args: Any) -> Any:
+    turns.set(None)
+    _home_loop.set(loop)
+    return fn(*args)
+
+
+def wait(pending: Awaitable[Any]) -> Any:
+    """Finish an awaitable that turned up in a sync call, such as an async hook's."""
+
+    async def finish() -> Any:
+        _home_loop.set(None)
+        turns.set(asyncio.Lock())
+        return await pending
+
+    loop = _home_loop.get()
+    if loop is None or not loop.is_running() or asyncio._get_running_loop() is loop:
+        return run_blocking(finish())
+    return asyncio.run_coroutine_threadsafe(finish(), loop).result()

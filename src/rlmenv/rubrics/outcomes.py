@@ -1,0 +1,199 @@
+"""Rubrics that compare an episode's final answer with the expected one."""
+
+import json
+import re
+import reprlib
+from abc import abstractmethod
+from collections import Counter
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, ClassVar
+
+from rlmenv.concurrency import is_async
+from rlmenv.errors import ConfigError
+from rlmenv.rubrics import settings
+from rlmenv.rubrics.base import Rubric
+from rlmenv.rubrics.score import skipped
+from rlmenv.rubrics.text import fold, is_word, read_collection, read_number, split_items, tokens
+
+NO_EXPECTED_ANSWER = "no expected answer"
+
+_ARTICLES = frozenset({"a", "an", "the"})
+_DECORATION = " \t\"'`*"
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?")
+_INNER_PUNCTUATION = re.compile(r"(?<=[^\W\d])[-.'’](?=[^\W\d])")
+_THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_OOLONG_LABEL = re.compile(r"\b(?:answer|label|user|date)\**:")
+_OOLONG_DATE = re.compile(r"datetime\.date\((\d+), (\d+), (\d+)\)")
+_OOLONG_DECAY = 0.75
+_OOLONG_LARGEST_ERROR = 10_000  # The score has long been 0.0 here, and a larger power could overflow.
+
+
+def final_answer(observation: Any) -> Any:
+    """The answer in an observation's metadata, or `None`. The empty string is an answer."""
+    return (getattr(observation, "metadata", None) or {}).get("final_answer")
+
+
+class OutcomeRubric(Rubric):
+    """Write `compare(expected, answer)`. The score is 0.0 until there is an answer, and skipped with no expected."""
+
+    _expected: Any = None
+
+    @abstractmethod
+    def compare(self, expected: Any, answer: str) -> Any:
+        """The score of `answer`. `expected` is as it was given: text, a number or a list."""
+
+    def forward(self, action: Any, observation: Any) -> Any:
+        if not getattr(observation, "done", False):
+            return 0.0
+        if self._expected is None:
+            return skipped(NO_EXPECTED_ANSWER)
+        answer = final_answer(observation)
+        return 0.0 if answer is None else self.compare(self._expected, str(answer))
+
+    def set_expected(self, expected: Any) -> None:
+        vars(self)["_expected"] = expected
+
+    def reset(self) -> None:
+        vars(self)["_expected"] = None
+
+    def _has_async_forward(self) -> bool:
+        return is_async(self.forward) or is_async(self.compare)
+
+
+def _spellings(expected: Any) -> list[str]:
+    """How `expected` may be written: a list or a dict as Python prints it, or as JSON."""
+    if isinstance(expected, list | tuple | dict):
+        return [str(expected), *(json.dumps(expected, ensure_ascii=only, default=str) for only in (False, True))]
+    return [str(expected)]
+
+
+class ExactMatchRubric(OutcomeRubric):
+    """1.0 if the answer is the expected text. `normalize` ignores case and outer whitespace."""
+
+    _settings: ClassVar = {"normalize": settings.flag}
+
+    def __init__(self, normalize: bool = True) -> None:
+        self.normalize = normalize
+
+    def compare(self, expected: Any, answer: str) -> float:
+        if self.normalize:
+            return float(answer.strip().lower() in [text.strip().lower() for text in _spellings(expected)])
+        return float(answer in _spellings(expected))
+
+
+class FuzzyMatchRubric(OutcomeRubric):
+    """1.0 for a match, 0.5 if either text holds the other as whole words."""
+
+    def compare(self, expected: Any, answer: str) -> float:
+        if answer.strip().lower() in [text.strip().lower() for text in _spellings(expected)]:
+            return 1.0
+        shorter, longer = sorted((tokens(str(expected)), tokens(answer)), key=len)
+        return 0.5 if any(map(is_word, shorter)) and f" {' '.join(shorter)} " in f" {' '.join(longer)} " else 0.0
+
+
+class CustomMetricRubric(OutcomeRubric):
+    """The score is `metric_fn(expected, predicted)`, sync or async. It gets both as text."""
+
+    _calls_user_code = True
+
+    def __init__(self, metric_fn: Callable[[str, str], Any]) -> None:
+        if not callable(metric_fn):
+            raise ConfigError(f"{self._label}: metric_fn must be a function, not {reprlib.repr(metric_fn)}.")
+        self._metric_fn = metric_fn
+
+    def compare(self, expected: Any, answer: str) -> Any:
+        return self._metric_fn(str(expected), answer)
+
+    def _has_async_forward(self) -> bool:
+        return super()._has_async_forward() or is_async(self._metric_fn)
+
+
+class NumericRubric(OutcomeRubric):
+    """1.0 if the answer holds one number, within `tolerance` of the expected or within `rel_tolerance` times it."""
+
+    _settings: ClassVar = {"tolerance": settings.non_negative, "rel_tolerance": settings.non_negative}
+
+    def __init__(self, tolerance: float = 0.0, *, rel_tolerance: float = 0.0) -> None:
+        self.tolerance = tolerance
+        self.rel_tolerance = rel_tolerance
+
+    def compare(self, expected: Any, answer: str) -> float:
+        if (target := read_number(expected)) is None:
+            raise ConfigError(
+                f"{self._label}: the expected answer {reprlib.repr(expected)} is not one number. "
+                "Fix the task, or score it with ExactMatchRubric."
+            )
+        number = read_number(answer)
+        # In decimal, as written: 1.1 is within 0.1 of 1.0, which binary floats deny.
+        allowed = max(Fraction(repr(self.tolerance)), Fraction(repr(self.rel_tolerance)) * abs(target))
+        return float(number is not None and abs(number - target) <= allowed)
+
+
+def _f1(shared: int, expected: int, given: int) -> float:
+    return 2 * shared / (expected + given) if expected + given else 1.0
+
+
+class SetF1Rubric(OutcomeRubric):
+    """F1 between two sets, each a JSON or Python list, or items between commas, semicolons or line breaks."""
+
+    def compare(self, expected: Any, answer: str) -> float:
+        wanted = self._items(expected, ",;")
+        separators = "".join(mark for mark in ",;" if not any(type(item) is str and mark in item for item in wanted))
+        given = self._items(answer, separators)
+        return _f1(len(wanted & given), len(wanted), len(given))
+
+    def _items(self, value: Any, separators: str) -> set[object]:
+        members = read_collection(value)
+        return set(map(self._key, split_items(str(value), separators) if members is None else members))
+
+    def _key(self, item: Any) -> object:
+        if (members := read_collection(item)) is not None:
+            return tuple(map(self._key, members))
+        text = fold(item).strip(_DECORATION).removesuffix(".").strip(_DECORATION) or fold(item)
+        number = read_number(text) if _PLAIN_NUMBER.fullmatch(text) else None
+        return text if number is None else number
+
+
+class TokenF1Rubric(OutcomeRubric):
+    """F1 between two bags of words, ignoring case, punctuation and articles. Of a list of answers, the best counts."""
+
+    def compare(self, expected: Any, answer: str) -> float:
+        given = self._words(answer)
+        choices = None if isinstance(expected, str) else read_collection(expected)
+        bags = [self._words(str(choice)) for choice in ([expected] if choices is None else choices or [""])]
+        return max(_f1((wanted & given).total(), wanted.total(), given.total()) for wanted in bags)
+
+    def _words(self, text: str) -> Counter[str]:
+        everything = tokens(_THOUSANDS_COMMA.sub("", _INNER_PUNCTUATION.sub("", text)))
+        words = list(filter(is_word, everything))
+        # An answer such as "A" or "+" must not shrink to nothing, and so equal the empty answer.
+        return Counter([word for word in words if word not in _ARTICLES] or words or everything)
+
+
+class OolongRubric(OutcomeRubric):
+    """OOLONG's rule: 1.0 for a match, and `0.75 ** abs(error)` if the expected answer is a whole number.
+
+    Reads the benchmark's own forms: an answer after `Answer:` or `Label:`, and a list of equally right answers.
+    """
+
+    def compare(self, expected: Any, answer: str) -> float:
+        if isinstance(expected, str):
+            expected = _OOLONG_DATE.sub(lambda date: f"'{date[1]}-{date[2]:0>2}-{date[3]:0>2}'", expected)
+        return max(self._score(choice, answer) for choice in read_collection(expected) or [expected])
+
+    def _score(self, expected: Any, answer: str) -> float:
+        wanted, given = self._bare(expected), self._bare(answer)
+        if wanted == given:
+            return 1.0
+        target = read_number(wanted) if _PLAIN_NUMBER.fullmatch(_THOUSANDS_COMMA.sub("", wanted)) else None
+        number = read_number(given)
+        if target is None or number is None:
+            return 0.0
+        if target.denominator != 1 or number.denominator != 1:
+            return float(number == target)
+        return _OOLONG_DECAY ** min(int(abs(number - target)), _OOLONG_LARGEST_ERROR)
+
+    def _bare(self, value: Any) -> str:
+        text = _OOLONG_LABEL.split(fold(value))[-1]
+        return text.strip(_DECORATION + "[]").removesuffix(".").strip(_DECORATION + "[]") or fold(value)

@@ -1,0 +1,42 @@
+"""The REPL environment's default reward."""
+
+from typing import Any, ClassVar
+
+from rlmenv.rubrics import settings
+from rlmenv.rubrics.base import Rubric
+from rlmenv.rubrics.containers import Combinator, Rule
+from rlmenv.rubrics.outcomes import ExactMatchRubric, final_answer
+
+
+class CodeExecutionRubric(Rubric):
+    """`error_penalty` for a cell that failed, else `success_reward`."""
+
+    _settings: ClassVar = {"success_reward": settings.finite, "error_penalty": settings.finite}
+
+    def __init__(self, success_reward: float = 0.0, error_penalty: float = -0.05) -> None:
+        self.success_reward = success_reward
+        self.error_penalty = error_penalty
+
+    def forward(self, action: Any, observation: Any) -> float:
+        result = getattr(observation, "result", None)
+        if result is None:
+            return 0.0
+        return self.success_reward if getattr(result, "success", True) else self.error_penalty
+
+
+class REPLRubric(Combinator):
+    """`process` on every step but the last. That gets `outcome` alone, or `failure_reward` if it has no answer."""
+
+    _settings: ClassVar = {"failure_reward": settings.finite}
+
+    def __init__(self, outcome: Any = None, process: Any = None, failure_reward: float = -0.1) -> None:
+        self.outcome = self._adopt(ExactMatchRubric() if outcome is None else outcome)
+        self.process = self._adopt(CodeExecutionRubric() if process is None else process)
+        self.failure_reward = failure_reward
+
+    def _rule(self, observation: Any) -> Rule:
+        is_last = getattr(observation, "done", False)
+        if is_last and final_answer(observation) is None:
+            return self.failure_reward
+        [score] = yield (self.outcome if is_last else self.process,)
+        return score

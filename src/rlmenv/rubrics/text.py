@@ -1,0 +1,121 @@
+"""Read numbers, words and lists out of an answer."""
+
+import ast
+import contextlib
+import json
+import re
+import unicodedata
+import warnings
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+
+_LONGEST_NUMBER = 1000
+_LONGEST_LITERAL = 1_000_000
+_MAGNITUDES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_CURRENCY = "$€£¥"
+
+_NUMBER = re.compile(
+    rf"""(?<![\w.])(?<![A-Za-z]-)
+    (?P<minus>-[{_CURRENCY}]?)?
+    (?P<digits>(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)
+    (?P<exponent>[eE][-+]?\d+)?
+    (?:[ ]?/[ ]?(?P<divisor>\d+)(?!\.?\d))?
+    (?:[ ]?(?P<magnitude>(?i:{"|".join(_MAGNITUDES)}))\b|(?P<unclear>[kKMB]\b|[.,_]\d|[ ]?\^|[²³¼½¾]))?""",
+    re.VERBOSE,
+)
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Kana and Han: each character counts as a word.
+_TOKEN = re.compile(rf"(?:(?<!\w)-)?(?:\d+|(?<!\w)(?=\.\d))(?:[.,]\d+)*(?!\w)|[{_UNSPACED}]|[^\W{_UNSPACED}]+|\S")
+_BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
+_COLLECTIONS = list | tuple | set | frozenset
+
+
+def read_number(value: object) -> Fraction | None:
+    """The one number in `value`, exactly. `None` if there is none, or if a list of guesses holds several."""
+    if isinstance(value, bool):
+        return None
+    numbers = set()
+    for match in _NUMBER.finditer(str(value).replace("−", "-")):
+        numbers.add(_number(match))
+        if len(numbers) > 1:
+            return None
+    return numbers.pop() if numbers else None
+
+
+def _number(match: re.Match[str]) -> Fraction | None:
+    exponent = match["exponent"] or ""
+    if match["unclear"] or len(match[0]) > _LONGEST_NUMBER or len(exponent) > len("e-308"):
+        return None
+    if (divisor := int(match["divisor"] or 1)) == 0:
+        return None
+    size = Fraction(Decimal(match["digits"].replace(",", "") + exponent)) / divisor
+    return (-size if match["minus"] else size) * _MAGNITUDES.get((match["magnitude"] or "").lower(), 1)
+
+
+def fold(value: object) -> str:
+    """Text without the differences that a reader would not see as another answer: case, spacing, Unicode form."""
+    return " ".join(unicodedata.normalize("NFC", str(value)).casefold().replace("−", "-").split())
+
+
+def tokens(text: str) -> list[str]:
+    """Words, whole numbers with their sign and decimals, and single marks of punctuation."""
+    found: list[str] = []
+    end = -1
+    for match in _TOKEN.finditer(fold(text)):
+        token = match[0]
+        # `\w` leaves out combining marks, which would cut Hindi or Thai words into pieces.
+        if match.start() == end and (_is_mark(token[0]) or (_is_mark(found[-1][-1]) and token[0].isalpha())):
+            found[-1] += token
+        else:
+            found.append(token)
+        end = match.end()
+    return found
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character).startswith("M")
+
+
+def is_word(token: str) -> bool:
+    return any(character.isalnum() for character in token)
+
+
+def read_collection(value: object) -> list[Any] | None:
+    """The members of a collection, or of the text of one in JSON or Python. `None` for anything else."""
+    if isinstance(value, str):
+        value = _literal(value.strip())
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    return list(value) if isinstance(value, _COLLECTIONS) else None
+
+
+def _literal(text: str) -> object:
+    if text == "set()":
+        return set()
+    if text[:1] not in ("[", "(", "{"):
+        return None
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) <= _LONGEST_LITERAL:
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            with warnings.catch_warnings(action="ignore"):
+                return ast.literal_eval(text)
+    return None
+
+
+def split_items(text: str, separators: str) -> list[str]:
+    """The items of a list in prose, without bullets. A separator inside brackets does not split."""
+    text = text.strip()
+    if text[:1] + text[-1:] in ("[]", "{}") and text.count(text[0]) == 1:
+        text = text[1:-1]
+    items, start, depth = [], 0, 0
+    for match in re.finditer(rf"[\[\](){re.escape(separators)}\n]", text):
+        if match[0] in "[(":
+            depth += 1
+        elif match[0] in "])":
+            depth = max(0, depth - 1)
+        elif depth == 0 or match[0] == "\n":
+            items.append(text[start : match.start()])
+            start, depth = match.end(), 0
+    items.append(text[start:])
+    return [item for raw in items if (item := _BULLET.sub("", raw.strip()))]
