@@ -1,0 +1,182 @@
+"""`load_context`: from files, folders, globs and streams to a context."""
+
+import codecs
+import logging
+import os
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from rlmenv.checks import require_count
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.inputs.decoding import decode
+from rlmenv.inputs.html_text import html_to_text, looks_like_html
+from rlmenv.inputs.pdf_text import pdf_to_text
+from rlmenv.inputs.reading import decompress, read_file, read_stream
+from rlmenv.inputs.report import Report, Unusable, show_size, unreadable
+from rlmenv.inputs.secret_files import SECRET, has_secret_name, holds_private_key
+from rlmenv.inputs.sniffing import HEAD_BYTES, is_gzip, is_pdf, refuse_binary
+from rlmenv.inputs.sources import Input, Source, label_of, resolve
+
+DEFAULT_MAX_BYTES = 1 << 30
+
+HtmlMode = Literal["auto", "text", "source"]
+
+_HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+
+
+def load_context(
+    *sources: Source | Sequence[Source],
+    encoding: str | None = None,
+    max_bytes: int = DEFAULT_MAX_BYTES,
+    html: HtmlMode = "auto",
+    on_notice: Callable[[str], None] | None = None,
+) -> str | dict[str, str]:
+    """Load files, folders, globs, pipes, binary streams or "-" (standard input) as a context.
+
+    One file or stream gives a string. Anything else gives a mapping, sorted, from relative POSIX path to text.
+
+    Args:
+        encoding: For text without a byte-order mark. By default it is found from the content.
+        max_bytes: The most that all inputs may hold together, after decompression.
+        html: "text" keeps what a reader sees, and "source" the markup. "auto" is "source" for files that a folder
+            or glob finds in a code project, and "text" for the rest.
+        on_notice: Gets a few lines on what was left out or guessed. By default they are logged as warnings.
+
+    Raises:
+        InputError: A source that was named is unusable, there is no text at all, or there is too much.
+    """
+    require_count("max_bytes", max_bytes)
+    if html not in ("auto", "text", "source"):
+        raise ConfigError(f'html must be "auto", "text" or "source", not {html!r}.')
+    flat = _flatten(sources)
+    report = Report()
+    loader = _Loader(_codec_name(encoding), max_bytes, html, report)
+    inputs, is_single = resolve(flat, report)
+    texts = loader.load_all(inputs)
+
+    if all(not text or text.isspace() for text in texts.values()):
+        subject = label_of(flat[0]) if len(flat) == 1 else "The input"
+        if not is_single and report.lines():
+            raise InputError(f"{subject} holds no text to load. {'; '.join(report.lines())}. Name a file to load it.")
+        raise InputError(f"{subject} is empty. Check the path, or the command that wrote it.")
+    for line in report.lines():
+        (on_notice or logging.getLogger("rlmenv").warning)(line)
+    return texts[inputs[0].key] if is_single else texts
+
+
+@dataclass(frozen=True)
+class _Loader:
+    encoding: str | None
+    max_bytes: int
+    html: HtmlMode
+    report: Report
+
+    def load_all(self, inputs: list[Input]) -> dict[str, str]:
+        self._refuse_early_if_too_large(inputs)
+        texts = {}
+        total = 0
+        for item in inputs:
+            try:
+                text, size = self._load(item)
+            except (Unusable, OSError) as error:
+                failure = unreadable(error) if isinstance(error, OSError) else error
+                if item.named:
+                    raise InputError(f"{item.label} {failure.problem}") from error.__cause__
+                self.report.leave_out(item.key, failure.summary)
+                continue
+            total += max(size, item.size or 0)
+            if total > self.max_bytes:
+                raise self._too_much(inputs)
+            if item.named and len(inputs) > 1 and (has_secret_name(_name(item)) or holds_private_key(text)):
+                self.report.note(item.key, f"Loaded because it was named, but {SECRET}")  # Perhaps by a shell's `*`.
+            texts[item.key] = text
+        return texts
+
+    def _load(self, item: Input) -> tuple[str, int]:
+        """The text of one input, and the bytes that it counts for."""
+        note = partial(self.report.note, item.key)
+        suffix = _suffix(item)
+        check_head = partial(refuse_binary, suffix=suffix, encoding=self.encoding)
+        data = self._read(item, check_head)
+        if is_gzip(data):
+            data = decompress(data, self.max_bytes, check_head)
+        if is_pdf(data[:HEAD_BYTES], suffix):
+            text = pdf_to_text(data, self.max_bytes, note)
+            return text, max(len(data), len(text))
+
+        text = decode(data, self.encoding, note)
+        if not item.named and holds_private_key(text):
+            raise Unusable("holds a private key.", SECRET)
+        if suffix == ".pdf" and text:
+            note("Named .pdf but not a PDF, so read as text (a failed download?)")
+        if suffix in _HTML_SUFFIXES or (not suffix[1:].isalpha() and looks_like_html(text)):
+            text = self._convert_html(text, item, note)
+        return text, len(data)
+
+    def _read(self, item: Input, check_head: Callable[[bytes], None]) -> bytes:
+        if not isinstance(item.origin, str):
+            return read_stream(item.origin, self.max_bytes, check_head)
+        if item.size is not None:
+            return read_file(item.origin, item.size, self.max_bytes, check_head, may_drop_cr=not self.encoding)
+        with open(item.origin, "rb") as pipe:
+            return read_stream(pipe, self.max_bytes, check_head)
+
+    def _convert_html(self, source: str, item: Input, note: Callable[[str], None]) -> str:
+        if self.html == "source" or not source.strip():
+            return source
+        if self.html == "auto" and item.in_project:
+            note('HTML in a code project was kept as source (html="text" converts it)')
+            return source
+        if text := html_to_text(source):
+            return text
+        note("HTML with no readable text was kept as source")
+        return source
+
+    def _refuse_early_if_too_large(self, inputs: list[Input]) -> None:
+        """Refuse from the sizes on disk. Files that will be left out, such as a model's weights, do not count."""
+        candidates = [item for item in inputs if item.size and item.size <= self.max_bytes]
+        if sum(item.size or 0 for item in candidates) <= self.max_bytes:
+            return
+        total = 0
+        for item in candidates:
+            with suppress(Unusable, OSError), open(str(item.origin), "rb") as file:
+                refuse_binary(file.read(HEAD_BYTES), _suffix(item), self.encoding)
+                total += item.size or 0
+            if total > self.max_bytes:
+                raise self._too_much(inputs)
+
+    def _too_much(self, inputs: list[Input]) -> InputError:
+        return InputError(
+            f"The {len(inputs):,} files together are larger than the limit of {show_size(self.max_bytes)}. "
+            "Pass fewer of them, or raise max_bytes."
+        )
+
+
+def _flatten(sources: Sequence[Source | Sequence[Source]]) -> list[Source]:
+    flat: list[Source] = []
+    for source in sources:
+        flat.extend(source if isinstance(source, list | tuple) else [source])  # type: ignore[list-item]
+    if not flat:
+        raise InputError('There is nothing to load. Pass a file, a folder, a glob, or "-" for standard input.')
+    return flat
+
+
+def _codec_name(encoding: str | None) -> str | None:
+    if encoding is None:
+        return None
+    try:
+        b"text".decode(encoding, "replace")  # Unlike a look-up, this also refuses codecs such as base64.
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(f"encoding must name a text encoding, such as utf-8 or cp1252, not {encoding!r}.") from None
+    return codecs.lookup(encoding).name.removesuffix("-sig")
+
+
+def _name(item: Input) -> str:
+    return item.key.rpartition("/")[2]
+
+
+def _suffix(item: Input) -> str:
+    return os.path.splitext(_name(item).lower().removesuffix(".gz"))[1]

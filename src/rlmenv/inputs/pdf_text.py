@@ -1,0 +1,65 @@
+"""The text layer of a PDF, through pypdf."""
+
+import io
+import logging
+import unicodedata
+from collections.abc import Callable
+
+from rlmenv.errors import describe
+from rlmenv.inputs.report import Unusable, show_name, too_large
+
+_INSTALL = 'pip install ".[pdf]"'
+# Typeset PDFs hold "fi" as one character, which a search for the word would miss.
+_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
+_QUIET = logging.NullHandler()
+
+
+def pdf_to_text(data: bytes, max_bytes: int, note: Callable[[str], None]) -> str:
+    """The text of every page. Where there are several, each starts with a line such as `[page 2]`."""
+    pages = _extract_pages(data, max_bytes)
+    if not any(pages):
+        raise Unusable(
+            "is a PDF with no text: its pages are scanned images or blank. Add text with an OCR tool such as ocrmypdf.",
+            "scanned or blank PDF; it needs OCR",
+        )
+    if not all(pages):
+        note("Some PDF pages have no text (if they are scanned, they need OCR)")
+    if len(pages) == 1:
+        return f"{pages[0]}\n"
+    return "\n".join(f"[page {number}]\n{page}\n" for number, page in enumerate(pages, start=1))
+
+
+def _extract_pages(data: bytes, max_bytes: int) -> list[str]:
+    try:
+        import pypdf
+    except ImportError:
+        raise Unusable(
+            f"is a PDF, and reading one needs pypdf. Install it with: {_INSTALL}", f"PDF needs pypdf: {_INSTALL}"
+        ) from None
+
+    logging.getLogger("pypdf").addHandler(_QUIET)  # Or each flaw that it works around is a line on stderr.
+    pages = []
+    size = 0
+    try:
+        for page in pypdf.PdfReader(io.BytesIO(data)).pages:  # This tries the empty password, as viewers do.
+            text = "\n".join(page.extract_text().translate(_LIGATURES).splitlines()).strip()
+            pages.append(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))  # No lone surrogates.
+            size += len(pages[-1].encode())
+            if size > max_bytes:
+                break
+    except pypdf.errors.FileNotDecryptedError:
+        raise Unusable(
+            "is an encrypted PDF. Save a copy without the password, for example with qpdf --decrypt.",
+            "encrypted PDF; remove its password",
+        ) from None
+    except pypdf.errors.DependencyError as error:
+        raise Unusable(
+            f"is an encrypted or specially packed PDF ({error}). Install what it needs with: {_INSTALL}",
+            f"PDF needs another package: {_INSTALL}",
+        ) from None
+    except Exception as error:  # On a damaged file, pypdf raises all kinds.
+        cause = show_name(describe(error))
+        raise Unusable(f"is a damaged PDF ({cause}). Download or export it again.", "damaged PDF") from error
+    if size > max_bytes:
+        raise too_large(max_bytes, once="extracted")
+    return pages
