@@ -6,6 +6,8 @@ from typing import Any
 
 from rlmenv.types import Message, Price
 
+SMALL_MODEL_PARAMETERS = 4e9
+
 _CHARACTERS_PER_TOKEN = 4
 _TEMPLATE_TOKENS = 128  # Many chat templates add a system prompt of their own.
 _TEMPLATE_TOKENS_PER_MESSAGE = 16

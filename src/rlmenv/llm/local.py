@@ -9,14 +9,13 @@ from typing import Any
 from rlmenv.checks import require_amount, require_count
 from rlmenv.concurrency import Limiter, in_thread
 from rlmenv.errors import ConfigError, ContextWindowError, ModelAccessError, ModelError, describe
-from rlmenv.llm.base import LLMClient, Reply, byte_ceiling
+from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, LLMClient, Reply, byte_ceiling
 from rlmenv.llm.local_files import require_local_extra, resolve_source
 from rlmenv.llm.local_model import Job, LocalModel, fetch
 from rlmenv.llm.messages import alternate
 from rlmenv.llm.reasoning import split_reasoning
 from rlmenv.types import Message, Price
 
-_SMALL_MODEL_PARAMETERS = 4e9
 _MOST_CHARACTERS_PER_TOKEN = 32
 
 
@@ -110,7 +109,7 @@ class LocalClient(LLMClient):
                 except Exception as error:
                     raise _load_error(self.model, error) from error
                 self.context_window = min(filter(None, (self.context_window, loaded.context_window)), default=None)
-                self.small = loaded.parameters < _SMALL_MODEL_PARAMETERS
+                self.small = loaded.parameters < SMALL_MODEL_PARAMETERS
                 self._loaded = loaded
             return self._loaded
 

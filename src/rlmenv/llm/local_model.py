@@ -14,6 +14,7 @@ from rlmenv.llm.prefix_cache import PrefixCache
 
 _CPU_PREFILL_CHUNK = 256
 _GPU_PREFILL_CHUNK = 2048
+_THINK = "<think>"
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +64,9 @@ class LocalModel:
         self._model = model.to(self._device).eval()
         self._cache = PrefixCache()
         self._chunk = _CPU_PREFILL_CHUNK if self._device == "cpu" else _GPU_PREFILL_CHUNK
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in inspect.signature(model.forward).parameters else {}
+        arguments = inspect.signature(model.forward).parameters
+        self._options = {"logits_to_keep": 1} if "logits_to_keep" in arguments else {}
+        self._state_name = next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
         ends = model.generation_config.eos_token_id
         self._end_tokens = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id}
         self.encoder = ChatEncoder(tokenizer)
@@ -77,24 +80,25 @@ class LocalModel:
             state, reused = self._cache.take(job.prompt)
             tokens, seen = list(job.prompt), reused
             text, finished = "", False
+            opening = _THINK if self.encoder.decode(job.prompt[-4:]).rstrip().endswith(_THINK) else ""
             while not (finished or job.cancelled.is_set() or len(tokens) - len(job.prompt) >= job.max_tokens):
                 step = torch.tensor([tokens[seen : seen + self._chunk]], device=self._device)
-                output = self._model(input_ids=step, past_key_values=state, use_cache=True, **self._options)
-                state, seen = output.past_key_values, seen + step.shape[1]
+                output = self._model(input_ids=step, use_cache=True, **{self._state_name: state}, **self._options)
+                state, seen = output[self._state_name], seen + step.shape[1]
                 if seen == len(tokens):
                     tokens.append(_choose(output.logits[0, -1], job.temperature))
-                    text, finished = self._read(tokens[len(job.prompt) :], job.stop)
+                    text, finished = self._read(opening, tokens[len(job.prompt) :], job.stop)
             if state is not None:
                 self._cache.keep(tokens[:seen], min(seen, len(job.prompt)), state, conversation=job.conversation)
         return Generated(text, len(tokens) - len(job.prompt), reused, truncated=not finished)
 
-    def _read(self, reply: list[int], stop: Sequence[str]) -> tuple[str, bool]:
-        """The reply's text so far, and whether it is complete."""
+    def _read(self, opening: str, reply: list[int], stop: Sequence[str]) -> tuple[str, bool]:
+        """The reply's text so far, and whether it is complete. `opening` is what the template wrote of it."""
         if reply[-1] in self._end_tokens:
-            return self.encoder.decode(reply[:-1]), True
-        text = self.encoder.decode(reply)
+            return opening + self.encoder.decode(reply[:-1]), True
+        text = opening + self.encoder.decode(reply)
         # A code block that the model drafts while thinking does not end its reply.
-        start = text.find("</think>") if text.lstrip().startswith("<think>") else 0
+        start = text.find("</think>") if text.lstrip().startswith(_THINK) else 0
         ends = [found + len(string) for string in stop if start >= 0 and (found := text.find(string, start)) >= 0]
         return (text[: min(ends)], True) if ends else (text, False)
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlmenv.llm.base import flatten
+from rlmenv.llm.messages import fold_system
 from rlmenv.types import Message
 
 
@@ -44,9 +45,8 @@ class ChatEncoder:
     def _render(self, messages: list[Message]) -> str:
         if not self._tokenizer.chat_template:
             return flatten(messages)
-        if messages[0]["role"] == "system" and not self._takes_system:
-            system, first, *rest = messages
-            messages = [{"role": "user", "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+        if not self._takes_system:
+            messages = fold_system(messages)
         return self._apply_template(messages)
 
     def _apply_template(self, messages: list[Message]) -> str:

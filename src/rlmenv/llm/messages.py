@@ -40,6 +40,14 @@ def alternate(messages: Sequence[Message], default_system: str | None = None) ->
     return [{"role": "system", "content": instructions}, *turns] if instructions.strip() else turns
 
 
+def fold_system(messages: list[Message]) -> list[Message]:
+    """Move the system message of an alternating conversation into its first turn, for models with no such role."""
+    if messages[0]["role"] != "system":
+        return messages
+    system, first, *rest = messages
+    return [{"role": "user", "content": f"{system['content']}\n\n{first['content']}"}, *rest]
+
+
 def _encodable(text: str) -> str:
     """Lone surrogates, which undecodable file names leave behind, fit in neither UTF-8 nor a tokenizer."""
     return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")

@@ -1,0 +1,81 @@
+"""Where an endpoint is, and which key may go there."""
+
+import os
+from dataclasses import dataclass
+from urllib.parse import parse_qsl, urlsplit
+
+from rlmenv.errors import ConfigError
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+@dataclass(frozen=True, slots=True)
+class Provider:
+    """A hosted service, and the environment variables that hold its key and move its address."""
+
+    url: str
+    key_variable: str
+    url_variable: str
+
+    def configured_url(self) -> str:
+        return os.environ.get(self.url_variable, "").strip() or self.url
+
+    def configured_key(self) -> str | None:
+        return os.environ.get(self.key_variable, "").strip() or None
+
+
+OPENAI = Provider("https://api.openai.com/v1", "OPENAI_API_KEY", "OPENAI_BASE_URL")
+ANTHROPIC = Provider("https://api.anthropic.com", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+HUGGING_FACE = Provider("https://router.huggingface.co/v1", "HF_TOKEN", "RLMENV_HF_BASE_URL")
+
+
+@dataclass(frozen=True, slots=True)
+class Address:
+    """A parsed base URL. `str` gives it without its query, which may hold a secret."""
+
+    origin: str
+    path: str
+    query: dict[str, str]
+
+    def __str__(self) -> str:
+        return self.origin + self.path
+
+    @classmethod
+    def parse(cls, endpoint: str, port: int | None = None) -> "Address":
+        try:
+            url = urlsplit(endpoint.strip())
+            port = url.port if port is None else int(port)
+        except ValueError:
+            raise ConfigError("The base URL has a bad host or port. Write it like http://localhost:8000/v1.") from None
+        if "@" in url.netloc:
+            raise ConfigError("The base URL must not hold a user name or password. Give the secret as the API key.")
+        if url.scheme not in _DEFAULT_PORTS or not url.hostname or not (port is None or 0 < port < 2**16):
+            raise ConfigError(
+                "The base URL needs http:// or https://, a host and a valid port: http://localhost:8000/v1."
+            )
+        host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
+        suffix = "" if port in (None, _DEFAULT_PORTS[url.scheme]) else f":{port}"
+        return cls(f"{url.scheme}://{host}{suffix}", url.path.rstrip("/"), dict(parse_qsl(url.query)))
+
+    def is_at(self, url: str) -> bool:
+        """Whether `url` has the same scheme, host and port."""
+        try:
+            return self.origin == Address.parse(url).origin
+        except ConfigError:
+            return False
+
+
+def choose_key(given: str | None, address: Address, provider: Provider) -> str | None:
+    """The key to send. One from the environment goes only to its provider, or where the provider's variable points."""
+    key = (given or "").strip() or None
+    if key is None and (address.is_at(provider.url) or address.is_at(provider.configured_url())):
+        key = provider.configured_key()
+    if key is None and address.is_at(provider.url):
+        raise missing_key(provider)
+    if key is not None and not (key.isascii() and key.isprintable()):
+        raise ConfigError(f"The API key holds characters that no key has. Check `api_key` or {provider.key_variable}.")
+    return key
+
+
+def missing_key(provider: Provider) -> ConfigError:
+    return ConfigError(f"No key for {provider.url}. Set {provider.key_variable}, or pass one in code.")
