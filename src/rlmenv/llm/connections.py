@@ -1,8 +1,11 @@
 """Connections, pooled for each event loop and closed when that loop ends."""
 
 import asyncio
+import atexit
+import contextlib
 import functools
 import importlib
+import os
 import weakref
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -14,6 +17,7 @@ _MAX_CONNECTIONS = 4096
 _CONNECT_TIMEOUT_S = 10.0
 _KEEP_ALIVE_S = 30.0
 _CALLS_STARTED_TOGETHER = 8
+_EXIT_WAIT_S = 1.0
 
 _pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
 
@@ -26,26 +30,44 @@ class Pool:
         self._clients: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         self._importing = asyncio.Lock()
         self._starting = asyncio.Semaphore(_CALLS_STARTED_TOGETHER)
-        self._lifetime = self._live(asyncio.get_running_loop())
+        self._loop = asyncio.get_running_loop()
+        self._process = os.getpid()
+        self._lifetime = self._live()
 
     @classmethod
     async def current(cls) -> "Pool":
         loop = asyncio.get_running_loop()
         if loop not in _pools:
-            for closed in [other for other in list(_pools) if other.is_closed()]:
-                _pools.pop(closed, None)
             _pools[loop] = cls()
             await anext(_pools[loop]._lifetime)
+            for pool in list(_pools.values()):
+                if pool._loop.is_closed():
+                    await pool._close()
         return _pools[loop]
 
-    async def _live(self, loop: asyncio.AbstractEventLoop) -> AsyncIterator[None]:
+    async def _live(self) -> AsyncIterator[None]:
         """asyncio has no hook for a loop's end, except that it closes the async generators still open."""
         try:
             yield
         finally:
-            _pools.pop(loop, None)
-            for transport in self._transports.values():
+            await self._close()
+
+    async def _close(self) -> None:
+        if _pools.pop(self._loop, None) is self:
+            for transport in list(self._transports.values()):
                 await transport.aclose()
+
+    def close_at_exit(self) -> None:
+        """Close a pool whose loop never ended properly, or aiohttp would complain on stderr."""
+        if self._process != os.getpid():
+            return
+        with contextlib.suppress(RuntimeError, TimeoutError):
+            if self._loop.is_running():
+                asyncio.run_coroutine_threadsafe(self._close(), self._loop).result(_EXIT_WAIT_S)
+            elif self._loop.is_closed():
+                asyncio.run(self._close())
+            else:
+                self._loop.run_until_complete(self._close())
 
     async def sdk_client(self, owner: object, sdk_name: str, build: Callable[[Any, Any], Any]) -> Any:
         """`owner`'s SDK client on this loop, made once by `build(sdk_module, http_client)`."""
@@ -61,6 +83,12 @@ class Pool:
         """Start a burst of calls a few at a time. Otherwise all are built before the first is sent, wave after wave."""
         async with self._starting:
             await asyncio.sleep(0)
+
+
+@atexit.register
+def _close_remaining_pools() -> None:
+    for pool in list(_pools.values()):
+        pool.close_at_exit()
 
 
 @functools.cache
