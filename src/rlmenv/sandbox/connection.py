@@ -1,0 +1,121 @@
+"""The host's end of a worker's socket. Between calls it belongs to no event loop."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections import deque
+from typing import TYPE_CHECKING
+
+from rlmenv.sandbox import descriptors
+from rlmenv.sandbox.frames import FrameError, FrameReader, pack
+
+if TYPE_CHECKING:
+    from rlmenv.sandbox.frames import Message
+
+_READ_BYTES = 2**16
+_READS_PER_TURN = 16  # A worker that never stops sending must not starve the loop.
+
+
+class WorkerLostError(Exception):
+    """The worker hung up, or sent something that it should not."""
+
+
+class Connection:
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(False)
+        self._socket = sock
+        self._frames = FrameReader()
+        self._unsent: deque[memoryview] = deque()
+        self._wakeup: asyncio.Future[None] | None = None
+        self._reads = 0
+
+    def send(self, message: Message) -> None:
+        """Send what fits now. The rest goes out while `receive` waits."""
+        self._unsent.append(memoryview(pack(message)))
+        self._flush()
+        if self._unsent:
+            self._wake()
+
+    def send_with_files(self, message: Message, fds: list[int]) -> None:
+        """Send a short message that carries open files, when all earlier ones have gone."""
+        if self._unsent:
+            raise WorkerLostError("it is not reading its messages")
+        descriptors.send(self._socket, pack(message), fds)
+
+    async def receive(self) -> Message:
+        while True:
+            try:
+                if (message := self._frames.take()) is not None:
+                    return message
+                self._reads += 1
+                if self._reads > _READS_PER_TURN:
+                    self._reads = 0
+                    await asyncio.sleep(0)
+                self._flush()
+                data = self._socket.recv(_READ_BYTES)
+            except BlockingIOError:
+                await self._until_ready()
+                continue
+            except (OSError, FrameError) as error:
+                raise WorkerLostError(str(error)) from None
+            if not data:
+                raise WorkerLostError("it ended without a word")
+            self._frames.feed(data)
+
+    async def expect(self, op: str, timeout_s: float) -> Message:
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.hang_up)
+        try:
+            await self._drain()
+            message = await self.receive()
+        finally:
+            timer.cancel()
+        if message["op"] != op:
+            raise WorkerLostError("it sent a message out of turn")
+        return message
+
+    def hang_up(self) -> None:
+        """Make `receive` fail. Safe from any thread."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _flush(self) -> None:
+        try:
+            while self._unsent:
+                sent = self._socket.send(self._unsent[0])
+                self._unsent[0] = self._unsent[0][sent:]
+                if not self._unsent[0]:
+                    self._unsent.popleft()
+        except BlockingIOError:
+            pass
+        except OSError:  # The worker is gone, which `receive` reports.
+            self._unsent.clear()
+
+    async def _drain(self) -> None:
+        while self._unsent:
+            await self._until_ready(reading=False)
+            self._flush()
+
+    async def _until_ready(self, *, reading: bool = True) -> None:
+        loop, fd, writing = asyncio.get_running_loop(), self._socket.fileno(), bool(self._unsent)
+        self._reads = 0
+        self._wakeup = loop.create_future()
+        if reading:
+            loop.add_reader(fd, self._wake)
+        if writing:
+            loop.add_writer(fd, self._wake)
+        try:
+            await self._wakeup
+        finally:
+            self._wakeup = None
+            loop.remove_reader(fd)
+            if writing:
+                loop.remove_writer(fd)
+
+    def _wake(self) -> None:
+        if self._wakeup is not None and not self._wakeup.done():
+            self._wakeup.set_result(None)

@@ -1,0 +1,55 @@
+"""The Linux calls that `os` does not offer."""
+
+from __future__ import annotations
+
+import ctypes
+import errno
+import os
+import sys
+
+IS_LINUX = sys.platform == "linux"
+
+_PR_SET_CHILD_SUBREAPER = 36
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2**21
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(name: str, *arguments: int | bytes | None) -> int:
+    """Call a C library function, raising `OSError` if it fails or this is not Linux."""
+    if not IS_LINUX:
+        raise OSError(errno.ENOSYS, f"{name} needs Linux")
+    result: int = getattr(_libc, name)(*[ctypes.c_long(each) if isinstance(each, int) else each for each in arguments])
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def attempt(name: str, *arguments: int | bytes | None) -> bool:
+    try:
+        call(name, *arguments)
+    except OSError:
+        return False
+    return True
+
+
+def address_of(data: bytes) -> int:
+    return ctypes.cast(data, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+
+
+def adopt_orphans() -> None:
+    attempt("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def use_huge_pages(address: int, size: int) -> None:
+    """Back a large object with 2 MB pages, where possible: a fork then has 512 times fewer of them to map."""
+    start = -(-address // _HUGE_PAGE) * _HUGE_PAGE
+    length = (address + size - start) // _HUGE_PAGE * _HUGE_PAGE
+    if length > 0:
+        attempt("madvise", start, length, _MADV_COLLAPSE)
+
+
+def flush_c_streams() -> None:
+    _libc.fflush(None)

@@ -1,0 +1,162 @@
+"""Capturing stdout and stderr.
+
+Each is a file that Python, C code and subprocesses all append to, so their output stays in order and outlives a
+worker that dies. The middle of long output is dropped as it comes, and counted in memory shared with the checkpoint.
+"""
+
+from __future__ import annotations
+
+import _thread
+import fcntl
+import io
+import mmap
+import os
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+_BATCH_CHARS = 2**16
+_COMPACT_BYTES = 2**20
+_MAX_COUNTED_BYTES = 2**24  # Of a longer middle, bytes are counted as characters.
+_BYTES_PER_CHAR = 4
+
+
+def shorten(text: str, limit: int, dropped: int = 0) -> str:
+    """The head and tail of `text`, `limit` characters in all, around the count of what is left out."""
+    omitted = len(text) + dropped - limit
+    if omitted <= 0:
+        return text
+    head = (limit + 1) // 2
+    return f"{text[:head]}\n[... {omitted:,} characters omitted ...]\n{text[len(text) - limit + head :]}"
+
+
+class Capture:
+    def __init__(self, fd: int, target: int, limit: int) -> None:
+        fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+        self.fd, self.target, self._limit = fd, target, limit
+        self._edge_bytes = (limit + 1) * _BYTES_PER_CHAR
+        self._dropped = memoryview(mmap.mmap(-1, 8)).cast("q")
+        self.forget_threads()
+        os.dup2(fd, target)
+
+    def forget_threads(self) -> None:
+        self._lock = _thread.RLock()
+        self._batch: list[str] = []
+        self._batch_chars = self._seen_chars = self._unchecked_bytes = 0
+
+    def write(self, text: str) -> None:
+        """Output goes straight to the file, until there is so much of it that batches pay."""
+        with self._lock:
+            if (size := len(text)) > 2 * self._limit:
+                self._dropped[0] += size - 2 * self._limit
+                text = text[: self._limit] + text[-self._limit :]
+            self._batch.append(text)
+            self._seen_chars += size
+            self._batch_chars += size
+            if self._seen_chars < _BATCH_CHARS or self._batch_chars > _BATCH_CHARS:
+                self.flush()
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._batch:
+                batch, self._batch, self._batch_chars = self._batch, [], 0
+                self.write_bytes("".join(batch).encode("utf-8", "backslashreplace"))
+
+    def write_bytes(self, data: bytes) -> None:
+        with self._lock:
+            self._append(data)
+            self._unchecked_bytes += len(data)
+            if self._unchecked_bytes > _COMPACT_BYTES // 4 + 2 * self._edge_bytes:
+                self._unchecked_bytes = 0
+                self._compact()
+
+    def take(self) -> str:
+        """What was written since the last call."""
+        with self._lock:
+            self.flush()
+            os.dup2(self.fd, self.target)  # The cell may have closed or redirected it.
+            if not (size := os.lseek(self.fd, 0, os.SEEK_END)):
+                return ""
+            text, dropped = self._read_edges(size)
+            os.ftruncate(self.fd, 0)
+            self._dropped[0] = self._seen_chars = self._unchecked_bytes = 0
+            return shorten(text, self._limit, dropped)
+
+    def _compact(self) -> None:
+        text, self._dropped[0] = self._read_edges(os.lseek(self.fd, 0, os.SEEK_END))
+        os.ftruncate(self.fd, 0)
+        self._append(text.encode())
+
+    def _append(self, data: bytes) -> None:
+        while data:
+            data = data[os.write(self.fd, data) :]
+
+    def _read_edges(self, size: int) -> tuple[str, int]:
+        """Up to `limit` characters from each end of the file, and how many have been dropped between them."""
+        unread = size - 2 * self._edge_bytes
+        if unread <= _MAX_COUNTED_BYTES:
+            data, unread = os.pread(self.fd, size, 0), 0
+        else:
+            data = os.pread(self.fd, self._edge_bytes, 0) + os.pread(self.fd, self._edge_bytes, size - self._edge_bytes)
+        text = data.decode("utf-8", "replace")
+        if (middle := len(text) - 2 * self._limit) <= 0:
+            return text, self._dropped[0] + unread
+        return text[: self._limit] + text[-self._limit :], self._dropped[0] + unread + middle
+
+
+class Stream(io.TextIOBase):
+    """`sys.stdout` or `sys.stderr`. A cell cannot close it."""
+
+    encoding = "utf-8"
+    errors = "backslashreplace"
+    line_buffering = False
+
+    def __init__(self, name: str, capture: Capture) -> None:
+        self.name = name
+        self.capture = capture
+        self.listener: Callable[[str], None] | None = None
+        self.buffer = _Bytes(self)
+
+    def write(self, text: str) -> int:
+        if not isinstance(text, str):
+            raise TypeError(f"write() argument must be str, not {type(text).__name__}")
+        if self.listener is not None:
+            self.listener(text)
+        self.capture.write(text)
+        return len(text)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self.capture.target
+
+    def flush(self) -> None:
+        self.capture.flush()
+
+    def reconfigure(self, **_: object) -> None:
+        """The output is always UTF-8 and never held back."""
+
+    def close(self) -> None:
+        self.flush()
+
+
+class _Bytes(io.BufferedIOBase):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def write(self, data: bytes) -> int:  # type: ignore[override]
+        data = memoryview(data).tobytes()
+        self._stream.flush()
+        self._stream.capture.write_bytes(data)
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._stream.fileno()
+
+    def close(self) -> None:
+        """Wrappers close what they wrap, but later cells still print."""

@@ -1,0 +1,206 @@
+"""The host's handle on the zygote, the clean interpreter that every worker descends from."""
+
+import atexit
+import contextlib
+import importlib.util
+import os
+import resource
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Sequence
+
+from rlmenv.errors import ConfigError, SandboxError
+from rlmenv.sandbox import descriptors
+from rlmenv.sandbox.guest import requests
+
+_BOOTSTRAP = """
+import sys
+installed = sys.path[:]
+sys.path += [root for root in sys.argv[2:] if root not in installed]
+from rlmenv.sandbox.guest.zygote import main
+main(sys.argv[1], installed)
+"""
+_ENVIRONMENT = {
+    "PYTHONHASHSEED": "0",  # Replay needs sets to iterate in the same order.
+    "PYTHONUTF8": "1",
+    "LANG": "C.UTF-8",
+    "MALLOC_ARENA_MAX": "1",  # Each further arena would take 64 MB of the memory limit.
+    "OPENBLAS_NUM_THREADS": "1",  # Native thread pools do not survive a fork.
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+}
+_NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
+_SEND_TIMEOUT_S = 30.0
+_EXIT_WAIT_S = 2.0
+_WANTED_DESCRIPTORS = 2**16
+
+
+class Forker:
+    """A process that forks on request: the zygote, or a context holder."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.settimeout(_SEND_TIMEOUT_S)
+        self._socket = sock
+        self._lock = threading.RLock()  # A finalizer may send a request in the middle of another.
+
+    def request(self, request: requests.Request, fds: Sequence[int] = ()) -> None:
+        """Raises `OSError` if the process is gone."""
+        with self._lock:
+            descriptors.send(self._socket, requests.pack(request), fds)
+
+    def is_alive(self) -> bool:
+        try:
+            self.request(("ping",))
+        except OSError:
+            return False
+        return True
+
+    def close(self) -> None:
+        with self._lock:
+            self._socket.close()
+
+    def abandon(self) -> None:
+        """In a fork of the host, where the lock may be held for ever, let go of the parent's process."""
+        self._lock = threading.RLock()
+        self._socket.close()
+
+
+class Zygote(Forker):
+    def __init__(self, extension: str | None) -> None:
+        _allow_many_descriptors()
+        roots = _import_roots(["rlmenv", *([extension] if extension else [])])
+        environment = {name: os.environ[name] for name in _NEEDED_TO_START if name in os.environ}
+        environment["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), "/usr/local/bin", "/usr/bin", "/bin"])
+        flags = ["-P", *["-B"] * sys.dont_write_bytecode, *["-s"] * sys.flags.no_user_site]
+        self._errors = open(anonymous_file(), "rb")  # noqa: SIM115
+        ours, theirs = socket.socketpair()
+        super().__init__(ours)
+        with theirs:
+            try:
+                self.process = subprocess.Popen(
+                    [sys.executable, *flags, "-c", _BOOTSTRAP, extension or "", *roots],
+                    stdin=theirs,
+                    stdout=subprocess.DEVNULL,
+                    stderr=self._errors,
+                    cwd="/",
+                    env=environment | _ENVIRONMENT,
+                    start_new_session=True,  # Ctrl-C at the terminal is for the host to handle.
+                )
+            except OSError as error:
+                self.abandon()
+                raise SandboxError(f"The sandbox could not start {sys.executable}: {error.strerror}.") from None
+
+    def last_error(self) -> str:
+        """The last line that the zygote, or a child that had not yet met the host, wrote to stderr."""
+        try:
+            fd = self._errors.fileno()
+            tail = os.pread(fd, 1000, max(0, os.fstat(fd).st_size - 1000))
+        except (OSError, ValueError):
+            return ""
+        return tail.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def close(self) -> None:
+        """Hang up, which makes the zygote end every family that it watches, and then itself."""
+        super().close()
+        self._errors.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_WAIT_S)
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._errors.close()
+
+
+_zygotes: dict[str | None, Zygote] = {}
+_watched: dict[requests.Request, str | None] = {}
+_lock = threading.RLock()
+
+
+def zygote_for(extension: str | None) -> Zygote:
+    """The running zygote that has `extension` imported, started now if there is none."""
+    with _lock:
+        zygote = _zygotes.get(extension)
+        if zygote is not None and zygote.process.poll() is None:
+            return zygote
+        if zygote is not None:
+            _zygotes.pop(extension).close()
+        zygote = _zygotes[extension] = Zygote(extension)
+        for family, its_extension in list(_watched.items()):
+            if its_extension == extension:
+                _tell(extension, ("watch", *family))
+        return zygote
+
+
+def last_error(extension: str | None) -> str:
+    zygote = _zygotes.get(extension)
+    return zygote.last_error() if zygote else ""
+
+
+def watch(extension: str | None, group: int, started: str, folder: str | None) -> None:
+    """Have the zygote end this family if the host dies first."""
+    _watched[group, started, folder] = extension
+    _tell(extension, ("watch", group, started, folder))
+
+
+def unwatch(group: int, started: str, folder: str | None) -> None:
+    _tell(_watched.pop((group, started, folder), None), ("unwatch", group, started, folder))
+
+
+def anonymous_file() -> int:
+    """The descriptor of a new file that has no name."""
+    if sys.platform == "linux" and hasattr(os, "memfd_create"):
+        return os.memfd_create("rlmenv")
+    fd, path = tempfile.mkstemp(prefix="rlmenv-")
+    os.unlink(path)
+    return fd
+
+
+def _tell(extension: str | None, request: requests.Request) -> None:
+    if (zygote := _zygotes.get(extension)) is not None:
+        with contextlib.suppress(OSError):  # Its successor is told when it starts.
+            zygote.request(request)
+
+
+def _import_roots(targets: Iterable[str]) -> list[str]:
+    """The folders from which the host imports these modules, which the zygote may not have on its path."""
+    roots = []
+    for target in targets:
+        package = target.partition(":")[0].partition(".")[0]
+        spec = importlib.util.find_spec(package) if package else None
+        if spec is None:
+            raise ConfigError(f"The sandbox extension {target!r} cannot be found. Name it as 'package.module:Class'.")
+        roots += [
+            os.path.dirname(os.path.abspath(path)) for path in spec.submodule_search_locations or [spec.origin or ""]
+        ]
+    return roots
+
+
+def _allow_many_descriptors() -> None:
+    """Each sandbox holds two sockets, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+
+@atexit.register
+def _close_zygotes() -> None:
+    while _zygotes:
+        _zygotes.popitem()[1].close()
+
+
+def _forget_zygotes() -> None:
+    global _lock
+    _lock = threading.RLock()
+    _watched.clear()
+    while _zygotes:
+        zygote = _zygotes.popitem()[1]
+        zygote.abandon()
+        zygote.process.returncode = 0  # Not this process's child, so not its to wait for.
+
+
+os.register_at_fork(after_in_child=_forget_zygotes)

@@ -1,0 +1,192 @@
+"""`Sandbox`: a Python REPL in another process."""
+
+from __future__ import annotations
+
+import time
+import weakref
+from typing import TYPE_CHECKING, Any, Self
+
+from rlmenv.checks import require_amount
+from rlmenv.errors import InputError, SandboxError
+from rlmenv.sandbox import holders, launcher, outcomes
+from rlmenv.sandbox.branch import Branch
+from rlmenv.sandbox.connection import WorkerLostError
+from rlmenv.sandbox.contexts import NO_CONTEXT
+from rlmenv.sandbox.frames import FrameError
+from rlmenv.sandbox.guards import report_missing
+from rlmenv.sandbox.options import SandboxOptions
+from rlmenv.sandbox.result import CellResult, CellStatus
+from rlmenv.sandbox.step import CallHandler, Step
+
+if TYPE_CHECKING:
+    from rlmenv.sandbox.frames import Message
+
+__all__ = ["NO_CONTEXT", "Sandbox"]
+
+_DEFAULT_OPTIONS = SandboxOptions()
+_START_ATTEMPTS = 3  # The zygote may have just died, or the holder just been evicted.
+
+
+class Sandbox:
+    """Runs cells, one at a time, in a confined worker whose variables outlast any failure of a cell.
+
+    Make one with `open`. It may move between event loops and threads from one call to the next.
+    """
+
+    def __init__(self, branch: Branch, options: SandboxOptions, missing_guards: tuple[str, ...]) -> None:
+        self.options = options
+        self.missing_guards = missing_guards
+        """The guards that are not in force here."""
+        self._branch = branch
+        self._cells = 0
+        self._kept_cells = 0  # The last cell whose effects the worker holds.
+        self._idle = False  # Whether the worker has said that its checkpoint is made.
+        self._killed = False
+        self._finalizer = weakref.finalize(self, branch.close)
+
+    @classmethod
+    async def open(
+        cls,
+        options: SandboxOptions = _DEFAULT_OPTIONS,
+        *,
+        context: Any = NO_CONTEXT,
+        seed: int | None = None,
+        extension: str | None = None,
+        settings: Any = None,
+    ) -> Sandbox:
+        """Start a worker that holds `context`, with `random` seeded by `seed`.
+
+        `extension` names a class, as `package.module:Class`, that the worker builds with `settings`.
+        """
+        setup = {"options": vars(options), "seed": seed, "settings": settings}
+        for _ in range(_START_ATTEMPTS):
+            try:
+                branch, hello = await Branch.start(await holders.source_of(context, extension), setup, extension)
+                break
+            except (WorkerLostError, OSError) as error:
+                reason = launcher.last_error(extension) or str(error)
+        else:
+            raise SandboxError(f"The sandbox's worker could not start: {reason}")
+        sandbox = cls(branch, options, tuple(hello["missing"]))
+        try:
+            report_missing(sandbox.missing_guards, options.isolation)
+        except BaseException:
+            sandbox.close()
+            raise
+        return sandbox
+
+    async def run(
+        self, code: str, *, on_call: CallHandler | None = None, timeout_s: float | None = None, payload: Any = None
+    ) -> CellResult:
+        """Run one cell. `on_call` answers the extension's calls, and `payload` goes to its `before_cell`.
+
+        If `on_call` raises or this call is cancelled, the step is rolled back and the exception propagates.
+        """
+        require_amount("timeout_s", timeout_s, optional=True)
+        if not isinstance(code, str):
+            raise InputError(f"A cell's code must be text, not {type(code).__name__}.")
+        limit_s = self.options.step_timeout_s if timeout_s is None else timeout_s
+        began = time.perf_counter()
+        with self._branch.in_use():
+            await self._until_idle()
+            self._cells += 1
+            try:
+                self._branch.connection.send({"op": "run", "cell": self._cells, "code": code, "payload": payload})
+            except FrameError as error:
+                raise InputError(f"This cell is too large. {error}") from None
+            self._idle = False
+            step = Step(self._branch, limit_s, on_call)
+            try:
+                message = await step.outcome()
+                if message["op"] == "done":
+                    result = outcomes.finished(message, self.options, limit_s, time.perf_counter() - began)
+                    self._kept_cells = self._cells
+                    return result
+                status = CellStatus.MEMORY if message["op"] == "out_of_memory" else CellStatus.CRASHED
+                self._kill()
+            except WorkerLostError:
+                status = CellStatus.CRASHED
+                self._kill()
+            except BaseException:
+                self._kill()
+                raise
+            finally:
+                await step.finish()
+            if step.timed_out and status is CellStatus.CRASHED:
+                status = CellStatus.TIMEOUT
+            hello = await self._roll_back()
+            return outcomes.lost(status, hello, self.options, limit_s, time.perf_counter() - began)
+
+    async def fork(self) -> Sandbox:
+        """A new sandbox with a copy of this one's variables and scratch folder. Either may outlive the other."""
+        with self._branch.in_use():
+            await self._until_idle()
+            try:
+                branch = await self._branch.fork()
+            except (WorkerLostError, OSError) as error:
+                raise SandboxError(f"The sandbox could not be forked: {error}.") from None
+        child = Sandbox(branch, self.options, self.missing_guards)
+        child._cells, child._kept_cells = self._cells, self._kept_cells
+        return child
+
+    def close(self) -> None:
+        """End the worker and all that it started. Safe from any thread; a running step raises `SandboxError`."""
+        self._branch.close()
+        self._finalizer.detach()
+
+    @property
+    def closed(self) -> bool:
+        return self._branch.closed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
+    async def _until_idle(self) -> None:
+        """Wait for the checkpoint of the last step, so that the next one can always be undone."""
+        if not self._killed:
+            try:
+                return await self._await_checkpoint()
+            except WorkerLostError:  # A thread that an earlier cell left behind ended or froze the worker.
+                self._kill()
+        await self._roll_back()
+        try:
+            await self._await_checkpoint()
+        except WorkerLostError as error:
+            raise self._give_up(str(error)) from None
+
+    async def _await_checkpoint(self) -> None:
+        if not self._idle:
+            await self._branch.expect("idle")
+            self._idle = True
+
+    def _kill(self) -> None:
+        self._killed, self._idle = True, False
+        self._branch.kill_worker()
+
+    async def _roll_back(self) -> Message:
+        try:
+            hello = await self._branch.wake_checkpoint()
+        except (WorkerLostError, OSError) as error:
+            raise self._give_up(str(error)) from None
+        except BaseException:
+            self.close()
+            raise
+        if hello.get("cell") != self._kept_cells:
+            raise self._give_up("its checkpoint is older than its last step")
+        self._killed = False
+        return hello
+
+    def _give_up(self, reason: str) -> SandboxError:
+        if self.closed:
+            return SandboxError("The sandbox was closed while it ran.")
+        self.close()
+        return SandboxError(f"The sandbox's worker was lost along with its variables: {reason}. Start a new episode.")

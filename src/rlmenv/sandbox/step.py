@@ -1,0 +1,107 @@
+"""One step from the host's side: answer the cell's calls, keep its clock, and stop it when time is up."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from rlmenv.sandbox.branch import Branch
+from rlmenv.sandbox.connection import WorkerLostError
+from rlmenv.sandbox.frames import FrameError
+
+if TYPE_CHECKING:
+    from rlmenv.sandbox.frames import Message
+
+CallHandler = Callable[[Any], Awaitable[Any]]
+
+GRACE_S = 0.5
+"""How long an interrupted cell has to end before its worker is killed."""
+MIN_WAIT_S = 0.01
+"""A call answered sooner counts as running time, so that a loop of such calls still meets the limit."""
+MAX_OPEN_CALLS = 4096
+
+
+class Step:
+    def __init__(self, branch: Branch, limit_s: float, on_call: CallHandler | None) -> None:
+        self._branch = branch
+        self._on_call = on_call
+        self._loop = asyncio.get_running_loop()
+        self._deadline = time.monotonic() + limit_s
+        self._excused_until = 0.0
+        self._timer = self._loop.call_later(limit_s, self._check_clock)
+        self._calls: dict[asyncio.Task[None], float] = {}  # When each began, oldest first.
+        self._handler_error: BaseException | None = None
+        self.timed_out = False
+
+    async def outcome(self) -> Message:
+        """Serve calls until the worker sends anything else. An error from the call handler comes first."""
+        try:
+            while (message := await self._branch.connection.receive())["op"] == "call":
+                self._begin_call(message)
+        except WorkerLostError:
+            if self._handler_error is None:
+                raise
+        if self._handler_error is not None:
+            raise self._handler_error
+        return message
+
+    async def finish(self) -> None:
+        self._timer.cancel()
+        if calls := list(self._calls):
+            for call in calls:
+                call.cancel()
+            await asyncio.wait(calls)
+
+    def _begin_call(self, message: Message) -> None:
+        call_id = message.get("id")
+        if not isinstance(call_id, int) or len(self._calls) >= MAX_OPEN_CALLS:
+            raise WorkerLostError("it sent a malformed call, or too many at once")
+        if self._on_call is None:
+            self._refuse(call_id, "This step has no handler for calls to the host.")
+        elif self.timed_out:
+            self._refuse(call_id, "This step is out of time.")
+        elif self._handler_error is None:
+            call = self._loop.create_task(self._answer(self._on_call, call_id, message.get("payload")))
+            self._calls[call] = time.monotonic()
+            call.add_done_callback(self._end_call)
+
+    async def _answer(self, on_call: CallHandler, call_id: int, payload: Any) -> None:
+        connection = self._branch.connection
+        try:
+            value = await on_call(payload)
+            try:
+                connection.send({"op": "reply", "id": call_id, "value": value})
+            except FrameError as error:
+                self._refuse(call_id, str(error))
+        except BaseException as error:
+            task = asyncio.current_task()
+            if isinstance(error, asyncio.CancelledError) and task is not None and task.cancelling():
+                raise
+            self._handler_error = self._handler_error or error
+            connection.hang_up()
+
+    def _refuse(self, call_id: int, reason: str) -> None:
+        self._branch.connection.send({"op": "reply", "id": call_id, "error": reason})
+
+    def _end_call(self, call: asyncio.Task[None]) -> None:
+        if time.monotonic() - self._calls[call] >= MIN_WAIT_S:
+            self._excuse_waiting()
+        del self._calls[call]
+
+    def _excuse_waiting(self) -> None:
+        """Move the deadline by the time since the oldest open call began, counting no moment twice."""
+        now, oldest = time.monotonic(), next(iter(self._calls.values()))
+        self._deadline += now - max(oldest, self._excused_until)
+        self._excused_until = now
+
+    def _check_clock(self) -> None:
+        if self._calls and time.monotonic() - next(iter(self._calls.values())) >= MIN_WAIT_S:
+            self._excuse_waiting()
+        if (left := self._deadline - time.monotonic()) > 0:
+            self._timer = self._loop.call_later(max(left, MIN_WAIT_S), self._check_clock)
+            return
+        self.timed_out = True
+        self._branch.interrupt()
+        self._timer = self._loop.call_later(GRACE_S, self._branch.connection.hang_up)
