@@ -3,11 +3,13 @@
 import codecs
 import io
 import re
+import unicodedata
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 
 from rlmenv.inputs.report import Unusable
-from rlmenv.inputs.sniffing import HEAD_BYTES, marked_encoding, wide_encoding
+from rlmenv.inputs.sniffing import HEAD_BYTES, marked_encoding, starts_as_utf8, wide_encoding
 
 _CHUNK_BYTES = 1 << 16
 _SAMPLE_BYTES = 1 << 16
@@ -25,6 +27,9 @@ _SIGN_OF_UTF8 = re.compile(
 _NOT_WESTERN = re.compile(
     rb"([\x80-\xff])(?!\1)[\x80-\xff]{3,}|[\x80-\xff]?[\x81\x8d\x8f\x90\x9d]|(?<![a-z])\xff[\x80-\xff]*"
 )
+# macOS writes é as e and an accent, which a search for é would miss.
+_LOOSE_ACCENT = re.compile(r"[\u0300-\u033f]")
+_LETTER_WITH_ACCENTS = re.compile(r"\w[\u0300-\u033f]+")
 # As in browsers, the five bytes that Windows-1252 leaves unassigned keep their numbers.
 _WINDOWS_1252 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
 
@@ -35,10 +40,9 @@ def decode(data: bytes, encoding: str | None, note: Note) -> str:
     """Decode by the byte-order mark, else by `encoding`, else by the content. `note` hears of each guess."""
     head = data[:HEAD_BYTES]
     known = marked_encoding(head) or encoding or wide_encoding(head)
-    try:
-        return _decode_as(data, known or "utf-8")
-    except UnicodeError:
-        pass
+    if known or starts_as_utf8(head):  # A failure is dear: the exception holds a copy of the data.
+        with suppress(UnicodeError):
+            return _decode_as(data, known or "utf-8")
     return _decode_damaged(data, known, note) if known else _decode_unknown(data, note)
 
 
@@ -121,8 +125,13 @@ def _decode_windows_1252(data: bytes) -> str:
 
 def _decode_as(data: bytes, encoding: str, errors: str = "strict") -> str:
     if encoding == "utf-8-sig":  # That codec copies the whole input to drop three bytes.
-        return _tidy(str(memoryview(data)[len(codecs.BOM_UTF8) :], "utf-8", errors))
-    return _tidy(data.decode(encoding, errors))
+        text = _tidy(str(memoryview(data)[len(codecs.BOM_UTF8) :], "utf-8", errors))
+    else:
+        text = _tidy(data.decode(encoding, errors))
+    accent_byte = b"\xcc" if encoding.startswith("utf-8") else b"\x03"  # A quick way to rule loose accents out.
+    if not text.isascii() and accent_byte in data and _LOOSE_ACCENT.search(text):
+        return _LETTER_WITH_ACCENTS.sub(lambda match: unicodedata.normalize("NFC", match[0]), text)
+    return text
 
 
 def _tidy(text: str) -> str:

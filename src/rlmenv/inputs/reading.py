@@ -9,7 +9,7 @@ from typing import IO
 from rlmenv.inputs.report import Unusable, too_large
 from rlmenv.inputs.sniffing import HEAD_BYTES, is_crlf_text, is_gzip
 
-_CHUNK_BYTES = 1 << 18
+_CHUNK_BYTES = 1 << 16
 _MOST_GZIP_LAYERS = 3
 
 HeadCheck = Callable[[bytes], None]

@@ -50,9 +50,17 @@ def wide_encoding(head: bytes) -> str | None:
         text = _decode_head(head, encoding)
         if len(text) < 2 or "\ufffd" in text or _CONTROLS.search(text):
             continue
-        if "\n" in text or len(text.encode("ascii", "ignore")) > 0.6 * len(text):
+        if len(text.encode("ascii", "ignore")) > 0.6 * len(text) or ("\n" in text and not _reads_as_narrow(head)):
             return encoding
     return None
+
+
+def starts_as_utf8(head: bytes) -> bool:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(head)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 def is_crlf_text(head: bytes) -> bool:
@@ -77,11 +85,17 @@ def refuse_binary(head: bytes, suffix: str, encoding: str | None) -> None:
         raise Unusable(f"is binary, not text. {_EXPORT}.", "binary")
 
 
+def _reads_as_narrow(head: bytes) -> bool:
+    """Whether this is ordinary text with a stray zero byte, which before a line end looks like UTF-16."""
+    text = _decode_head(head, "utf-8")
+    return len(_CONTROLS.findall(text)) - text.count("\0") + text.count("\ufffd") < 0.1 * len(text)
+
+
 def _is_binary(text: str) -> bool:
-    # A crash leaves a run of zero bytes in a log. Binary formats have them all over.
+    # A crash leaves zero bytes in a log, and some exports pad with them. What is left must then be lines of text.
     text, gaps = re.subn("\0+", "", text) if "\0" in text else (text, 0)
     controls = len(_CONTROLS.findall(text))
-    if gaps and (controls or text.count("\n") < 2 * gaps):
+    if gaps and (controls or text.count("\n") < (2 * gaps if "\ufffd" in text else 2)):
         return True
     allowed_share = 0.02 if text.count("\ufffd") > 0.1 * len(text) else 0.3
     return controls > 1 and controls > allowed_share * len(text)
