@@ -26,6 +26,7 @@ main(sys.argv[1], installed)
 _ENVIRONMENT = {
     "PYTHONHASHSEED": "0",  # Replay needs sets to iterate in the same order.
     "PYTHONUTF8": "1",
+    "PYTHONBREAKPOINT": "0",
     "LANG": "C.UTF-8",
     "MALLOC_ARENA_MAX": "1",  # Each further arena would take 64 MB of the memory limit.
     "OPENBLAS_NUM_THREADS": "1",  # Native thread pools do not survive a fork.

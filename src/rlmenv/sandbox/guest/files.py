@@ -9,6 +9,11 @@ import select
 import stat
 import sys
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
+
 MAX_OPEN_FILES = 256
 _F_GETPATH = 50  # macOS
 
@@ -32,6 +37,27 @@ def rewind(positions: dict[int, int]) -> None:
             os.lseek(fd, offset, os.SEEK_SET)
 
 
+def is_within(path: str, folder: str) -> bool:
+    return f"{path}/".startswith(f"{folder}/")
+
+
+def tolerate_fixed_metadata(scratch: str) -> None:
+    """The filter refuses every chmod and utime. In the scratch folder, skip them quietly so that `shutil.copy` works."""
+
+    def lenient(change: Callable[..., None]) -> Callable[..., None]:
+        def skip_in_scratch(path: Any, *args: Any, **kwargs: Any) -> None:
+            try:
+                change(path, *args, **kwargs)
+            except PermissionError:
+                real = os.fsdecode(_path_of(path) if isinstance(path, int) else os.path.realpath(path))
+                if not (is_within(real, scratch) and os.path.exists(real)):
+                    raise
+
+        return skip_in_scratch
+
+    os.chmod, os.utime = lenient(os.chmod), lenient(os.utime)
+
+
 def enter(folder: str) -> None:
     """Make `folder` the working, home and temporary folder."""
     os.chdir(folder)
@@ -44,7 +70,7 @@ def move_to_copy(source: str, copy: str, positions: dict[int, int]) -> None:
     """Copy the scratch folder, and point the working folder and the open files at the copy."""
 
     def moved(path: str) -> str:
-        return copy + path[len(source) :] if f"{path}/".startswith(f"{source}/") else path
+        return copy + path[len(source) :] if is_within(path, source) else path
 
     _copy_folder(source, copy)
     try:

@@ -53,3 +53,19 @@ def use_huge_pages(address: int, size: int) -> None:
 
 def flush_c_streams() -> None:
     _libc.fflush(None)
+
+
+def write_setting(name: str, value: str) -> None:
+    fd = os.open(f"/proc/self/{name}", os.O_WRONLY)
+    try:
+        os.write(fd, value.encode())
+    finally:
+        os.close(fd)
+
+
+def address_space_bytes() -> int:
+    fd = os.open("/proc/self/statm", os.O_RDONLY)
+    try:
+        return int(os.read(fd, 100).split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    finally:
+        os.close(fd)

@@ -65,7 +65,11 @@ class Capture:
 
     def write_bytes(self, data: bytes) -> None:
         with self._lock:
-            self._append(data)
+            try:
+                self._append(data)
+            except OSError:  # A subprocess has filled the file up to its size limit.
+                self._compact()
+                self._append(data)
             self._unchecked_bytes += len(data)
             if self._unchecked_bytes > _COMPACT_BYTES // 4 + 2 * self._edge_bytes:
                 self._unchecked_bytes = 0

@@ -6,6 +6,8 @@ import _signal  # type: ignore[import-not-found]
 import _thread
 import builtins
 import faulthandler
+import importlib
+import io
 import os
 import random
 import sys
@@ -14,9 +16,10 @@ import types
 
 from rlmenv.sandbox import descriptors, groups
 from rlmenv.sandbox.frames import pack
-from rlmenv.sandbox.guest import cells, confinement, context, files, interrupts, kernel
+from rlmenv.sandbox.guest import cells, context, files, interrupts, kernel
 from rlmenv.sandbox.guest.channel import Channel
 from rlmenv.sandbox.guest.checkpoint import Checkpoints
+from rlmenv.sandbox.guest.confinement import Confinement
 from rlmenv.sandbox.guest.forking import Snapshot, fork_tagged, reap
 from rlmenv.sandbox.guest.output import Capture, Stream, shorten
 from rlmenv.sandbox.guest.variables import describe_all
@@ -34,30 +37,35 @@ _TRACEBACK_CHARS = 4000
 _IDLE, _OUT_OF_MEMORY, _STUCK = (pack({"op": op}) for op in ("idle", "out_of_memory", "stuck"))
 
 
-def warm_up() -> None:
-    """Do once, in the zygote, what every worker would otherwise do for itself."""
-    cells.execute("pass", "<cell 0>", {})
-    _thread.stack_size(_THREAD_STACK_BYTES)
-    confinement.prepare()
+class Template:
+    """What is prepared once, in the zygote, for every worker."""
+
+    def __init__(self, extension_name: str) -> None:
+        module, _, name = extension_name.partition(":")
+        self.extension_class = getattr(importlib.import_module(module), name) if extension_name else None
+        self.confinement = Confinement(packages=list(sys.modules["rlmenv"].__path__))
+        _thread.stack_size(_THREAD_STACK_BYTES)
+        cells.execute("pass", "<cell 0>", {})
 
 
-def main(fds: list[int], extension_class: Any, variables: dict[str, Any]) -> None:
+def main(fds: list[int], template: Template, variables: dict[str, Any]) -> None:
     os.setpgid(0, 0)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     channel = Channel(fds[0])
     setup = channel.next_command()
     try:
         if setup["context"] is not None:
-            variables = {"context": context.load(setup["context"], fds[4]) if fds[4:] else ""}
-        scratch, uses_folder, missing = confinement.confine(setup["options"], setup["folder"])
+            variables = {"context": context.load(setup["context"], fds[4]) if fds[4:] else ""}  # No file if empty.
+        folder = os.path.realpath(setup["folder"])
+        scratch, missing = template.confinement.apply(setup["options"], folder)
         worker = Worker(channel, fds, scratch, setup["options"]["max_output_length"], variables)
         if setup["seed"] is not None:
             random.seed(setup["seed"])
-        worker.extend(extension_class, setup["settings"])
+        worker.extend(template.extension_class, setup["settings"])
     except Exception as error:
         channel.send({"op": "hello", "error": f"The sandbox's worker could not start: {type(error).__name__}: {error}"})
         return
-    channel.send({"op": "hello", "pid": os.getpid(), "uses_folder": uses_folder, "missing": missing})
+    channel.send({"op": "hello", "pid": os.getpid(), "uses_folder": scratch == folder, "missing": missing})
     worker.serve()
 
 
@@ -90,6 +98,7 @@ class Worker:
 
     def serve(self) -> NoReturn:
         while True:
+            self._branches = reap(self._branches)
             while (channel := self._checkpoints.renew()) is not None:
                 self._greet(channel, {**self._state(), "cell": self._cell})
             self._channel.send_frame(_IDLE)
@@ -104,7 +113,7 @@ class Worker:
 
     def _run(self, cell: int, code: str, payload: Any) -> bytes:
         self._cell, filename = cell, f"<cell {cell}>"
-        sys.stdout, sys.stderr = self._stdout, self._stderr
+        sys.stdin, sys.stdout, sys.stderr = io.StringIO(), self._stdout, self._stderr
         threads, recursion_limit = threading.active_count(), sys.getrecursionlimit()
         if self._extension is not None:
             self._extension.before_cell(code, filename, payload)
@@ -122,6 +131,7 @@ class Worker:
         if os.getpid() != self._pid:  # The cell forked, and this is its child.
             os._exit(0 if error is None else error.code if type(getattr(error, "code", None)) is int else 1)  # type: ignore[attr-defined]
         sys.setrecursionlimit(max(recursion_limit, sys.getrecursionlimit()))
+        _signal.setitimer(_signal.ITIMER_REAL, 0)  # A forgotten alarm would go off between steps.
         self._channel.end_calls()
         kernel.flush_c_streams()
         trace, summary = ("", None) if error is None else cells.explain(error)

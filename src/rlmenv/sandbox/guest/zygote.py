@@ -28,16 +28,13 @@ def main(extension_name: str, installed_path: list[str]) -> None:
     os.dup2(1, 0)
     for name in _WARM_MODULES:
         importlib.import_module(name)
-    extension = None
-    if extension_name:
-        module, _, name = extension_name.partition(":")
-        extension = getattr(importlib.import_module(module), name)
+    template = worker.Template(extension_name)
     sys.path[:], sys.argv[:] = installed_path, [""]
     sys.dont_write_bytecode = True
-    worker.warm_up()
     kernel.adopt_orphans()
     _signal.pthread_sigmask(_signal.SIG_SETMASK, ())
     _signal.signal(_signal.SIGCHLD, _signal.SIG_IGN)  # The kernel then reaps children and adopted orphans.
+    _signal.signal(_signal.SIGHUP, _signal.SIG_IGN)  # A stopped family gets this if the zygote has died.
     gc.collect()
     gc.freeze()  # A collection in a worker would otherwise copy every page that it shares.
 
@@ -45,9 +42,9 @@ def main(extension_name: str, installed_path: list[str]) -> None:
     try:
         for (op, *details), fds in _requests(sock, host=os.getppid()):
             if op == "spawn":
-                _fork(sock, fds, worker.main, extension, {})
+                _fork(sock, fds, worker.main, template, {})
             elif op == "hold":
-                _fork(sock, fds, _hold, extension, *details)
+                _fork(sock, fds, _hold, template, *details)
             elif op == "watch":
                 families.add(tuple(details))
             elif op == "unwatch":
@@ -58,7 +55,7 @@ def main(extension_name: str, installed_path: list[str]) -> None:
     os.killpg(0, _signal.SIGKILL)  # The holders are in this group.
 
 
-def _hold(fds: list[int], extension: Any, kind: str) -> None:
+def _hold(fds: list[int], template: worker.Template, kind: str) -> None:
     sock = _socket.socket(fileno=fds[0])
     gc.disable()
     variables = {"context": context.load(kind, fds[1])}
@@ -66,7 +63,7 @@ def _hold(fds: list[int], extension: Any, kind: str) -> None:
     gc.enable()
     for (op, *_), files in _requests(sock):
         if op == "spawn":
-            _fork(sock, files, worker.main, extension, variables)
+            _fork(sock, files, worker.main, template, variables)
 
 
 def _requests(sock: _socket.socket, host: int | None = None) -> Iterator[tuple[Any, list[int]]]:

@@ -1,0 +1,59 @@
+"""Landlock: which files the worker may open, and which processes it may signal."""
+
+from __future__ import annotations
+
+import os
+import stat
+import struct
+
+from rlmenv.sandbox.guest import kernel
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable
+
+TRUNCATE_ABI = 3
+SIGNAL_ABI = 6
+
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every architecture.
+_ASK_VERSION = _PATH_BENEATH = 1
+_EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 1 << 1, 1 << 2, 1 << 3, 1 << 14
+_FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
+_RIGHT_COUNTS = {1: 13, 2: 14, 3: 15, 4: 15}  # By version. Later ones have at least 16.
+_SCOPE_SOCKETS_AND_SIGNALS = 0b11
+
+
+def version() -> int:
+    """The kernel's Landlock version, or 0 if it has none."""
+    try:
+        return kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
+    except OSError:
+        return 0
+
+
+def restrict(abi: int, readable: Iterable[str], writable: Iterable[str]) -> None:
+    """Deny this process and its descendants every path but these. One that does not exist is skipped."""
+    every_right = (1 << _RIGHT_COUNTS.get(abi, 16)) - 1
+    attributes = struct.pack("QQQ", every_right, 0, _SCOPE_SOCKETS_AND_SIGNALS if abi >= SIGNAL_ABI else 0)
+    ruleset = kernel.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    try:
+        for path in readable:
+            _allow(ruleset, path, _EXECUTE | _READ_FILE | _READ_DIR)
+        for path in writable:
+            _allow(ruleset, path, every_right)
+        kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _allow(ruleset: int, path: str, rights: int) -> None:
+    try:
+        fd = os.open(path, os.O_PATH)
+    except OSError:
+        return
+    try:
+        if not stat.S_ISDIR(os.fstat(fd).st_mode):
+            rights &= _FILE_RIGHTS
+        kernel.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
+    finally:
+        os.close(fd)
