@@ -80,6 +80,11 @@ def test_markup_is_kept_where_there_is_no_text_or_the_name_says_it_is_code(write
     assert load(".") == {"app.html": "<script>start()</script>", "index.php": PAGE}
 
 
+@pytest.mark.parametrize("ending", ["AT&T", "<a " * 50_000], ids=["entity", "tag"])
+def test_a_page_that_is_cut_off_loses_nothing(load, ending):
+    assert load(io.BytesIO(f"<html><p>Call {ending}".encode())) == f"Call {ending.strip()}\n"
+
+
 def test_pdf_pages_are_numbered(write, load, notices):
     write({"one.pdf": pdf("Only page"), "two": gzip.compress(pdf("First", "Second"))})
     assert load(".") == {"one.pdf": "Only page\n", "two": "[page 1]\nFirst\n\n[page 2]\nSecond\n"}

@@ -23,6 +23,7 @@ _DECLARATION = re.compile(
 _SIGN_OF_UTF8 = re.compile(
     r"[^\x00-\x7f\ufffd](?:(?<=[\xa0-\u017f\u2000-\u2bff\U0001f000-\U0001faff])|[^\x00-\x7f\ufffd])"
 )
+_CUT_OFF_CHARACTER = re.compile(rb"[\xe0-\xf4][\x80-\xbf]+\Z")  # As `head -c` leaves.
 # What Western text does not hold: unassigned bytes, words of accented letters alone, or a stray ÿ.
 _NOT_WESTERN = re.compile(
     rb"([\x80-\xff])(?!\1)[\x80-\xff]{3,}|[\x80-\xff]?[\x81\x8d\x8f\x90\x9d]|(?<![a-z])\xff[\x80-\xff]*"
@@ -105,17 +106,16 @@ def _sample_from_first_bad_byte(data: bytes) -> bytes:
 
 def _shows_utf8(data: bytes) -> bool:
     """Weigh the whole input: the only accent of a log may be far from its only bad byte."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
     enough_per_chunk = _CHUNK_BYTES // _BAD_BYTES_PER_SIGN
-    signs = bad_count = 0
+    signs = int(_CUT_OFF_CHARACTER.search(data[-3:]) is not None)
+    bad_count = 0
     for start in range(0, len(data), _CHUNK_BYTES):
-        chunk = data[start : start + _CHUNK_BYTES]
-        text = decoder.decode(chunk)
-        bad_count += text.count("\ufffd")
-        if len(text) < len(chunk):
-            signs += sum(1 for _ in islice(_SIGN_OF_UTF8.finditer(text), enough_per_chunk))
-    cut_off, _ = decoder.getstate()
-    signs += len(cut_off) > 1  # `head -c` stops in the middle of a character.
+        chunk = data[start : start + _CHUNK_BYTES + 3]  # The overlap keeps a character on the border whole.
+        valid = chunk.decode("utf-8", "ignore")
+        bad_count += len(chunk) - len(valid.encode())
+        if not valid.isascii():
+            found = _SIGN_OF_UTF8.finditer(chunk.decode("utf-8", "replace"))
+            signs += sum(1 for _ in islice(found, enough_per_chunk))
     return signs > 0 and signs * _BAD_BYTES_PER_SIGN >= bad_count
 
 

@@ -41,6 +41,12 @@ class _PageReader(HTMLParser):
         text = "\n".join(self._lines).strip("\n")
         return f"{text}\n" if text else ""
 
+    def close(self) -> None:
+        if self.rawdata.startswith("<"):  # A tag that never ends. Older Pythons take quadratic time to give it up.
+            self.handle_data(self.rawdata)
+            self.rawdata = ""
+        super().close()
+
     def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
         self._unseen_depth += tag in _UNSEEN
         if self._unseen_depth:
