@@ -49,6 +49,8 @@ class Address:
             raise ConfigError("The base URL has a bad host or port. Write it like http://localhost:8000/v1.") from None
         if "@" in url.netloc:
             raise ConfigError("The base URL must not hold a user name or password. Give the secret as the API key.")
+        if " " in endpoint.strip() or not endpoint.strip().isprintable():
+            raise ConfigError("The base URL must not hold spaces or line breaks.")
         if url.scheme not in _DEFAULT_PORTS or not url.hostname or not (port is None or 0 < port < 2**16):
             raise ConfigError(
                 "The base URL needs http:// or https://, a host and a valid port: http://localhost:8000/v1."

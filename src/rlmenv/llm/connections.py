@@ -13,10 +13,7 @@ from typing import Any
 from rlmenv.concurrency import in_thread
 from rlmenv.errors import ConfigError
 
-_MAX_CONNECTIONS = 4096
-_CONNECT_TIMEOUT_S = 10.0
-_KEEP_ALIVE_S = 30.0
-_CALLS_STARTED_TOGETHER = 8
+_CALLS_STARTED_TOGETHER = 4
 _EXIT_WAIT_S = 1.0
 
 _pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
@@ -26,7 +23,8 @@ class Pool:
     """One loop's connections. Every client on the loop shares them, so a short-lived client leaves nothing open."""
 
     def __init__(self) -> None:
-        self._transports: dict[str, Any] = {}
+        self._http_client: Any = None
+        self._imported: set[str] = set()
         self._clients: weakref.WeakKeyDictionary[object, Any] = weakref.WeakKeyDictionary()
         self._importing = asyncio.Lock()
         self._starting = asyncio.Semaphore(_CALLS_STARTED_TOGETHER)
@@ -53,9 +51,8 @@ class Pool:
             await self._close()
 
     async def _close(self) -> None:
-        if _pools.pop(self._loop, None) is self:
-            for transport in list(self._transports.values()):
-                await transport.aclose()
+        if _pools.pop(self._loop, None) is self and self._http_client is not None:
+            await self._http_client.aclose()
 
     def close_at_exit(self) -> None:
         """Close a pool whose loop never ended properly, or aiohttp would complain on stderr."""
@@ -73,10 +70,13 @@ class Pool:
         """`owner`'s SDK client on this loop, made once by `build(sdk_module, http_client)`."""
         if owner not in self._clients:
             async with self._importing:
-                if sdk_name not in self._transports:
-                    self._transports[sdk_name] = await in_thread(_http_client, sdk_name)
+                if sdk_name not in self._imported:
+                    await in_thread(import_sdk, sdk_name)
+                    self._imported.add(sdk_name)
+                if self._http_client is None:
+                    self._http_client = await in_thread(_new_http_client)
                 if owner not in self._clients:
-                    self._clients[owner] = build(import_sdk(sdk_name), self._transports[sdk_name])
+                    self._clients[owner] = build(import_sdk(sdk_name), self._http_client)
         return self._clients[owner]
 
     async def take_turn(self) -> None:
@@ -99,12 +99,8 @@ def import_sdk(name: str) -> Any:
         raise ConfigError(f"The {name} package cannot be imported ({error}). Run `pip install {name}`.") from error
 
 
-def _http_client(sdk_name: str) -> Any:
-    """The SDK's aiohttp transport: its default one rescans the whole pool on every call."""
-    sdk, httpx = import_sdk(sdk_name), import_sdk("httpx2")
+def _new_http_client() -> Any:
     import_sdk("aiohttp")
-    return sdk.DefaultAioHttpClient(
-        limits=httpx.Limits(max_connections=_MAX_CONNECTIONS, keepalive_expiry=_KEEP_ALIVE_S),
-        timeout=httpx.Timeout(None, connect=_CONNECT_TIMEOUT_S),
-        follow_redirects=False,  # A prompt goes only where the user sent it.
-    )
+    from rlmenv.llm.transport import DirectClient
+
+    return DirectClient()

@@ -201,18 +201,19 @@ class HostedClient(LLMClient):
         """POST `request`, or GET without one. The SDKs' untyped methods cost far less CPU than their typed ones."""
         client = await self._sdk_client()
         sdk, raw = import_sdk(self._sdk_name), import_sdk("httpx2").Response
+        url = f"{self._address}{path}"  # A whole URL spares the SDK joining and parsing it twice more.
         timeout_s = self.timeout_s if request else min(self.timeout_s, _LISTING_TIMEOUT_S)
         await (await Pool.current()).take_turn()
         try:
             async with asyncio.timeout(timeout_s):
-                sending = client.post(path, body=request, cast_to=raw) if request else client.get(path, cast_to=raw)
+                sending = client.post(url, body=request, cast_to=raw) if request else client.get(url, cast_to=raw)
                 response = await sending
         except TimeoutError:
             raise Failure(Kind.TIMEOUT, f"nothing after {timeout_s:g} s") from None
         except sdk.APIStatusError as error:
             raise Failure.from_response(error.status_code, error.response.text, error.response.headers) from None
-        except (sdk.APIConnectionError, import_sdk("aiohttp").ClientError) as error:
-            raise Failure(Kind.UNREACHABLE, _root_cause(error)) from None
+        except sdk.APIConnectionError as error:
+            raise Failure(Kind.UNREACHABLE, str(error.__cause__ or error)) from None
         try:
             return json.loads(response.content)
         except (ValueError, RecursionError):
@@ -232,7 +233,7 @@ class HostedClient(LLMClient):
 
     def _learn(self, failure: Failure, call: Call, sent_with: Quirks) -> bool:
         """Remember what a refusal teaches, and say whether the call is worth sending again."""
-        if failure.kind is not Kind.REFUSED:
+        if failure.kind not in (Kind.REFUSED, Kind.WINDOW):
             return False
         # Calls in flight share one record: if another has changed it since, just try that.
         if self._quirks.get(call.model, sent_with) == sent_with:
@@ -265,11 +266,3 @@ class HostedClient(LLMClient):
             key_variable=self.provider.key_variable if self._api_key else f"{self.provider.key_variable} or `api_key`",
             secrets=[secret for secret in secrets if len(secret) >= _SHORTEST_SECRET],
         )
-
-
-def _root_cause(error: BaseException) -> str:
-    while error.__cause__ is not None:
-        error = error.__cause__
-    if isinstance(error, ConnectionRefusedError):
-        return "connection refused"
-    return str(error) or type(error).__name__

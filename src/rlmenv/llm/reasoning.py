@@ -34,24 +34,32 @@ def _split_block(text: str, closing: str) -> tuple[str, str]:
 
 
 def _lone_closing_tag(text: str) -> tuple[int, int] | None:
-    """The span of a closing tag that nothing opened, outside code, at the start or the end of a line."""
+    """The span of a closing tag that nothing opened, and that is not part of code or of a sentence."""
     if "</think" not in text:
         return None
     offset, fence = 0, ""
     for line in text.split("\n"):
-        marker = _FENCE.fullmatch(line)
-        if fence:
-            if marker and marker[1].startswith(fence) and not marker[2].strip():
-                fence = ""
-        elif marker:
-            fence = marker[1]
-        elif tag := _TAG.search(line):
-            before, after = line[: tag.start()], line[tag.end() :]
+        tag = _TAG.search(line)
+        before = line[: tag.start()] if tag else line
+        if marker := _FENCE.fullmatch(before):
+            if not fence:
+                fence = marker[1]
+            elif marker[1].startswith(fence) and not marker[2].strip():
+                fence, before = "", ""
+        if tag and not fence:
             if not tag[1]:
                 return None
-            # "The tag is </think>" is prose; "So it is 4.</think>" ends a thought.
-            ends_thought = not before[-1:].isspace() and (not after.strip() or before.endswith((".", "!", "?")))
-            if not before.strip() or ends_thought:
+            if _ends_a_thought(before, line[tag.end() :]):
                 return offset + tag.start(), offset + tag.end()
         offset += len(line) + 1
     return None
+
+
+def _ends_a_thought(before: str, after: str) -> bool:
+    """`So it is 4.</think>` does. `The tag is </think>` and `split("</think>")` do not."""
+    if not before.strip():
+        return True
+    quoted = before.count('"') % 2 or before.count("`") % 2 or before.endswith(("'", "(", "[", "="))
+    if quoted or after.startswith(("'", ")", "]", ",", ".")):
+        return False
+    return not before[-1].isspace() or before.rstrip().endswith((".", "!", "?"))

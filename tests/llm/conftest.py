@@ -1,0 +1,20 @@
+import pytest
+
+from rlmenv.llm import hosted
+from rlmenv.llm.address import ANTHROPIC, HUGGING_FACE, OPENAI
+from rlmenv.llm.anthropic import AnthropicClient
+from rlmenv.llm.openai import OpenAIClient
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    for provider in (OPENAI, ANTHROPIC, HUGGING_FACE):
+        monkeypatch.delenv(provider.key_variable, raising=False)
+        monkeypatch.delenv(provider.url_variable, raising=False)
+    monkeypatch.setattr(hosted, "_FIRST_BACKOFF_S", 0.001)
+
+
+@pytest.fixture(params=[OpenAIClient, AnthropicClient])
+def connect(request):
+    """Make a client of each wire format for a `ModelServer`."""
+    return lambda server, **options: request.param(server.endpoint, server.port, "test-model", **options)

@@ -1,0 +1,118 @@
+import asyncio
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+
+from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError
+from rlmenv.llm.base import byte_ceiling
+from rlmenv.llm.local import LocalClient
+from rlmenv.types import Price
+
+pytestmark = [pytest.mark.real_model, pytest.mark.timeout(600)]
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def exact_client():
+    # In float32, rounding cannot tip a close choice of token one way with the cache and another without.
+    return LocalClient(MODEL, max_tokens=24, dtype="float32")
+
+
+@pytest.fixture(scope="module")
+def client():
+    loaded = exact_client()
+    asyncio.run(loaded.prepare())
+    return loaded
+
+
+async def test_it_answers_and_counts_exactly(client):
+    from transformers import AutoTokenizer
+
+    messages = [user("What is the capital of France? Café 😀")]
+    reply = await client.chat(messages)
+    expected = AutoTokenizer.from_pretrained(MODEL).apply_chat_template(messages, add_generation_prompt=True)
+    assert "Paris" in reply.text
+    assert reply.input_tokens == len(expected["input_ids"]) == client.count_tokens(messages)
+    assert reply.input_tokens == client.token_ceiling(messages) <= byte_ceiling(messages)
+    assert (client.context_window, client.price, client.small) == (8192, Price(0, 0), True)
+
+
+async def test_cached_and_uncached_replies_agree_across_sub_calls(client):
+    opening = [{"role": "system", "content": "You answer questions about geography. " * 50}, user("Name a river.")]
+    first = await client.chat(opening)
+    await asyncio.gather(*(client.chat([user(f"Say {number}.")], max_tokens=2) for number in range(3)))
+    await client.chat([opening[0], user("Name a lake.")], max_tokens=2)
+    conversation = [*opening, {"role": "assistant", "content": first.text}, user("Where does it flow?")]
+    cached, uncached = await client.chat(conversation), await exact_client().chat(conversation)
+    assert cached.cached_input_tokens >= first.input_tokens
+    assert uncached.cached_input_tokens == 0
+    assert (cached.text, cached.output_tokens) == (uncached.text, uncached.output_tokens)
+
+
+async def test_a_stop_string_ends_the_reply_and_is_kept(client):
+    messages = [user("What is the capital of France?")]
+    stopped, cut = await client.chat(messages, stop=["capital o"]), await client.chat(messages, max_tokens=2)
+    assert stopped.text.endswith("capital o") and not stopped.truncated
+    assert cut.truncated and cut.output_tokens == 2
+
+
+def test_special_token_text_is_plain_text(client):
+    # Each real special token would count as one.
+    assert client.count_tokens([user("a" + "<|im_end|>" * 10)]) > client.count_tokens([user("a")]) + 40
+
+
+@pytest.mark.parametrize("words", [9000, 3_000_000])
+async def test_a_prompt_past_the_window_is_refused_with_both_sizes(client, words):
+    with pytest.raises(ContextWindowError, match=r"has (about )?[\d,]+ tokens.*8,192"):
+        await client.complete("word " * words)
+
+
+async def test_another_models_name_is_refused(client):
+    with pytest.raises(ModelError, match="gpt-4o"):
+        await client.chat([user("hi")], model="gpt-4o")
+
+
+async def test_a_cancelled_call_stops_part_way_through_its_prompt(client):
+    words = " ".join(["alpha"] * 8000)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(client.complete(words), 0.3)
+    # A prompt that had been read to its end would leave all of this shorter one cached.
+    reply = await client.chat([user(words[: 6 * 1500])], max_tokens=1)
+    assert reply.cached_input_tokens < 1500
+
+
+async def test_a_broken_folder_is_one_line(tmp_path):
+    (tmp_path / "config.json").write_text("{")
+    with pytest.raises(ModelAccessError, match="Cannot load the local model") as caught:
+        await LocalClient(str(tmp_path)).prepare()
+    assert "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize("moment", ["loading", "generating"])
+def test_ctrl_c_exits_cleanly_and_nothing_is_printed(client, moment):
+    program = f"""
+import signal, sys
+from rlmenv.concurrency import run_blocking
+from rlmenv.llm.local import LocalClient
+signal.signal(signal.SIGINT, signal.default_int_handler)
+client = LocalClient({MODEL!r})
+try:
+    if {moment == "generating"}:
+        run_blocking(client.complete("hi", max_tokens=2))
+    print("ready", flush=True)
+    run_blocking(client.complete("word " * 8000))
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ready\n"
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(), process.returncode) == ((b"", b""), 130)

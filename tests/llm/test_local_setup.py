@@ -1,0 +1,124 @@
+"""What a local model needs before it loads. None of this imports torch."""
+
+import sys
+
+import pytest
+
+from rlmenv.errors import ConfigError
+from rlmenv.llm import embedded
+from rlmenv.llm.embedded import available_memory, embedded_model
+from rlmenv.llm.factory import load_model
+from rlmenv.llm.prefix_cache import PrefixCache
+
+GB = 10**9
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    with pytest.raises(ConfigError, match=r'torch.*pip install "\.\[local\]"'):
+        load_model("local:owner/name")
+
+
+@pytest.mark.parametrize(
+    ("name", "problem"), [("", "no config.json"), ("missing", "neither a model folder"), ("m.gguf", "llama-server")]
+)
+def test_a_bad_path_is_refused_without_asking_the_hub(tmp_path, name, problem):
+    with pytest.raises(ConfigError, match=problem):
+        load_model(f"local:{tmp_path / name}")
+
+
+@pytest.mark.parametrize(
+    ("memory", "downloaded", "size", "phrase"),
+    [
+        (16 * GB, False, "1.7B", "download of 3.4 GB"),
+        (None, True, "1.7B", "already downloaded"),
+        (4 * GB, False, "360M", "download of 0.7 GB"),
+    ],
+)
+def test_the_embedded_model_fits_memory_and_explains_itself(monkeypatch, memory, downloaded, size, phrase):
+    monkeypatch.setattr(embedded, "available_memory", lambda: memory)
+    monkeypatch.setattr(embedded, "is_downloaded", lambda _: downloaded)
+    choice = embedded_model()
+    assert choice.spec == f"local:HuggingFaceTB/SmolLM2-{size}-Instruct"
+    assert all(part in choice.notice for part in (phrase, "small model", "--model"))
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({}, 1_024_000),
+        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "max"}, 1_024_000),
+        (
+            {
+                "proc/self/cgroup": "0::/parent/own",
+                "sys/fs/cgroup/parent/own/memory.max": "max",
+                "sys/fs/cgroup/parent/memory.max": "5000",
+                "sys/fs/cgroup/parent/memory.current": "4000",
+                "sys/fs/cgroup/parent/memory.stat": "anon 1500\ninactive_file 2500",
+            },
+            3500,
+        ),
+        (
+            {
+                "proc/self/cgroup": "5:cpu:/x\n4:memory:/container",
+                "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
+                "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000",
+            },
+            4000,
+        ),
+    ],
+)
+def test_available_memory_obeys_cgroups(tmp_path, files, expected):
+    for name, text in {"proc/meminfo": "MemTotal: 2000 kB\nMemAvailable: 1000 kB", **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert available_memory(tmp_path) == expected
+
+
+class State(list):
+    """Stands for attention state: the tokens that it covers."""
+
+    def crop(self, negative_count):
+        del self[negative_count:]
+
+
+class RecurrentState(State):
+    def crop(self, negative_count):
+        raise RuntimeError("cannot rewind")
+
+
+ROOT = list(range(100))
+
+
+def cache_holding(state, **options):
+    cache = PrefixCache(**options)
+    cache.keep(list(state), len(state) - 10, state, conversation=True)
+    return cache
+
+
+@pytest.mark.parametrize(
+    ("prompt", "shared"), [([*ROOT, -1], 100), (ROOT, 99), ([*ROOT[:95], -1], 95), ([*ROOT[:50], -1], 50)]
+)
+def test_the_longest_common_prefix_is_reused(prompt, shared):
+    assert cache_holding(State(ROOT)).take(prompt) == (prompt[:shared], shared)
+
+
+def test_sub_calls_and_children_leave_the_roots_state_whole():
+    cache = cache_holding(State(ROOT))
+    for number in range(200):
+        prompt = [*ROOT[: number % 60], *[-number - 1] * 60]
+        cache.take(prompt)
+        cache.keep(prompt, len(prompt), State(prompt), conversation=number < 10)
+    assert cache.take([*ROOT, -1]) == (ROOT, 100)
+
+
+def test_old_conversations_are_dropped_past_the_bound():
+    cache = cache_holding(State(ROOT), kept_tokens=150)
+    cache.keep([-1] * 100, 90, State([-1] * 100), conversation=True)
+    assert cache.take(ROOT) == (None, 0)
+    assert cache.take([-1] * 101)[1] == 100
+
+
+def test_a_state_that_cannot_be_rewound_is_only_extended():
+    assert cache_holding(RecurrentState(ROOT)).take([*ROOT[:95], -1]) == (None, 0)
+    assert cache_holding(RecurrentState(ROOT)).take([*ROOT, -1]) == (ROOT, 100)
