@@ -42,7 +42,7 @@ class Request:
 
 @dataclass
 class Response:
-    """A reply. With an error `status`, `text` is the error's message. `body` (JSON or bytes) replaces the whole body."""
+    """A reply. With an error `status`, `text` is the error's message. `body` (JSON or bytes) replaces the body."""
 
     text: str | None = ""
     status: int = 200

@@ -29,6 +29,7 @@ _RETRIES_BEFORE_FIRST_CONTACT = 1
 _LISTING_TIMEOUT_S = 3.0
 _SHORTEST_USEFUL_REPLY = 64
 _SHORTEST_SECRET = 6
+_NO_QUIRKS = Quirks()
 _NO_KEY = "none"  # The SDKs insist on a key, and would otherwise look for one in the environment.
 
 _log = logging.getLogger(__name__)
@@ -118,10 +119,12 @@ class HostedClient(LLMClient):
 
     async def prepare(self) -> None:
         """Import the SDK, and learn the window and the price if the endpoint lists them."""
-        await self._sdk_client()
+        if self._prepared:
+            return
         async with self._preparing:
             if self._prepared:
                 return
+            await self._sdk_client()
             with contextlib.suppress(Failure):  # If something is really wrong, the first call will say so.
                 facts = await self._look_up()
                 self.context_window = self.context_window or facts.context_window
@@ -155,7 +158,7 @@ class HostedClient(LLMClient):
     async def _answer(self, call: Call) -> Reply:
         retries = 0
         while True:
-            quirks = self._quirks.get(call.model) or Quirks()
+            quirks = self._quirks.get(call.model, _NO_QUIRKS)
             try:
                 return await self._attempt(call, quirks)
             except Failure as failure:
@@ -172,7 +175,7 @@ class HostedClient(LLMClient):
             await asyncio.sleep(wait_s)
 
     async def _attempt(self, call: Call, quirks: Quirks) -> Reply:
-        if quirks != Quirks():
+        if quirks != _NO_QUIRKS:
             call = replace(
                 call,
                 messages=call.messages if quirks.takes_system else fold_system(call.messages),

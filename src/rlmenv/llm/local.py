@@ -136,7 +136,7 @@ class LocalClient(LLMClient):
         )
         try:
             generated = await asyncio.wrap_future(self._worker.submit(loaded.generate, job))
-        except (RuntimeError, MemoryError) as error:
+        except Exception as error:
             raise ModelError(f"The local model {self.model} failed: {describe(error)}") from error
         finally:
             job.cancelled.set()
@@ -152,7 +152,8 @@ class LocalClient(LLMClient):
 
 
 def _load_error(model: str, error: Exception) -> Exception:
-    cause = describe(error).split(". ")[0].rstrip(".")[:300]
+    first_line = str(error).strip().partition("\n")[0]
+    cause = first_line.partition(". ")[0].rstrip(".")[:300] or type(error).__name__
     if isinstance(error, ImportError):
         return ConfigError(f'Cannot load {model} ({cause}). Run `pip install ".[local]"` in the rlmenv folder.')
     return ModelAccessError(
