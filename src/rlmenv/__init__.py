@@ -28,6 +28,18 @@ if TYPE_CHECKING:
     from rlmenv.llm.factory import create_llm_client, load_model
     from rlmenv.llm.local import LocalClient
     from rlmenv.llm.openai import OpenAIClient
+    from rlmenv.rlm.backends import (
+        BackendLimits,
+        DirectLMBackend,
+        LocalChildRLMBackend,
+        RecursiveBackend,
+        RecursiveController,
+        create_server_recursive_controller,
+    )
+    from rlmenv.rlm.conversation import Conversation
+    from rlmenv.rlm.messages import QueryMetadata, build_rlm_system_prompt, build_user_prompt, format_observations
+    from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT, RLM_SYSTEM_PROMPT_COMPACT, RLM_SYSTEM_PROMPT_QWEN
+    from rlmenv.rlm.replies import extract_code_blocks
     from rlmenv.rlm.result import ChildTrace, RLMRunResult
     from rlmenv.rlm.runner import LocalRLMRunner
     from rlmenv.rubrics import (
@@ -72,15 +84,21 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "RLM_SYSTEM_PROMPT",
+    "RLM_SYSTEM_PROMPT_COMPACT",
+    "RLM_SYSTEM_PROMPT_QWEN",
     "Action",
     "AnthropicClient",
+    "BackendLimits",
     "BudgetExceededError",
     "ChildTrace",
     "CodeBlockResult",
     "CodeExecutionRubric",
     "ConfigError",
     "ContextWindowError",
+    "Conversation",
     "CustomMetricRubric",
+    "DirectLMBackend",
     "Environment",
     "EnvironmentMetadata",
     "EpisodeError",
@@ -91,6 +109,7 @@ __all__ = [
     "InputError",
     "LLMClient",
     "LLMJudge",
+    "LocalChildRLMBackend",
     "LocalClient",
     "LocalREPLEnv",
     "LocalRLMRunner",
@@ -102,6 +121,7 @@ __all__ = [
     "OolongRubric",
     "OpenAIClient",
     "Price",
+    "QueryMetadata",
     "REPLAction",
     "REPLEnvironment",
     "REPLObservation",
@@ -109,6 +129,8 @@ __all__ = [
     "REPLState",
     "RLMEnvError",
     "RLMRunResult",
+    "RecursiveBackend",
+    "RecursiveController",
     "Reply",
     "Rubric",
     "RubricDict",
@@ -129,7 +151,12 @@ __all__ = [
     "Usage",
     "WeightedSum",
     "audit_rubric",
+    "build_rlm_system_prompt",
+    "build_user_prompt",
     "create_llm_client",
+    "create_server_recursive_controller",
+    "extract_code_blocks",
+    "format_observations",
     "load_context",
     "load_model",
 ]
@@ -148,6 +175,14 @@ _HOMES = {
     "llm.factory": "create_llm_client load_model",
     "llm.local": "LocalClient",
     "llm.openai": "OpenAIClient",
+    "rlm.backends": (
+        "BackendLimits DirectLMBackend LocalChildRLMBackend RecursiveBackend RecursiveController "
+        "create_server_recursive_controller"
+    ),
+    "rlm.conversation": "Conversation",
+    "rlm.messages": "QueryMetadata build_rlm_system_prompt build_user_prompt format_observations",
+    "rlm.prompts": "RLM_SYSTEM_PROMPT RLM_SYSTEM_PROMPT_COMPACT RLM_SYSTEM_PROMPT_QWEN",
+    "rlm.replies": "extract_code_blocks",
     "rlm.result": "ChildTrace RLMRunResult",
     "rlm.runner": "LocalRLMRunner",
     "rubrics": (

@@ -17,7 +17,7 @@ def require_amount(name: str, value: object, *, allow_zero: bool = False, option
     """Require a finite number above zero, or `None` where the option is `optional`."""
     if value is None and optional:
         return
-    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
-    if not (is_number and isinstance(value, int | float) and (value > 0 or (allow_zero and value == 0))):
+    number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
+    if not (0 < number < math.inf or (allow_zero and number == 0)):
         bound = "of at least 0" if allow_zero else "above 0"
         raise ConfigError(f"{name} must be a finite number {bound}, not {value!r}.")

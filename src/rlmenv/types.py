@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rlmenv.checks import require_amount
+
 Message: TypeAlias = dict[str, str]
 """One chat message: `{"role": "system" | "user" | "assistant", "content": text}`."""
 
@@ -45,6 +47,10 @@ class Usage:
             cost,
         )
 
+    def __sub__(self, other: "Usage") -> "Usage":
+        cost = None if other.cost_usd is None else -other.cost_usd
+        return self + Usage(-other.calls, -other.input_tokens, -other.output_tokens, cost)
+
 
 @dataclass(frozen=True, slots=True)
 class Price:
@@ -52,6 +58,10 @@ class Price:
 
     input: float
     output: float
+
+    def __post_init__(self) -> None:
+        require_amount("An input price", self.input, allow_zero=True)
+        require_amount("An output price", self.output, allow_zero=True)
 
     def cost(self, input_tokens: int, output_tokens: int) -> float:
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
@@ -95,6 +105,10 @@ class StepResult(Generic[Obs]):
     reward: float | None = None
     done: bool = False
 
+    @classmethod
+    def of(cls, observation: Any) -> "StepResult[Any]":
+        return cls(observation, observation.reward, observation.done)
+
 
 class REPLAction(Action):
     """Run `code`; with `is_final`, then end the episode with `final_answer`."""
@@ -102,6 +116,18 @@ class REPLAction(Action):
     code: str = ""
     is_final: bool = False
     final_answer: str | None = None
+
+    @classmethod
+    def submitting(cls, answer: object) -> "REPLAction":
+        """The action that ends the episode with `answer`."""
+        return cls(is_final=True, final_answer=None if answer is None else str(answer))
+
+    @classmethod
+    def showing(cls, name: str) -> "REPLAction":
+        """The action that prints a variable."""
+        if not name.isidentifier():
+            raise ValueError(f"{name!r} is not a variable's name. Use execute() for an expression.")
+        return cls(code=f"print(repr({name}))")
 
 
 class CodeBlockResult(BaseModel):

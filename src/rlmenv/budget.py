@@ -1,0 +1,175 @@
+"""One ledger for a whole recursion tree. Every call reserves its worst case before it is sent."""
+
+import asyncio
+import contextlib
+import threading
+from dataclasses import dataclass
+
+from rlmenv.checks import require_amount, require_count
+from rlmenv.errors import BudgetExceededError
+from rlmenv.types import Price, Usage
+
+_FREE = Price(0.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a run and all its descendants may spend together. `None` lifts a bound."""
+
+    max_llm_calls: int | None = 2000
+    max_total_tokens: int | None = 20_000_000
+    max_cost_usd: float | None = None
+    max_children_total: int | None = 128
+    max_batch_workers: int = 8
+
+    def __post_init__(self) -> None:
+        require_count("max_llm_calls", self.max_llm_calls, minimum=0, optional=True)
+        require_count("max_total_tokens", self.max_total_tokens, minimum=0, optional=True)
+        require_amount("max_cost_usd", self.max_cost_usd, allow_zero=True, optional=True)
+        require_count("max_children_total", self.max_children_total, minimum=0, optional=True)
+        require_count("max_batch_workers", self.max_batch_workers)
+
+
+@dataclass(frozen=True, slots=True)
+class Claim:
+    """The worst case of one call. Its reply may be shortened to `least_output_tokens` to fit the budget."""
+
+    input_tokens: int = 0
+    output_tokens: int = 0
+    least_output_tokens: int = 0
+    price: Price = _FREE
+
+    def worst_case(self, output_tokens: int) -> Usage:
+        return Usage(1, self.input_tokens, output_tokens, self.price.cost(self.input_tokens, output_tokens))
+
+
+class Ledger:
+    """Admits a call only if it fits beside all that is spent and in flight. Safe across threads and loops."""
+
+    def __init__(self, budget: Budget, spent: Usage | None = None) -> None:
+        self.budget = budget
+        self.spent = spent or Usage()
+        self._in_flight = Usage()
+        self._kept_for_root = Usage()
+        self._waiters: list[asyncio.Future[None]] = []
+        self._lock = threading.Lock()
+
+    def keep_for_root(self, claim: Claim) -> None:
+        """Hold back one turn's worth, so that sub-calls cannot leave the root unable to answer."""
+        self._kept_for_root = claim.worst_case(claim.least_output_tokens)
+
+    async def reserve(self, claim: Claim, *, for_root: bool = False) -> Usage:
+        """Reserve one call, waiting while calls in flight may yet free enough. Pass the result to `settle`."""
+        while True:
+            with self._lock:
+                taken = self.spent if for_root else self.spent + self._kept_for_root
+                self._check_calls(taken.calls + self._in_flight.calls)
+                room = self._output_room(claim, taken + self._in_flight)
+                if room == claim.output_tokens or (room >= claim.least_output_tokens and not self._in_flight.calls):
+                    reservation = claim.worst_case(room)
+                    self._in_flight += reservation
+                    return reservation
+                if not self._in_flight.calls or self._output_room(claim, taken) < claim.least_output_tokens:
+                    raise self._refusal(claim, taken)
+                waiter = asyncio.get_running_loop().create_future()
+                self._waiters.append(waiter)
+            await waiter
+
+    def settle(self, reservation: Usage, used: Usage) -> None:
+        """Replace a reservation with what the call really used."""
+        with self._lock:
+            self.spent += used
+            self._in_flight = self._in_flight - reservation if self._in_flight.calls > 1 else Usage()
+            waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                waiter.get_loop().call_soon_threadsafe(_wake, waiter)
+
+    def require_call(self) -> None:
+        """Raise if no sub-call is left, so that a child is not started only to be refused its first turn."""
+        self._check_calls(self.spent.calls + self._in_flight.calls + self._kept_for_root.calls)
+
+    def count_call(self) -> None:
+        """Spend one call whose tokens we cannot see, such as a user's own callback."""
+        with self._lock:
+            self.require_call()
+            self.spent += Usage(calls=1)
+
+    def remaining(self) -> list[str]:
+        """What is left of each bound, in words."""
+        budget, spent = self.budget, self.spent
+        parts = []
+        if budget.max_llm_calls is not None:
+            parts.append(f"{max(0, budget.max_llm_calls - spent.calls):,} model calls")
+        if budget.max_total_tokens is not None:
+            parts.append(f"{max(0, budget.max_total_tokens - spent.total_tokens):,} tokens")
+        if budget.max_cost_usd is not None:
+            parts.append(f"${max(0.0, budget.max_cost_usd - (spent.cost_usd or 0.0)):.4f}")
+        return parts
+
+    def _check_calls(self, calls: int) -> None:
+        if (limit := self.budget.max_llm_calls) is not None and calls >= limit:
+            raise BudgetExceededError(f"max_llm_calls exceeded: the budget of {limit:,} model calls is spent.")
+
+    def _output_room(self, claim: Claim, taken: Usage) -> int:
+        """How many of the claim's output tokens fit; negative if even its input does not."""
+        room = claim.output_tokens
+        if self.budget.max_total_tokens is not None:
+            room = min(room, self.budget.max_total_tokens - taken.total_tokens - claim.input_tokens)
+        if self.budget.max_cost_usd is not None:
+            spare = self.budget.max_cost_usd - (taken.cost_usd or 0.0) - claim.price.cost(claim.input_tokens, 0)
+            if spare < 0:
+                return -1
+            if claim.price.output:
+                room = min(room, int(spare * 1e6 / claim.price.output))
+        return room
+
+    def _refusal(self, claim: Claim, taken: Usage) -> BudgetExceededError:
+        need = claim.worst_case(claim.least_output_tokens)
+        tokens, dollars = self.budget.max_total_tokens, self.budget.max_cost_usd or 0.0
+        if tokens is not None and taken.total_tokens + need.total_tokens > tokens:
+            return BudgetExceededError(
+                f"max_total_tokens exceeded: this call may take {need.total_tokens:,} tokens, "
+                f"and {max(0, tokens - taken.total_tokens):,} of {tokens:,} are left for it."
+            )
+        return BudgetExceededError(
+            f"max_cost_usd exceeded: this call may cost ${need.cost_usd:.4f}, "
+            f"and ${max(0.0, dollars - (taken.cost_usd or 0.0)):.4f} of ${dollars:.4f} is left for it."
+        )
+
+
+def _wake(waiter: asyncio.Future[None]) -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+class ChildQuota:
+    """Counts the child runs of a tree against `max_children_total`."""
+
+    def __init__(self, limit: int | None, started: int = 0) -> None:
+        self.limit = limit
+        self.started = started
+        self._lock = threading.Lock()
+
+    def take(self) -> None:
+        with self._lock:
+            if self.limit is not None and self.started >= self.limit:
+                raise BudgetExceededError(f"max_children_total exceeded: all {self.limit:,} child runs are used.")
+            self.started += 1
+
+
+class Account:
+    """The usage of one run, its descendants included."""
+
+    _lock = threading.Lock()
+
+    def __init__(self, parent: "Account | None" = None) -> None:
+        self.usage = Usage()
+        self._parent = parent
+
+    def charge(self, used: Usage) -> None:
+        with self._lock:
+            account: Account | None = self
+            while account is not None:
+                account.usage += used
+                account = account._parent

@@ -1,0 +1,41 @@
+"""The `rlmenv` command. Each subcommand imports its machinery only when it runs, so `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from rlmenv import __version__
+from rlmenv.cli.ask import ask
+from rlmenv.cli.audit import audit
+from rlmenv.cli.failures import exit_status, report
+from rlmenv.errors import RLMEnvError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+for command in (ask, audit):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"rlmenv {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run, serve and train Recursive Language Models."""
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="rlmenv")
+    except RLMEnvError as error:
+        report(error)
+        sys.exit(exit_status(error))

@@ -1,0 +1,61 @@
+"""From model flags to clients."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlmenv.cli.failures import say
+from rlmenv.errors import ConfigError
+from rlmenv.llm.base import LLMClient
+from rlmenv.llm.factory import embedded_model, load_model
+from rlmenv.rlm.model import PROVIDER_PREFIXES
+from rlmenv.types import Price
+
+SMALL_MODEL_TURNS = 6
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: str | None = None
+    sub_model: str | None = None
+    base_url: str | None = None
+    price: str | None = None
+    sub_price: str | None = None
+    context_window: int | None = None
+    sub_context_window: int | None = None
+    max_tokens: int | None = None
+
+    def runner_options(self) -> dict[str, Any]:
+        """The runner's model arguments. With no model named, nothing leaves this machine."""
+        spec = self.model
+        if not spec:
+            if self.base_url:
+                raise ConfigError("--base-url needs --model: the name under which that server offers its model.")
+            choice = embedded_model()
+            say(choice.notice)
+            spec = choice.spec
+        root = self._load(spec, _parse_price(self.price, "--price"), self.context_window)
+        options: dict[str, Any] = {"llm_chat_fn": root}
+        if root.small:
+            options["max_iterations"] = SMALL_MODEL_TURNS
+        sub_price = _parse_price(self.sub_price, "--sub-price")
+        if not self.sub_model:
+            return options | {"sub_price": sub_price, "sub_context_window": self.sub_context_window}
+        provider = next((prefix for prefix in PROVIDER_PREFIXES if spec.startswith(prefix)), "")
+        sub_spec = self.sub_model if self.sub_model.startswith(PROVIDER_PREFIXES) else provider + self.sub_model
+        # --base-url is the root's server, so a sub-model from another provider keeps its own address.
+        at_root = sub_spec.startswith(provider or "openai:") or not sub_spec.startswith(PROVIDER_PREFIXES)
+        return options | {"sub_model": self._load(sub_spec, sub_price, self.sub_context_window, at_root=at_root)}
+
+    def _load(self, spec: str, price: Price | None, window: int | None, *, at_root: bool = True) -> LLMClient:
+        base_url = self.base_url if at_root else None
+        return load_model(spec, base_url=base_url, price=price, context_window=window, max_tokens=self.max_tokens)
+
+
+def _parse_price(text: str | None, flag: str) -> Price | None:
+    if text is None:
+        return None
+    try:
+        input_price, output_price = (float(part) for part in text.split(","))
+    except ValueError:
+        raise ConfigError(f"{flag} takes dollars per million input and output tokens, like 0.25,2.") from None
+    return Price(input_price, output_price)

@@ -1,0 +1,60 @@
+"""The REPL environment with a client's methods, in this process."""
+
+from typing import Any
+
+from rlmenv.env.repl import REPLEnvironment
+from rlmenv.types import REPLAction, REPLObservation, REPLState, StepResult
+
+
+class LocalREPLEnv:
+    """Takes the keyword options of `REPLEnvironment`, and needs no server."""
+
+    def __init__(self, **options: Any) -> None:
+        self._env = REPLEnvironment(**options)
+
+    @property
+    def rubric(self) -> Any:
+        """The clone of the rubric that scores the current episode."""
+        return self._env.rubric
+
+    def reset(
+        self, context: Any = None, task_prompt: str | None = None, **overrides: Any
+    ) -> StepResult[REPLObservation]:
+        """Start an episode. The keywords are those of `REPLEnvironment.reset_async`."""
+        return StepResult.of(self._env.reset(context=context, task_prompt=task_prompt, **overrides))
+
+    def step(self, action: REPLAction, timeout_s: float | None = None) -> StepResult[REPLObservation]:
+        return StepResult.of(self._env.step(action, timeout_s))
+
+    def execute(self, code: str, timeout_s: float | None = None) -> StepResult[REPLObservation]:
+        """Run one cell."""
+        return self.step(REPLAction(code=code), timeout_s)
+
+    def submit_final_answer(self, answer: object) -> StepResult[REPLObservation]:
+        """End the episode with this answer."""
+        return self.step(REPLAction.submitting(answer))
+
+    def get_variable(self, name: str) -> StepResult[REPLObservation]:
+        """Take a step that prints the variable's `repr`."""
+        return self.step(REPLAction.showing(name))
+
+    def state(self) -> REPLState:
+        return self._env.state
+
+    def list_variables(self) -> list[str]:
+        return self.state().namespace_keys
+
+    def fork(self) -> "LocalREPLEnv":
+        """Branch the live episode, with its variables, counters and rubric state. The branch may outlive this one."""
+        branch = object.__new__(type(self))
+        vars(branch).update(vars(self), _env=self._env.fork())
+        return branch
+
+    def close(self) -> None:
+        self._env.close()
+
+    def __enter__(self) -> "LocalREPLEnv":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

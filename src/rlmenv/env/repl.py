@@ -1,0 +1,184 @@
+"""The resettable REPL environment: one `Episode` after another."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from rlmenv import __version__
+from rlmenv.budget import Budget
+from rlmenv.concurrency import run_blocking
+from rlmenv.env.base import Environment, EnvironmentMetadata
+from rlmenv.env.models import SubcallSource
+from rlmenv.env.options import EnvOptions
+from rlmenv.episode.cells import Cells
+from rlmenv.episode.episode import Episode
+from rlmenv.episode.options import EpisodeOptions
+from rlmenv.episode.schema import AnswerType
+from rlmenv.episode.task import Task
+from rlmenv.episode.tools import Tools
+from rlmenv.errors import EpisodeError
+from rlmenv.options import FlatOptions, with_options
+from rlmenv.rlm.model import Model, ModelLike, PriceLike
+from rlmenv.rlm.scope import Scope
+from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.sandbox.options import SandboxOptions
+from rlmenv.types import REPLAction, REPLObservation, REPLState
+
+_DEFAULTS = EnvOptions()
+
+
+class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPLState]):
+    """An agent explores `context` in a sandboxed Python REPL and submits an answer, which the rubric scores.
+
+    Sub-calls go to the callbacks, each `fn(prompt[, model])` or `fn(prompts[, model])`, or to `sub_model`. `options`
+    are the sandbox's options and the runner's limits, which apply to each episode.
+    """
+
+    SUPPORTS_CONCURRENT_SESSIONS = True
+
+    options: EnvOptions
+
+    def __init__(
+        self,
+        context: Any = None,
+        task_prompt: str | None = None,
+        max_iterations: int = EnvOptions.max_iterations,
+        max_output_length: int = SandboxOptions.max_output_length,
+        context_preview_length: int = EpisodeOptions.context_preview_length,
+        rubric: Any = None,
+        llm_query_fn: Callable[..., Any] | None = None,
+        llm_batch_fn: Callable[..., Any] | None = None,
+        subcall_fn: Callable[..., Any] | None = None,
+        subcall_batch_fn: Callable[..., Any] | None = None,
+        rlm_max_depth: int = EnvOptions.rlm_max_depth,
+        rlm_max_iterations: int | None = None,
+        *,
+        max_llm_calls: int | None = Budget.max_llm_calls,
+        tools: Tools | None = None,
+        sub_model: ModelLike | None = None,
+        sub_price: PriceLike | None = None,
+        **options: Any,
+    ) -> None:
+        if "max_depth" in options:
+            raise TypeError("Unknown option 'max_depth'. Did you mean 'rlm_max_depth'?")
+        super().__init__(rubric=REPLRubric() if rubric is None else rubric)
+        options |= {
+            "max_iterations": max_iterations,
+            "max_output_length": max_output_length,
+            "context_preview_length": context_preview_length,
+            "rlm_max_depth": rlm_max_depth,
+            "rlm_max_iterations": rlm_max_iterations,
+            "max_llm_calls": max_llm_calls,
+            "tools": tools or (),
+        }
+        self.options = with_options(_DEFAULTS, options)
+        self.initial_context = context
+        self.initial_task_prompt = task_prompt
+        model = None if sub_model is None else Model.of(sub_model, "sub_model", price=sub_price)
+        self._source = SubcallSource.of(model, llm_query_fn, llm_batch_fn, subcall_fn, subcall_batch_fn)
+        # Each episode clones this template. `self.rubric` shows the clone that is scoring now.
+        self._template = self._shown = self.rubric = as_rubric(self.rubric).clone()
+        self._episode: Episode | None = None
+        self._scope: Scope | None = None
+
+    def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> REPLObservation:
+        """Start an episode. The keywords are those of `reset_async`."""
+        return run_blocking(self.reset_async(seed, episode_id, **kwargs))
+
+    async def reset_async(  # type: ignore[override]
+        self,
+        seed: int | None = None,
+        episode_id: str | None = None,
+        *,
+        context: Any = None,
+        task_prompt: str | None = None,
+        expected_answer: Any = None,
+        output_type: Any = None,
+        max_iterations: int | None = None,
+        rlm_max_depth: int | None = None,
+        rlm_max_iterations: int | None = None,
+        hf_token: str | None = None,
+        llm_model: str | None = None,
+    ) -> REPLObservation:
+        """Start an episode. Overrides last for it alone, but a token and a model are kept until replaced.
+
+        If this raises, the episode before it goes on as it was.
+        """
+        limits = {
+            "max_iterations": max_iterations,
+            "rlm_max_depth": rlm_max_depth,
+            "rlm_max_iterations": rlm_max_iterations,
+        }
+        options = with_options(self.options, {name: value for name, value in limits.items() if value is not None})
+        context = self.initial_context if context is None else context
+        task = Task(
+            "" if context is None else context,
+            self.initial_task_prompt if task_prompt is None else task_prompt,
+            expected_answer,
+            None if output_type is None else AnswerType(output_type),
+        )
+        source = self._source.after_reset(hf_token, llm_model)
+        scope = source.scope(options.for_children())
+        template = self._template if self.rubric is self._shown else as_rubric(self.rubric)
+
+        cells = await Cells.open(task.context, options.run.episode, seed)
+        try:
+            episode = Episode(
+                cells,
+                task,
+                max_steps=options.max_iterations,
+                subcalls=source.handler(scope),
+                rubric=template,
+                episode_id=episode_id,
+            )
+        except BaseException:
+            cells.close()
+            raise
+        self.close()
+        self._source, self._template = source, template
+        self._adopt(episode, scope)
+        return episode.first_observation()
+
+    def step(self, action: REPLAction, timeout_s: float | None = None, **kwargs: Any) -> REPLObservation:
+        """Run one cell, or submit an answer. `timeout_s` replaces `step_timeout_s` for this step."""
+        return run_blocking(self.step_async(action, timeout_s))
+
+    async def step_async(self, action: REPLAction, timeout_s: float | None = None, **kwargs: Any) -> REPLObservation:
+        if not isinstance(action, REPLAction):
+            raise TypeError(f"step takes a REPLAction, not a {type(action).__name__}. Write REPLAction(code=...).")
+        return await self._live().step(action, timeout_s=timeout_s)
+
+    def fork(self) -> "REPLEnvironment":
+        """Branch the live episode, with its variables, counters and rubric state. The branch may outlive this one."""
+        return run_blocking(self.fork_async())
+
+    async def fork_async(self) -> "REPLEnvironment":
+        scope = self._scope and self._scope.branch()
+        episode = await self._live().fork(self._source.handler(scope))
+        branch = copy.copy(self)
+        branch._adopt(episode, scope)
+        return branch
+
+    @property
+    def state(self) -> REPLState:
+        return self._live().state()
+
+    def close(self) -> None:
+        """End the episode and its process. A later `reset` starts another."""
+        episode, self._episode = self._episode, None
+        if episode is not None:
+            episode.cells.close()
+
+    def get_metadata(self) -> EnvironmentMetadata:
+        description = "A sandboxed Python REPL for Recursive Language Models"
+        return EnvironmentMetadata(name="repl_env", description=description, version=__version__)
+
+    def _adopt(self, episode: Episode, scope: Scope | None) -> None:
+        self._episode, self._scope = episode, scope
+        assert episode.rubric is not None
+        self._shown = self.rubric = episode.rubric
+
+    def _live(self) -> Episode:
+        if self._episode is None:
+            raise EpisodeError("The environment is not initialized: it has no episode. Call reset() first.")
+        return self._episode

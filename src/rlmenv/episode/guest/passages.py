@@ -1,0 +1,113 @@
+"""Find the passages that best match some words, by BM25 over sliding windows. No index is built or kept."""
+
+import heapq
+import math
+import re
+from collections import Counter, defaultdict
+from itertools import pairwise
+from typing import Any
+
+from rlmenv.episode.guest.values import texts_in
+
+_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han are written without spaces.
+_WORD = rf"[{_UNSPACED}]+|[^\W_{_UNSPACED}]+"
+_COMMON_WORDS = (
+    "a an and are as at be been by can did do does for from had has have he her him his how i if in is it its me my "
+    "of on or s she so that the their them there these they this to was we were what when where which who whom "
+    "whose why will with would you your"
+)
+_SLICE = 4_000_000  # Lower-casing a slice at a time keeps memory flat on a huge text.
+_SHORTLIST = 40
+_SATURATION = 0.6
+
+Window = tuple[int, int]  # A text's number, and a position in it counted in half windows.
+
+
+def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
+    """The `top_k` best passages of about `size` characters, best first. In a collection each names its origin."""
+    if not isinstance(query, str):
+        raise TypeError(f"The query is a str of words to look for, not a {type(query).__name__}.")
+    if top_k < 1 or size < 20:
+        raise ValueError("top_k must be at least 1 and size at least 20.")
+    texts = list(texts_in(source))
+    terms = _terms(query)
+    half = size // 2
+    scores, rarity = _score_windows([text for _, text in texts], terms, half)
+    ranked = []
+    for number, position in heapq.nlargest(top_k * 3 + _SHORTLIST, sorted(scores), key=scores.__getitem__):
+        text = texts[number][1]
+        start, end = max(0, position * half), (position + 2) * half
+        score = scores[number, position] + _closeness(_lower(text[start:end]), terms, rarity)
+        ranked.append((-score, number, start, end))
+
+    chosen: list[tuple[int, int, int]] = []
+    for _, number, start, end in sorted(ranked):
+        if len(chosen) < top_k and not any(n == number and start < e and s < end for n, s, e in chosen):
+            chosen.append((number, start, end))
+    return [_passage(*texts[number], start, end, half) for number, start, end in chosen]
+
+
+def _terms(query: str) -> list[str]:
+    """A regular expression for each word that matters, in the query's order."""
+    words = re.findall(_WORD, _lower(query))
+    common = _COMMON_WORDS.split()
+    terms = []
+    for word in [word for word in words if word not in common] or words:
+        if re.match(f"[{_UNSPACED}]", word):
+            terms += [word[index : index + 2] for index in range(max(1, len(word) - 1))]
+            continue
+        stem = re.sub(r"(?<=[a-z]{3})(?:ing|ed|ies|es|s|e|y)$", "", word) if word.isalpha() else word
+        ending = "(?:ing|ed|ied|ies|es|s|e|y|d)?" if word.isalpha() and len(stem) > 2 else ""
+        # The literal comes first because the regex engine scans for a literal prefix far faster.
+        terms.append(rf"{stem}(?<![^\W_{_UNSPACED}]{stem}){ending}(?![^\W_{_UNSPACED}])")
+    return list(dict.fromkeys(terms))
+
+
+def _lower(text: str) -> str:
+    return text.replace("\u0130", "I").lower()  # Dotted I alone grows when lowered, which would shift positions.
+
+
+def _score_windows(texts: list[str], terms: list[str], half: int) -> tuple[dict[Window, float], dict[str, float]]:
+    hits: dict[str, Counter[Window]] = {term: Counter() for term in terms}
+    patterns = {term: re.compile(term) for term in terms}
+    for number, text in enumerate(texts):
+        for offset in range(0, len(text), _SLICE):
+            lead = min(offset, 1)
+            piece = _lower(text[offset - lead : offset + _SLICE + 200])
+            for term, pattern in patterns.items():
+                starts = (match.start() - lead for match in pattern.finditer(piece, lead))
+                hits[term].update((number, (offset + start) // half) for start in starts if start < _SLICE)
+
+    total = sum(len(text) // half + 1 for text in texts)
+    scores: dict[Window, float] = defaultdict(float)
+    rarity = {}
+    for term, counts in hits.items():
+        rarity[term] = math.log(1 + (total - len(counts) + 0.5) / (len(counts) + 0.5))
+        windows = counts + Counter({(number, position - 1): count for (number, position), count in counts.items()})
+        for window, count in windows.items():
+            scores[window] += rarity[term] * count * (1 + _SATURATION) / (count + _SATURATION)
+    return scores, rarity
+
+
+def _closeness(passage: str, terms: list[str], rarity: dict[str, float]) -> float:
+    """A bonus for neighbours in the query that stand together in the passage too."""
+    spans = {term: [match.span() for match in re.finditer(term, passage)] for term in terms}
+    return sum(
+        min(rarity[first], rarity[second]) / 2
+        for first, second in pairwise(terms)
+        if any(-1 <= start - end <= 12 for _, end in spans[first] for start, _ in spans[second])
+    )
+
+
+def _passage(origin: str, text: str, start: int, end: int, reach: int) -> str:
+    """The window, widened by at most `reach` on each side to whole sentences, or else lines, or else words."""
+    before, after = text[max(0, start - reach) : start], text[end : end + reach]
+    breaks = (r"[.!?\u3002][\"'\u201d\u2019]?\s|\n\s*\n", r"\n", r"\s")
+    if start > reach:
+        last = next((found for pattern in breaks if (found := list(re.finditer(pattern, before)))), None)
+        before = before[last[-1].end() :] if last else ""
+    if end + reach < len(text):
+        first = next(filter(None, (re.search(pattern, after) for pattern in breaks)), None)
+        after = after[: first.end()] if first else after[:20]
+    passage = (before + text[start:end] + after).strip()
+    return f"[{origin}] {passage}" if origin else passage

@@ -1,0 +1,61 @@
+"""JSON-like values, the only kind that enters or leaves the sandbox."""
+
+import types
+import typing
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from typing import Any
+
+_SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+
+
+def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    """Every string in a JSON-like value, with the keys and indexes that lead to it."""
+    if isinstance(value, str):
+        yield path, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from texts_in(item, f"{path}/{key}" if path else str(key))
+
+
+def to_json(value: Any) -> Any:
+    """`value` as plain lists, dicts and scalars. Sets, dataclasses, dates, NumPy and pydantic values convert."""
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key if isinstance(key, str) else str(to_json(key)): to_json(item) for key, item in value.items()}
+    if isinstance(value, set | frozenset):
+        return sorted(map(to_json, value), key=lambda item: (0, item) if type(item) in (int, float) else (1, str(item)))
+    if isinstance(value, list | tuple | range | KeysView | ValuesView | ItemsView):
+        return [to_json(item) for item in value]
+    if hasattr(value, "__dataclass_fields__"):
+        return {name: to_json(getattr(value, name)) for name in value.__dataclass_fields__}
+    for method in ("model_dump", "tolist", "isoformat"):
+        if hasattr(value, method):
+            return to_json(getattr(value, method)())
+    raise TypeError(f"A {type(value).__name__} cannot leave the REPL. Use text, numbers, lists and dicts.")
+
+
+def to_schema(annotation: Any) -> dict[str, Any]:
+    """The JSON Schema of a simple type. A dict is a schema already."""
+    if isinstance(annotation, dict):
+        return annotation
+    if annotation is Any:
+        return {}
+    kind, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    if isinstance(kind, type) and kind in _SCALARS:
+        return {"type": _SCALARS[kind]}
+    if kind is list:
+        return {"type": "array", "items": to_schema(arguments[0] if arguments else Any)}
+    if kind is dict:
+        return {"type": "object", "additionalProperties": to_schema(arguments[1] if arguments else Any)}
+    if kind is typing.Literal:
+        return {"enum": list(arguments)}
+    if kind in (typing.Union, types.UnionType):
+        return {"anyOf": [to_schema(argument) for argument in arguments]}
+    if typing.is_typeddict(kind):
+        properties = {name: to_schema(field) for name, field in typing.get_type_hints(kind).items()}
+        return {"type": "object", "properties": properties, "required": sorted(kind.__required_keys__)}
+    raise TypeError(
+        f"output_type cannot be {annotation!r}. Use str, int, float, bool, list[...], dict[str, ...], Literal, "
+        "a union, a TypedDict or a JSON Schema."
+    )

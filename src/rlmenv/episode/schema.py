@@ -1,0 +1,148 @@
+"""Typed answers: say what shape is wanted, and check what the model gives."""
+
+import ast
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+
+from rlmenv.errors import ConfigError
+from rlmenv.text import one_line
+
+# A schema written in the sandbox is checked on the host, so it may use nothing that can run long or reach out.
+_PLAIN_KEYWORDS = {"type", "enum", "const", "required", "description", "title", "default"}
+_BOUND_KEYWORDS = {"minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength"}
+_MAX_UNTRUSTED_CHARACTERS = 20_000
+_MAX_LITERAL_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class Answer:
+    """`text` is what rubrics and the command line see. `value` is the parsed form, or the text again."""
+
+    text: str
+    value: Any
+
+
+class WrongAnswerTypeError(ValueError):
+    """The answer does not have the wanted shape. The message is for the model."""
+
+
+class AnswerType:
+    """A Python type that pydantic understands, or a JSON Schema given as a dict."""
+
+    def __init__(self, output_type: Any) -> None:
+        self._adapter: pydantic.TypeAdapter[Any] | None = None
+        if isinstance(output_type, dict):
+            self.json_schema: dict[str, Any] = output_type
+            self._validator = _validator_for(output_type)
+            return
+        try:
+            self._adapter = pydantic.TypeAdapter(output_type)
+            self.json_schema = self._adapter.json_schema()
+        except (pydantic.PydanticUserError, NameError, TypeError) as error:
+            raise ConfigError(
+                f"output_type {output_type!r} has no JSON form. Use a type such as list[int], a pydantic model, "
+                "or a JSON Schema."
+            ) from error
+
+    @classmethod
+    def untrusted(cls, schema: dict[str, Any]) -> "AnswerType":
+        """A schema that came from the sandbox."""
+        if len(json.dumps(schema)) > _MAX_UNTRUSTED_CHARACTERS:
+            raise ConfigError(f"output_type may take {_MAX_UNTRUSTED_CHARACTERS:,} characters as a JSON Schema.")
+        _require_plain(schema)
+        return cls(schema)
+
+    def instruction(self) -> str:
+        return f"The answer must be a value that fits this JSON Schema: {json.dumps(self.json_schema)}"
+
+    def parse(self, text: str, as_json: str | None = None) -> Answer:
+        """Check a value's JSON form. Text is also read as JSON or as a Python literal."""
+        problem = ""
+        for candidate in _readings(as_json or json.dumps(text)):
+            try:
+                return self._validate(candidate)
+            except WrongAnswerTypeError as error:
+                problem = str(error)
+        raise WrongAnswerTypeError(f"The answer was refused: {problem}. {self.instruction()}")
+
+    def _validate(self, candidate: str) -> Answer:
+        try:
+            if self._adapter is not None:
+                value = self._adapter.validate_json(candidate, strict=True)
+                plain = self._adapter.dump_python(value, mode="json", by_alias=True)
+            else:
+                value = plain = json.loads(candidate, parse_constant=_refuse_constant)
+                self._check_schema(value)
+        except pydantic.ValidationError as error:
+            problems = [_problem(item["loc"], item["msg"]) for item in error.errors()[:5]]
+            raise WrongAnswerTypeError("; ".join(problems)) from None
+        except (ValueError, RecursionError) as error:
+            raise WrongAnswerTypeError(str(error)) from None
+        return Answer(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False), value)
+
+    def _check_schema(self, value: Any) -> None:
+        from referencing.exceptions import Unresolvable
+
+        try:
+            error = next(self._validator.iter_errors(value), None)
+        except Unresolvable as unresolved:
+            raise LookupError(f"The schema refers to {unresolved.ref!r}; only its own $defs can be used.") from None
+        if error is not None:
+            raise WrongAnswerTypeError(_problem(error.absolute_path, error.message))
+
+
+def _validator_for(schema: dict[str, Any]) -> Any:
+    import jsonschema
+    import referencing
+
+    kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ConfigError(f"That is not a valid JSON Schema: {_problem(error.absolute_path, error.message)}.") from None
+    return kind(schema, registry=referencing.Registry())  # An empty registry never fetches a remote $ref.
+
+
+def _require_plain(schema: Any) -> None:
+    for keyword, value in schema.items() if isinstance(schema, dict) else ():
+        if keyword == "properties" and isinstance(value, dict):
+            inner = list(value.values())
+        elif keyword in ("items", "additionalProperties", "anyOf"):
+            inner = value if isinstance(value, list) else [value]
+        elif keyword in _PLAIN_KEYWORDS | _BOUND_KEYWORDS:
+            inner = []
+        else:
+            raise ConfigError(f"A child's output_type cannot use the JSON Schema keyword {keyword!r}.")
+        for part in inner:
+            _require_plain(part)
+
+
+def _readings(as_json: str) -> Iterator[str]:
+    yield as_json
+    if not as_json.startswith('"'):
+        return
+    try:
+        text = re.sub(r"\A```\w*\n|\n```\Z", "", json.loads(as_json).strip())
+    except ValueError:
+        return
+    for read in (json.loads, ast.literal_eval) if len(text) <= _MAX_LITERAL_CHARACTERS else (json.loads,):
+        try:
+            reading = json.dumps(read(text))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        yield reading
+        return
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")
+
+
+def _problem(path: Any, message: str) -> str:
+    place = ".".join(map(str, path))
+    return (f"at {place}, " if place else "") + one_line(message, 300)

@@ -1,0 +1,60 @@
+"""Translate flat keyword options into the nested frozen objects that declare them."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+Options = TypeVar("Options")
+
+
+def flatten_options(options: Any) -> dict[str, Any]:
+    """Every option by its flat name. Where two levels share a name, the outer one has it."""
+    inner: dict[str, Any] = {}
+    outer: dict[str, Any] = {}
+    for field in dataclasses.fields(options):
+        value = getattr(options, field.name)
+        if dataclasses.is_dataclass(value):
+            inner |= flatten_options(value)
+        else:
+            outer[field.name] = value
+    return inner | outer
+
+
+def with_options(options: Options, changes: Mapping[str, Any]) -> Options:
+    """A copy of `options` with `changes` applied at whichever level declares each name."""
+    unplaced = dict(changes)
+    changed: Options = _place(options, unplaced)
+    for name in unplaced:
+        close = difflib.get_close_matches(name, flatten_options(options), n=1)
+        raise TypeError(f"Unknown option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
+    return changed
+
+
+def _place(options: Any, unplaced: dict[str, Any]) -> Any:
+    if not unplaced:
+        return options
+    values = vars(options)
+    groups = [name for name, value in values.items() if dataclasses.is_dataclass(value)]
+    changes = {name: unplaced.pop(name) for name in values if name in unplaced and name not in groups}
+    changes |= {name: _place(values[name], unplaced) for name in groups}
+    if all(value is values[name] for name, value in changes.items()):
+        return options
+    return dataclasses.replace(options, **changes)
+
+
+class FlatOptions:
+    """Lets `self.options` be read and set by flat name, as in `env.max_iterations = 5`."""
+
+    options: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if "options" in vars(self) and name in (flat := flatten_options(self.options)):
+            return flat[name]
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        state = vars(self)
+        if name[0] != "_" and name not in state and "options" in state and name in flatten_options(self.options):
+            name, value = "options", with_options(self.options, {name: value})
+        super().__setattr__(name, value)

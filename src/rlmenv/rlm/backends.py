@@ -1,0 +1,192 @@
+"""Blocking faces on the engine's sub-calls, for programs that wire an environment's callbacks themselves."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, runtime_checkable
+
+from rlmenv.budget import Budget, ChildQuota, Ledger
+from rlmenv.concurrency import run_blocking
+from rlmenv.episode.subcalls import Subcall, SubcallHandler
+from rlmenv.errors import ConfigError
+from rlmenv.options import with_options
+from rlmenv.rlm.callbacks import CallbackPair, CallbackSubcalls
+from rlmenv.rlm.calls import Call, call_model
+from rlmenv.rlm.loop import run_child
+from rlmenv.rlm.model import Model, ModelLike
+from rlmenv.rlm.observers import Observer, Watchers
+from rlmenv.rlm.options import RunOptions
+from rlmenv.rlm.result import ChildTrace
+from rlmenv.rlm.scope import Scope
+from rlmenv.rlm.subcalls import Subcalls
+from rlmenv.trace.events import Event, Purpose
+from rlmenv.types import Message
+
+
+@runtime_checkable
+class RecursiveBackend(Protocol):
+    """What answers a REPL's four kinds of sub-call."""
+
+    def query(self, prompt: str, model: str | None = None) -> str: ...
+
+    def query_batched(self, prompts: list[str], model: str | None = None) -> list[str]: ...
+
+    def recursive_query(self, prompt: str, model: str | None = None) -> str: ...
+
+    def recursive_query_batched(self, prompts: list[str], model: str | None = None) -> list[str]: ...
+
+
+@dataclass
+class BackendLimits:
+    """A backend's bounds. `None` leaves the engine's default."""
+
+    max_depth: int = 1
+    max_batch_workers: int = Budget.max_batch_workers
+    max_children_total: int | None = None
+    max_children_per_batch: int | None = None
+    result_truncation_limit: int | None = None
+    per_child_timeout_s: float | None = None
+
+
+class MeteredChat:
+    """The `llm_chat_fn` that a `backend_factory` gets. Calls through it are charged to the run."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.numbers = itertools.count(1)
+
+    def __call__(self, messages: Sequence[Message], model: str | None = None) -> str:
+        scope = self.scope
+        call_id = f"{scope.id}.b{next(self.numbers)}"
+        call = Call(call_id, scope.id, Purpose.SUBCALL, scope.sub_model.named(model), messages)
+        return run_blocking(call_model(scope, call)).text
+
+
+class DirectLMBackend:
+    """Answers every sub-call, recursive or not, with one model call."""
+
+    def __init__(self, llm_chat_fn: ModelLike, *, depth: int = 0, limits: BackendLimits | None = None) -> None:
+        self._join(llm_chat_fn, depth, limits or BackendLimits(), Watchers(), {"max_depth": 0})
+
+    def _join(
+        self, llm_chat_fn: ModelLike, depth: int, limits: BackendLimits, watchers: Watchers, changes: dict[str, Any]
+    ) -> None:
+        """Take a place in the run that made `llm_chat_fn`, or else start a tree of our own."""
+        self.llm_chat_fn, self.depth, self.limits, self.max_depth = llm_chat_fn, depth, limits, limits.max_depth
+        self._observer = Observer(watchers)
+        self.child_traces: list[ChildTrace] = self._observer.child_traces
+        changes = {name: value for name, value in (vars(limits) | changes).items() if value is not None}
+        self._in_run = isinstance(llm_chat_fn, MeteredChat)
+        if isinstance(llm_chat_fn, MeteredChat):
+            scope, self._numbers = llm_chat_fn.scope, llm_chat_fn.numbers
+        else:
+            scope = Scope.root(with_options(RunOptions(), changes), Model.of(llm_chat_fn, "llm_chat_fn"))
+            self._numbers = itertools.count(1)
+
+        def emit(event: Event) -> None:
+            scope.emit(event)
+            self._observer(event)
+
+        children = scope.children if limits.max_children_total is None else ChildQuota(limits.max_children_total)
+        options = with_options(scope.options, changes)
+        self._scope = replace(scope, options=options, depth=depth, children=children, emit=emit)
+
+    def query(self, prompt: str, model: str | None = None) -> str:
+        return self._ask([prompt], model, recursive=False, batched=False)[0]
+
+    def query_batched(self, prompts: list[str], model: str | None = None) -> list[str]:
+        return self._ask(prompts, model, recursive=False, batched=True)
+
+    def recursive_query(self, prompt: str, model: str | None = None, *, context: Any = None) -> str:
+        return self._ask([prompt], model, [context], recursive=True, batched=False)[0]
+
+    def recursive_query_batched(
+        self, prompts: list[str], model: str | None = None, *, contexts: list[Any] | None = None
+    ) -> list[str]:
+        return self._ask(prompts, model, contexts, recursive=True, batched=True)
+
+    def _ask(
+        self,
+        prompts: list[str],
+        model: str | None,
+        contexts: list[Any] | None = None,
+        *,
+        recursive: bool,
+        batched: bool,
+    ) -> list[str]:
+        scope = self._scope
+        if not self._in_run:  # A backend may serve for ever, so the default bounds apply to each request.
+            scope = replace(scope, ledger=Ledger(scope.ledger.budget))
+            if self.limits.max_children_total is None:
+                scope = replace(scope, children=ChildQuota(scope.children.limit))
+        calls = [
+            Subcall(f"{scope.id}.b{next(self._numbers)}", scope.id, prompt, model, recursive, context)
+            for prompt, context in zip(prompts, contexts or [None] * len(prompts), strict=True)
+        ]
+
+        async def answer() -> list[str]:
+            results = await Subcalls(scope, run_child)(calls, batched=batched)
+            await self._observer.flush()
+            return results
+
+        return run_blocking(answer())
+
+
+class LocalChildRLMBackend(DirectLMBackend):
+    """Answers a recursive sub-call with a child run, while `limits.max_depth` allows one."""
+
+    def __init__(
+        self,
+        llm_chat_fn: ModelLike,
+        *,
+        system_prompt: str | None = None,
+        max_iterations: int | None = None,
+        env_max_iterations_multiplier: int | None = None,
+        depth: int = 0,
+        limits: BackendLimits | None = None,
+        on_subcall_start: Callable[[int, str, str], Any] | None = None,
+        on_subcall_complete: Callable[[int, str, float, str | None], Any] | None = None,
+        runner_factory: Callable[..., Any] | None = None,
+    ) -> None:
+        if runner_factory is not None and runner_factory.__module__ != "rlmenv.rlm.runner":
+            raise ConfigError("Children always run on the built-in loop. Override recursive_query to use another.")
+        changes = {
+            "system_prompt": system_prompt,
+            "max_iterations": max_iterations,
+            "env_max_iterations_multiplier": env_max_iterations_multiplier,
+        }
+        watchers = Watchers(on_subcall_start, on_subcall_complete)
+        self._join(llm_chat_fn, depth, limits or BackendLimits(), watchers, changes)
+
+
+@dataclass(frozen=True)
+class RecursiveController:
+    """A backend's methods under the names of the environment's callbacks."""
+
+    llm_query_fn: Callable[..., str]
+    llm_batch_fn: Callable[..., list[str]]
+    rlm_query_fn: Callable[..., str] | None
+    rlm_batch_fn: Callable[..., list[str]] | None
+    backend: RecursiveBackend
+
+    def close(self) -> None:
+        """Safe at any time: each child's sandbox ends with its own call, so nothing is held between calls."""
+
+
+def create_server_recursive_controller(
+    chat_fn: ModelLike, *, max_depth: int, max_iterations: int, **limits: Any
+) -> RecursiveController:
+    """Callbacks for an environment. `limits` are the fields of `BackendLimits`."""
+    backend = LocalChildRLMBackend(chat_fn, max_iterations=max_iterations, limits=BackendLimits(max_depth, **limits))
+    one, many = (backend.recursive_query, backend.recursive_query_batched) if max_depth > 1 else (None, None)
+    return RecursiveController(backend.query, backend.query_batched, one, many, backend)
+
+
+def subcalls_through(backend: RecursiveBackend, scope: Scope) -> SubcallHandler:
+    """Route a run's sub-calls to a user's backend."""
+    plain = CallbackPair.of(query=backend.query, query_batched=backend.query_batched)
+    recursive = CallbackPair.of(
+        recursive_query=backend.recursive_query, recursive_query_batched=backend.recursive_query_batched
+    )
+    # The run's ledger is charged through `MeteredChat`. This one bounds a backend that goes around it.
+    return CallbackSubcalls(replace(scope, ledger=Ledger(scope.ledger.budget)), plain, recursive)

@@ -1,0 +1,83 @@
+"""What the loop tells the model, at the length that the model can use."""
+
+from rlmenv.episode.episode import Episode
+from rlmenv.rlm import prompts
+from rlmenv.rlm.messages import OUT_OF_TURNS, describe_context
+from rlmenv.rlm.scope import Scope
+from rlmenv.text import excerpt
+from rlmenv.types import Message
+
+_FEW_TURNS = 2
+
+
+class Briefing:
+    """The full form. Only new messages carry what changes, so the prompt's prefix stays stable for caches."""
+
+    stop: tuple[str, ...] = ()
+
+    def __init__(self, scope: Scope, episode: Episode) -> None:
+        self._scope = scope
+        self._episode = episode
+
+    def preamble(self) -> list[Message]:
+        return [self._system(self._scope.options.system_prompt or prompts.RLM_SYSTEM_PROMPT)]
+
+    def question(self, *, first: bool) -> str:
+        """The message that poses the task. Later questions leave out what the model was already told."""
+        parts = self._setting() if first else ["A new task follows. Your variables are as you left them."]
+        return "\n\n".join([*parts, self._task(), self._left(self._scope.options.max_iterations)])
+
+    def feedback(self, outcome: str, turns_left: int) -> str:
+        """The message after a turn that gave no answer."""
+        return f"{outcome}\n\n{self._left(turns_left) if turns_left else OUT_OF_TURNS}"
+
+    def _system(self, prompt: str) -> Message:
+        if tools := self._scope.options.episode.tools:
+            prompt += "\n\nThese tools are also functions in the REPL:\n"
+            prompt += "\n".join(f"- {tool.description}" for tool in tools)
+        return {"role": "system", "content": prompt}
+
+    def _setting(self) -> list[str]:
+        shape, scope = self._episode.cells.shape, self._scope
+        facts = [describe_context(shape)]
+        if window := scope.sub_model.window:
+            facts.append(f"Keep each sub-call's prompt under {window * 2:,} characters.")
+        if not scope.may_recurse:
+            facts.append("At this depth `rlm_query` starts no child: it is a plain `llm_query`.")
+        return [" ".join(facts)]
+
+    def _task(self, label: str = "Task") -> str:
+        task = self._episode.task
+        return f"{label}: {task.prompt}" + (f"\n{task.answer_type.instruction()}" if task.answer_type else "")
+
+    def _left(self, turns: int) -> str:
+        scope = self._scope
+        parts = [f"{turns} turns", *scope.ledger.remaining()]
+        if scope.may_recurse and scope.children.limit is not None:
+            parts.append(f"{scope.children.limit - scope.children.started:,} children")
+        return f"[Left: {', '.join(parts)}.]"
+
+
+class CompactBriefing(Briefing):
+    """The form for small models, which copy the worked examples and are thrown by anything else."""
+
+    stop = ("\n```\n",)
+
+    def preamble(self) -> list[Message]:
+        return [self._system(prompts.RLM_SYSTEM_PROMPT_COMPACT), *prompts.COMPACT_EXAMPLES]
+
+    def question(self, *, first: bool) -> str:
+        shape = self._episode.cells.shape
+        setting = [] if shape.type_name == "str" else [describe_context(shape, listed=5)]
+        return "\n".join([*setting, self._task("Question")])
+
+    def feedback(self, outcome: str, turns_left: int) -> str:
+        ending = self._task("Question") if turns_left else OUT_OF_TURNS
+        warning = f"{self._left(turns_left)}\n" if 0 < turns_left <= _FEW_TURNS else ""
+        return f"{excerpt(outcome, 2400)}\n\n{warning}{ending}"
+
+
+def briefing_for(scope: Scope, episode: Episode) -> Briefing:
+    prompt = scope.options.system_prompt
+    compact = scope.model.client.small if prompt is None else prompt == prompts.RLM_SYSTEM_PROMPT_COMPACT
+    return (CompactBriefing if compact else Briefing)(scope, episode)

@@ -1,0 +1,123 @@
+"""Read a model's reply: the code to run, or else the answer that it states."""
+
+import ast
+import builtins
+import re
+import textwrap
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+
+from rlmenv.episode.guest.markers import Marker, find_markers
+from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.types import REPLAction
+
+_LANGUAGE = r"[ \t]*(?i:repl|python3?|py|ipython)\b"
+_OPENING_FENCE = re.compile(rf"(?<![`~])(`{{3,}}|~{{3,}}){_LANGUAGE}(?:[ \t]*\n|[ \t]+(?=[^\n]*\1)|[^\n`]*(?:\n|\Z))")
+# Strings and comments are matched whole, so that a fence inside one is passed over.
+_STRING_OR_FENCE = re.compile(
+    r"""#[^\n]*|\"\"\"(?:\\.|[^\\])*?\"\"\"|'''(?:\\.|[^\\])*?'''|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
+    r"|(?P<fence>`{3,}|~{3,})",
+    re.DOTALL,
+)
+_DECORATION = " \t*_`>#-.!"
+_ANSWER_LEAD_IN = re.compile(r"\b(?:answer|result)(?: is)?[\s:*_`]*$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Block:
+    code: str
+    start: int
+    end: int
+    closed: bool
+
+
+def extract_code_blocks(text: str | None) -> list[str]:
+    """The closed `repl` and `python` blocks of a reply, in order. Thinking is left out."""
+    return [block.code for block in _blocks(_clean(text or "")) if block.closed and block.code]
+
+
+def has_open_block(text: str) -> bool:
+    """Whether the reply stops inside a block, which is then not run."""
+    return any(not block.closed for block in _blocks(_clean(text)))
+
+
+def actions_in(text: str, variables: Collection[str]) -> list[REPLAction]:
+    """What a turn's reply asks for. Prose gives the answer only in a reply with no code: it cannot know the output."""
+    text = _clean(text)
+    if blocks := [block for block in _blocks(text) if block.code or not block.closed]:
+        return [REPLAction(code=block.code) for block in blocks if block.closed]
+    stated = [marker for marker in find_markers(text) if _is_stated(text, marker)]
+    return [_action_for(stated[-1], variables)] if stated else []
+
+
+def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
+    """The action for the last marker of a forced reply, wherever it stands."""
+    text = _clean(text)
+    markers = [marker for marker in find_markers(text) if marker.value.strip() not in ("", "...")]
+    if not markers:
+        return None
+    blocks = [block for block in _blocks(text) if block.start <= markers[-1].start]
+    if not blocks or blocks[-1].end <= markers[-1].start:
+        return _action_for(markers[-1], variables)
+    setup = [block.code for block in blocks[:-1] if not any(find_markers(block.code))]
+    return REPLAction(code="\n".join([*setup, blocks[-1].code])) if blocks[-1].closed else None
+
+
+def _clean(text: str) -> str:
+    return split_reasoning(text)[1].replace("\r\n", "\n")
+
+
+def _blocks(text: str) -> Iterator[Block]:
+    position = 0
+    while opening := _OPENING_FENCE.search(text, position):
+        tokens = _STRING_OR_FENCE.finditer(text, opening.end())
+        closing = next((token for token in tokens if (token["fence"] or "").startswith(opening[1])), None)
+        if closing is None:
+            yield Block(text[opening.end() :], opening.start(), len(text), closed=False)
+            return
+        # A model that forgets to close a block opens its next one with the same fence.
+        position = closing.start() if _OPENING_FENCE.match(text, closing.start()) else closing.end()
+        code = _dedent(text[opening.end() : closing.start()], text[: opening.start()].rpartition("\n")[2])
+        yield Block(code, opening.start(), position, closed=True)
+
+
+def _dedent(code: str, before_fence: str) -> str:
+    code = code.strip("\n").rstrip()
+    if code[:1] not in (" ", "\t"):
+        return code
+    if before_fence.isspace():
+        code = re.sub(f"(?m)^{before_fence}", "", code)
+    return textwrap.dedent(code)
+
+
+def _is_stated(text: str, marker: Marker) -> bool:
+    """Whether the marker is given as the answer, rather than mentioned in a plan."""
+    before = text[text.rfind("\n", 0, marker.start) + 1 : marker.start]
+    after = text[marker.end :].partition("\n")[0]
+    if after.strip(_DECORATION) or marker.value.strip() in ("", "..."):
+        return False
+    if before.rstrip(" *_`").endswith("print("):
+        return False
+    return not before.strip(_DECORATION) or (bool(_ANSWER_LEAD_IN.search(before)) and not _is_plan(before))
+
+
+def _is_plan(before: str) -> bool:
+    sentence = re.split(r"[.!?]\s", before)[-1]
+    return bool(re.search(r"(?i)\b(?:will|shall|once|after|when|then|later|if)\b|['\u2019]ll\b", sentence))
+
+
+def _action_for(marker: Marker, variables: Collection[str]) -> REPLAction:
+    value = marker.value.strip()
+    if marker.names_variable:
+        return REPLAction(code=f"FINAL_VAR({value!r})")
+    try:
+        expression = ast.parse(value, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return REPLAction(is_final=True, final_answer=value)
+    if isinstance(expression, ast.Constant) and isinstance(expression.value, str):
+        return REPLAction(is_final=True, final_answer=expression.value)
+    names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+    unknown = names.difference(variables)
+    if unknown != names and all(hasattr(builtins, name) for name in unknown) and value != "context":
+        return REPLAction(code=f"FINAL({value})")
+    return REPLAction(is_final=True, final_answer=value)

@@ -1,0 +1,176 @@
+"""The public face of the loop. It turns flat keywords into the engine's frozen options."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any
+
+from rlmenv.budget import Budget
+from rlmenv.checks import require_count
+from rlmenv.concurrency import run_blocking
+from rlmenv.episode.subcalls import SubcallHandler
+from rlmenv.episode.tools import Tools
+from rlmenv.options import FlatOptions, flatten_options, with_options
+from rlmenv.rlm.backends import BackendLimits, LocalChildRLMBackend, MeteredChat, RecursiveBackend, subcalls_through
+from rlmenv.rlm.conversation import Conversation, Setup
+from rlmenv.rlm.model import PROVIDER_PREFIXES, Model, ModelLike, PriceLike
+from rlmenv.rlm.observers import Watchers
+from rlmenv.rlm.options import RunOptions
+from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT
+from rlmenv.rlm.result import RLMRunResult
+from rlmenv.rlm.scope import Scope
+from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.trace.events import Event
+from rlmenv.trace.plain import PlainLog
+
+
+class LocalRLMRunner(FlatOptions):
+    """Answers a task about a context of any size. One runner can serve many runs at once.
+
+    `llm_chat_fn` and `sub_model` are each a model string, an `LLMClient`, or `fn(messages[, model]) -> str`, sync or
+    async. A bare `sub_model` name is another model at the root's endpoint. `options` are the sandbox's options and
+    `call_timeout_s`.
+    """
+
+    options: RunOptions
+
+    def __init__(
+        self,
+        llm_chat_fn: ModelLike,
+        *,
+        system_prompt: str | None = None,
+        max_iterations: int = RunOptions.max_iterations,
+        max_depth: int = RunOptions.max_depth,
+        max_batch_workers: int = Budget.max_batch_workers,
+        max_children_total: int | None = Budget.max_children_total,
+        max_children_per_batch: int | None = None,
+        max_llm_calls: int | None = Budget.max_llm_calls,
+        max_total_tokens: int | None = Budget.max_total_tokens,
+        max_cost_usd: float | None = None,
+        result_truncation_limit: int | None = None,
+        per_child_timeout_s: float | None = None,
+        env_max_iterations_multiplier: int = RunOptions.env_max_iterations_multiplier,
+        tools: Tools | None = None,
+        sub_model: ModelLike | None = None,
+        base_url: str | None = None,
+        price: PriceLike | None = None,
+        sub_price: PriceLike | None = None,
+        context_window: int | None = None,
+        sub_context_window: int | None = None,
+        rubric: Any = None,
+        backend_factory: Callable[..., RecursiveBackend] | None = None,
+        on_subcall_start: Callable[[int, str, str], Any] | None = None,
+        on_subcall_complete: Callable[[int, str, float, str | None], Any] | None = None,
+        on_event: Callable[[Event], Any] | None = None,
+        verbose: bool = False,
+        depth: int = 0,
+        **options: Any,
+    ) -> None:
+        given, defaults = locals(), RunOptions()
+        self.options = with_options(
+            defaults, {name: given[name] for name in flatten_options(defaults) if name in given}
+        )
+        self.options = with_options(self.options, options)
+        require_count("depth", depth, minimum=0)
+        self.llm_chat_fn = llm_chat_fn
+        self.rubric = REPLRubric() if rubric is None else rubric
+        self.backend_factory = backend_factory or self._default_backend_factory
+        self.verbose = verbose
+        self.depth = depth
+        self._watchers = Watchers(on_subcall_start, on_subcall_complete, on_event)
+        self._model = Model.of(
+            llm_chat_fn, "llm_chat_fn", base_url=base_url, price=price, context_window=context_window
+        )
+        self._sub_model = self._choose_sub_model(sub_model, base_url, sub_price, sub_context_window)
+
+    def run(
+        self,
+        context: Any,
+        task_prompt: str,
+        *,
+        model: str | None = None,
+        timeout_s: float | None = None,
+        expected_answer: Any = None,
+        output_type: Any = None,
+        seed: int | None = None,
+    ) -> RLMRunResult:
+        """Answer `task_prompt` about `context`, which is text or any JSON-like value.
+
+        Reaching a limit gives a result whose `stop_reason` says so. A failure of the root model, the sandbox or the
+        rubric raises. `model` names another model at the same endpoint; `seed` seeds the REPL's `random`.
+        """
+        with self.conversation(context, model=model, seed=seed) as conversation:
+            return run_blocking(
+                conversation.ask_async(
+                    task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
+                )
+            )
+
+    async def run_async(
+        self,
+        context: Any,
+        task_prompt: str,
+        *,
+        model: str | None = None,
+        timeout_s: float | None = None,
+        expected_answer: Any = None,
+        output_type: Any = None,
+        seed: int | None = None,
+    ) -> RLMRunResult:
+        """`run`, for async callers."""
+        with self.conversation(context, model=model, seed=seed) as conversation:
+            return await conversation.ask_async(
+                task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
+            )
+
+    def conversation(self, context: Any, *, model: str | None = None, seed: int | None = None) -> Conversation:
+        """Open `context` for several questions that share variables and history."""
+        custom = self.backend_factory != self._default_backend_factory
+        setup = Setup(
+            self.options,
+            self._model.called(model),
+            self._sub_model,
+            as_rubric(self.rubric),
+            self.depth,
+            self._watchers,
+            sinks=(PlainLog(sys.stderr.write),) if self.verbose else (),
+            make_subcalls=self._custom_subcalls if custom else None,
+        )
+        return Conversation(setup, context, seed)
+
+    def _choose_sub_model(
+        self, sub_model: ModelLike | None, base_url: str | None, price: PriceLike | None, window: int | None
+    ) -> Model | None:
+        if sub_model is None and price is None and window is None:
+            return None
+        if sub_model is None:
+            root = self._model
+            return Model.of(root.client, "", price=price or root.stated_price, context_window=window or root.window)
+        if isinstance(sub_model, str) and not sub_model.startswith(PROVIDER_PREFIXES) and base_url is None:
+            return Model.of(self._model.client, "", price=price, context_window=window).called(sub_model)
+        if isinstance(sub_model, str) and sub_model.startswith("local:"):
+            base_url = None
+        return Model.of(sub_model, "sub_model", base_url=base_url, price=price, context_window=window)
+
+    def _custom_subcalls(self, scope: Scope) -> SubcallHandler:
+        options = scope.options
+        backend = self.backend_factory(
+            MeteredChat(scope),
+            system_prompt=options.system_prompt or RLM_SYSTEM_PROMPT,
+            max_iterations=options.max_iterations,
+            max_depth=options.max_depth,
+            depth=scope.depth,
+            env_max_iterations_multiplier=options.env_max_iterations_multiplier,
+        )
+        return subcalls_through(backend, scope)
+
+    def _default_backend_factory(self, llm_chat_fn: ModelLike, **kwargs: Any) -> RecursiveBackend:
+        flat: dict[str, Any] = flatten_options(self.options) | {"depth": self.depth} | kwargs
+        return LocalChildRLMBackend(
+            llm_chat_fn,
+            system_prompt=flat["system_prompt"],
+            max_iterations=flat["max_iterations"],
+            env_max_iterations_multiplier=flat["env_max_iterations_multiplier"],
+            depth=flat["depth"],
+            limits=BackendLimits(**{limit.name: flat[limit.name] for limit in fields(BackendLimits)}),
+        )

@@ -1,0 +1,25 @@
+"""Shortening and defusing text from users and models."""
+
+import re
+
+# C0 and C1 controls other than tab and newline, bidirectional overrides, and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def excerpt(text: str, limit: int) -> str:
+    """At most `limit` characters of `text`, from its head and tail, and the count of those left out."""
+    if len(text) <= limit:
+        return text
+    tail = limit // 2
+    return f"{text[: limit - tail]}\n[... {len(text) - limit:,} characters omitted ...]\n{text[len(text) - tail :]}"
+
+
+def one_line(text: str, limit: int = 80) -> str:
+    """The start of `text`, on one line."""
+    line = " ".join(text[: limit * 4].split())
+    return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 3] + "..."
+
+
+def printable(text: str) -> str:
+    """`text` with everything that a terminal would obey spelt out as an escape."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))

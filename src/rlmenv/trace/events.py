@@ -1,0 +1,125 @@
+"""What happens in a run, as flat events. `parent` links them into a tree.
+
+An id spells its place, so a rerun gives the same ids: `q1.t2.c1.s3` is the third sub-call of the first cell of the
+second turn of the first question. A turn shares its id with its model call, and a child run with its sub-call.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, TypeAlias
+
+from rlmenv.types import Message, StopReason, Usage
+
+
+class Purpose(StrEnum):
+    """Why a model was called."""
+
+    TURN = "turn"
+    SUBCALL = "subcall"
+    SUMMARY = "summary"
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Event:
+    id: str
+    parent: str | None
+    time: float = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunStarted(Event):
+    depth: int
+    model: str
+    task_prompt: str
+    context_type: str
+    context_length: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunFinished(Event):
+    """`usage` includes every descendant. `error` says why there is no answer."""
+
+    depth: int
+    final_answer: str | None
+    stop_reason: StopReason
+    iterations: int
+    usage: Usage
+    duration_s: float
+    reward: float | None = None
+    score: dict[str, Any] | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CallStarted(Event):
+    """The prompt is the first `kept_messages` of this run's previous turn and its reply, then `new_messages`."""
+
+    purpose: Purpose
+    model: str
+    kept_messages: int
+    new_messages: list[Message]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CallFinished(Event):
+    purpose: Purpose
+    usage: Usage
+    duration_s: float
+    text: str = ""
+    reasoning: str = ""
+    truncated: bool = False
+    error: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CellStarted(Event):
+    code: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CellFinished(Event):
+    stdout: str
+    stderr: str
+    success: bool
+    duration_s: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SubcallsRequested(Event):
+    """The cell `id` asked for `count` more sub-calls."""
+
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SubcallFailed(Event):
+    """The cell got a `SubcallError`, whether the call was refused or was made and failed."""
+
+    error: str
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ToolCalled(Event):
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+    outcome: dict[str, Any]
+    duration_s: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class HistoryCompacted(Event):
+    """The run `id` replaced its older messages with a summary."""
+
+    tokens_before: int
+    tokens_after: int
+
+
+EventSink: TypeAlias = Callable[[Event], None]
+"""Called on the event loop, so it must be quick."""
+
+
+def discard(event: Event) -> None:
+    """The sink of a run that nobody watches."""
