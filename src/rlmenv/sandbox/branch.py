@@ -79,7 +79,11 @@ class Branch:
         return await self.connection.expect(op, _REPLY_TIMEOUT_S)
 
     def interrupt(self) -> None:
-        if self._family is not None:
+        """Stop the running cell. An exception would leave its subprocesses running, so then the worker goes too."""
+        assert self._family is not None
+        if self._family.has_subprocesses(self._number, self.pid):
+            self.connection.hang_up()
+        else:
             self._family.signal(self.pid, signal.SIGUSR1)
 
     def kill_worker(self) -> None:

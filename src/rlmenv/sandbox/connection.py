@@ -75,6 +75,16 @@ class Connection:
             raise WorkerLostError("it sent a message out of turn")
         return message
 
+    def require_silence(self) -> None:
+        """An idle worker says nothing, so anything to read means that it has died or gone wrong."""
+        try:
+            self._socket.recv(1)
+        except BlockingIOError:
+            return
+        except OSError:
+            pass
+        raise WorkerLostError("it ended between steps")
+
     def hang_up(self) -> None:
         """Make `receive` fail. Safe from any thread."""
         with contextlib.suppress(OSError):

@@ -59,7 +59,7 @@ def _parts(value: object) -> Iterator[object]:
         yield value
 
 
-def _plain(value: object, depth: int) -> object:
+def _plain(value: object, depth: int) -> Any:
     """`value` with subclasses replaced by the built-in types, which are all that a worker can rebuild."""
     if type(value) in _SCALARS:
         return value

@@ -11,6 +11,7 @@ from rlmenv.errors import SandboxError
 from rlmenv.sandbox import groups, launcher
 
 FIRST_BRANCH = 0
+_MAX_SEARCHES = 20
 
 
 class Family:
@@ -44,6 +45,9 @@ class Family:
             with contextlib.suppress(OSError):
                 os.kill(pid, signum)
 
+    def has_subprocesses(self, branch: int, worker: int) -> bool:
+        return any(pid != worker for pid in groups.tagged(self._group, [groups.worker_tag(branch)]))
+
     def kill_worker(self, branch: int, pid: int) -> None:
         """Kill a branch's worker and all that its cells started, but not its checkpoint."""
         with self._lock:
@@ -62,9 +66,14 @@ class Family:
                 self._unused_folders.append(branch)
 
     def _kill(self, worker: int, tags: Collection[int]) -> None:
-        groups.signal_group(self._group, self._started, signal.SIGSTOP)  # Or a fork loop could outrun the search.
-        try:
-            for pid in (worker, *groups.tagged(self._group, tags)):
-                self.signal(pid, signal.SIGKILL)
-        finally:
-            groups.signal_group(self._group, self._started, signal.SIGCONT)
+        """Stop every process before killing any, or a fork loop would refill the slots that are freed."""
+        stopped: set[int] = set()
+        found = {worker, *groups.tagged(self._group, tags)}
+        for _ in range(_MAX_SEARCHES):
+            for pid in found:
+                self.signal(pid, signal.SIGSTOP)
+            stopped |= found
+            if not (found := set(groups.tagged(self._group, tags)) - stopped):
+                break
+        for pid in stopped | found:
+            self.signal(pid, signal.SIGKILL)

@@ -58,16 +58,11 @@ def start_time(pid: int) -> str:
     return "".join(_read(pid, "stat").rpartition(")")[2].split()[19:20])
 
 
-def signal_group(group: int, started: str, signum: int) -> None:
-    """Signal the group whose leader began at `started`, unless its number has passed to another process."""
-    if start_time(group) in ("", started):
-        with contextlib.suppress(OSError):
-            os.killpg(group, signum)
-
-
 def end_family(group: int, started: str, folder: str | None) -> None:
-    """Kill a family and remove its scratch folder, if that is on the host's disk."""
-    signal_group(group, started, _SIGKILL)
+    """Kill the group whose leader began at `started`, and remove its scratch folder if that is on the host's disk."""
+    if start_time(group) in ("", started):  # Otherwise the group has ended, and its number has passed on.
+        with contextlib.suppress(OSError):
+            os.killpg(group, _SIGKILL)
     if folder is not None:
         remove_folder(folder)
 

@@ -1,19 +1,10 @@
-"""The promises of confinement, and what happens when a machine cannot keep them all."""
+"""What happens when a machine cannot enforce every guard."""
 
 import threading
 import warnings
 from collections.abc import Sequence
 
 from rlmenv.errors import SandboxError
-
-GUARDS = {
-    "files": "reads only the Python installation and readable_paths, and writes only its scratch folder",
-    "network": "has no network",
-    "signals": "cannot signal, inspect or outlive other processes",
-    "memory": "has bounded memory",
-    "processes": "has a bounded number of processes",
-    "disk": "has a bounded scratch folder",
-}
 
 _warned: set[tuple[str, ...]] = set()
 _lock = threading.Lock()

@@ -83,7 +83,7 @@ class Zygote(Forker):
             try:
                 self.process = subprocess.Popen(
                     [sys.executable, *flags, "-c", _BOOTSTRAP, extension or "", *roots],
-                    stdin=theirs,
+                    stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
                     stderr=self._errors,
                     cwd="/",

@@ -167,6 +167,7 @@ class Sandbox:
         if not self._idle:
             await self._branch.expect("idle")
             self._idle = True
+        self._branch.connection.require_silence()
 
     def _kill(self) -> None:
         self._killed, self._idle = True, False

@@ -9,7 +9,7 @@ import select
 
 from rlmenv.sandbox import descriptors, groups
 from rlmenv.sandbox.guest import files
-from rlmenv.sandbox.guest.forking import Snapshot, fork_tagged, reap
+from rlmenv.sandbox.guest.forking import Snapshot, fork_checkpoint, reap
 
 _ALL_SIGNALS = frozenset(_signal.valid_signals())
 
@@ -33,7 +33,7 @@ class Checkpoints:
             self._dismiss(previous)
             return None
         try:
-            pid = fork_tagged(groups.checkpoint_tag(self.branch), groups.worker_tag(self.branch), use_reserve=True)
+            pid = fork_checkpoint(self.branch)
         except OSError:
             pid = None
         if pid == 0:

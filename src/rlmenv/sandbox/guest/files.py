@@ -42,7 +42,7 @@ def is_within(path: str, folder: str) -> bool:
 
 
 def tolerate_fixed_metadata(scratch: str) -> None:
-    """The filter refuses every chmod and utime. In the scratch folder, skip them quietly so that `shutil.copy` works."""
+    """The filter refuses every chmod and utime. Skip them in the scratch folder, so that `shutil.copy` works."""
 
     def lenient(change: Callable[..., None]) -> Callable[..., None]:
         def skip_in_scratch(path: Any, *args: Any, **kwargs: Any) -> None:

@@ -28,16 +28,14 @@ class Snapshot:
 _get_random_state, _set_random_state = random.getstate, random.setstate
 
 
-def fork_tagged(child_tag: int, own_tag: int, *, use_reserve: bool) -> int:
-    """Fork a child that has its tag from birth. The reserve is for checkpoints, when cells have used every slot."""
-    groups.set_tag(child_tag)
+def fork_checkpoint(branch: int) -> int:
+    """Fork a child that has a checkpoint's tag from birth, from a reserve if cells have used every process."""
+    groups.set_tag(groups.checkpoint_tag(branch))
     pid = -1
     try:
         try:
             pid = os.fork()
         except BlockingIOError:
-            if not use_reserve:
-                raise
             soft, hard = resource.getrlimit(resource.RLIMIT_NPROC)
             resource.setrlimit(resource.RLIMIT_NPROC, (hard, hard))
             try:
@@ -46,7 +44,7 @@ def fork_tagged(child_tag: int, own_tag: int, *, use_reserve: bool) -> int:
                 resource.setrlimit(resource.RLIMIT_NPROC, (soft, hard))
     finally:
         if pid != 0:
-            groups.set_tag(own_tag)
+            groups.set_tag(groups.worker_tag(branch))
     return pid
 
 

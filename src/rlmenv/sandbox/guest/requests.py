@@ -2,7 +2,7 @@
 
 import marshal
 
-Request = tuple[object, ...]
+Request = tuple[str | int | None, ...]
 
 SIZE = 512
 

@@ -37,7 +37,7 @@ def _describe(value: Any) -> str:
         items = ", ".join([f"{_brief(key)}: {_brief(item)}" for key, item in first])
     else:
         items = ", ".join([_brief(item) for item in first])
-    opening, closing = _BRACKETS[kind]
+    opening, closing = _BRACKETS[kind][0], _BRACKETS[kind][1]
     if len(value) > _ITEMS:
         return f"{opening}{items}, ...{closing} ({kind} of {len(value):,} items)"
     return f"{opening}{items}{',' if kind == 'tuple' and len(first) == 1 else ''}{closing}"

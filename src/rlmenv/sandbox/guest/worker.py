@@ -20,7 +20,7 @@ from rlmenv.sandbox.guest import cells, context, files, interrupts, kernel
 from rlmenv.sandbox.guest.channel import Channel
 from rlmenv.sandbox.guest.checkpoint import Checkpoints
 from rlmenv.sandbox.guest.confinement import Confinement
-from rlmenv.sandbox.guest.forking import Snapshot, fork_tagged, reap
+from rlmenv.sandbox.guest.forking import Snapshot, reap
 from rlmenv.sandbox.guest.output import Capture, Stream, shorten
 from rlmenv.sandbox.guest.variables import describe_all
 
@@ -169,7 +169,7 @@ class Worker:
             groups.remove_folder(self._folder(closed))
         snapshot = Snapshot()
         try:
-            pid = fork_tagged(groups.worker_tag(branch), groups.worker_tag(parent), use_reserve=False)
+            pid = os.fork()
         except OSError as error:
             _refuse_fork(fds[0], f"{error.strerror}. Close some forks, or raise max_processes")
             pid = None
@@ -177,6 +177,7 @@ class Worker:
             self._branches += [pid] if pid else []
             descriptors.close_all(fds)
             return False
+        groups.set_tag(groups.worker_tag(branch))
         self._branches = []
         self._checkpoints.close()
         self._checkpoints = Checkpoints(fds[1], branch)
@@ -189,6 +190,7 @@ class Worker:
         try:
             files.move_to_copy(self._folder(parent), self._folder(branch), snapshot.offsets)
         except (OSError, RecursionError) as error:
+            groups.remove_folder(self._folder(branch))
             _refuse_fork(
                 fds[0], f"its scratch folder could not be copied ({error}). Delete files, or raise disk_limit_mb"
             )

@@ -1,0 +1,58 @@
+import json
+
+import typer
+from typer.testing import CliRunner
+
+from rlmenv.cli.doctor import doctor
+from rlmenv.sandbox.probes import check_sandbox
+from tests.sandbox.support import run_host
+
+# The host gives up Landlock and namespaces for itself and its children, as a container's profile would.
+RESTRICTED_MACHINE = """
+import errno
+from rlmenv.sandbox.guest import kernel, seccomp, syscalls
+unshare = syscalls.NUMBERS["unshare"][syscalls.MACHINES[os.uname().machine][0]]
+tests = [(seccomp._IF_EQUAL, 2, 0, unshare), (seccomp._IF_EQUAL, 1, 0, 444)]
+kernel.call("prctl", 38, 1, 0, 0, 0)
+assert seccomp.Filter([(seccomp._LOAD, 0, 0, 0), *tests, *seccomp._ALLOW, *seccomp._fail(errno.ENOSYS)]).install()
+"""
+
+
+def test_auto_warns_once_strict_refuses_and_the_probes_agree():
+    body = """
+    import warnings
+    from rlmenv.errors import SandboxError
+    from rlmenv.sandbox.probes import check_sandbox
+    warnings.simplefilter("always")
+    for _ in range(2):
+        with await Sandbox.open() as sandbox:
+            folder = (await sandbox.run("import os; print(os.getcwd(), end='')")).stdout
+            assert (await sandbox.run("os._exit(1)")).rolled_back and os.path.isdir(folder)
+        assert not os.path.exists(os.path.dirname(folder))
+    assert {finding.guard for finding in await check_sandbox() if not finding.holds} == set(sandbox.missing_guards)
+    try:
+        await Sandbox.open(SandboxOptions(isolation="strict"))
+    except SandboxError as error:
+        print(error)
+    """
+    stdout, stderr = run_host(body, RESTRICTED_MACHINE)
+    assert stderr.count("IsolationWarning:") == 1
+    assert "ResourceWarning" not in stderr
+    for text in (stdout, stderr):
+        assert "files, signals" in text and "disk" in text and "network" not in text
+
+
+async def test_the_probes_get_through_an_unconfined_worker(monkeypatch):
+    monkeypatch.setattr("rlmenv.sandbox.session.tuple", lambda _: (), raising=False)  # Hide what the worker admits.
+    holding = {finding.guard for finding in await check_sandbox("none") if finding.holds}
+    assert holding == {"memory", "time", "rollback"}
+
+
+def test_doctor_reports_every_guard():
+    app = typer.Typer()
+    app.command()(doctor)
+    shown = CliRunner().invoke(app)
+    assert shown.exit_code == 0
+    assert "Every guard holds." in shown.stdout
+    report = json.loads(CliRunner().invoke(app, ["--json"]).stdout)
+    assert report["ok"] and len(report["guards"]) == 8
