@@ -3,6 +3,7 @@
 from rlmenv.rubrics.base import HookHandle, Rubric, as_rubric
 from rlmenv.rubrics.containers import Gate, Sequential, WeightedSum
 from rlmenv.rubrics.holders import RubricDict, RubricList
+from rlmenv.rubrics.judge import LLMJudge
 from rlmenv.rubrics.outcomes import (
     CustomMetricRubric,
     ExactMatchRubric,
@@ -25,6 +26,7 @@ __all__ = [
     "FuzzyMatchRubric",
     "Gate",
     "HookHandle",
+    "LLMJudge",
     "NumericRubric",
     "OolongRubric",
     "OutcomeRubric",

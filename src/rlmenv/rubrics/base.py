@@ -65,7 +65,9 @@ class Rubric(ABC):
     """
 
     shared_attributes: ClassVar[tuple[str, ...]] = ()
-    _settings: ClassVar[Mapping[str, Check]] = {}
+
+    # Private names are long, so that they stay clear of the ones that subclasses choose.
+    _rubric_settings: ClassVar[Mapping[str, Check]] = {}
     _calls_user_code: ClassVar[bool] = False
 
     last_score: float | None
@@ -94,10 +96,10 @@ class Rubric(ABC):
         """The score of one step: a finite number."""
 
     def __call__(self, action: Any, observation: Any) -> Any:
-        """Score one step, with hooks. Gives a float, or an awaitable of one if `is_async`."""
+        """Score one step, with hooks. Gives a float, or an awaitable of one if `is_awaitable`."""
         outline = self._cached_outline
         if outline is None or outline.shape is not _shape:
-            outline = self._outline()
+            outline = self._rubric_outline()
         return (run_async if outline.is_async else run_sync)(Call(self, current_call.get()), action, observation)
 
     async def evaluate(self, action: Any, observation: Any) -> Score:
@@ -105,9 +107,9 @@ class Rubric(ABC):
         return (await explain(self, action, observation))[1]
 
     @property
-    def is_async(self) -> bool:
+    def is_awaitable(self) -> bool:
         """Whether this rubric or any descendant is async, so that a call must be awaited."""
-        return self._outline().is_async
+        return self._rubric_outline().is_async
 
     def register_forward_pre_hook(self, hook: Hook) -> HookHandle:
         """Call `hook(rubric, action, observation)`, sync or async, before this rubric and its children score."""
@@ -119,7 +121,7 @@ class Rubric(ABC):
 
     def _add_hook(self, hooks: list[Hook], hook: Hook) -> HookHandle:
         if not callable(hook):
-            raise ConfigError(f"A hook of {self._label} must be a function, not {reprlib.repr(hook)}.")
+            raise ConfigError(f"A hook of {self._rubric_label} must be a function, not {reprlib.repr(hook)}.")
         hooks.append(hook)
         return HookHandle(hooks, hook)
 
@@ -133,7 +135,7 @@ class Rubric(ABC):
 
     def rubrics(self) -> Iterator["Rubric"]:
         """Every descendant, depth first."""
-        return iter(self._outline().descendants)
+        return iter(self._rubric_outline().descendants)
 
     def named_rubrics(self, prefix: str = "") -> Iterator[tuple[str, "Rubric"]]:
         """Every descendant, depth first, with its dotted name."""
@@ -146,15 +148,17 @@ class Rubric(ABC):
         """The descendant with this dotted name."""
         found = dict(self.named_rubrics())
         if path not in found:
-            raise KeyError(f"Rubric path not found: {path}. {self._label} has: {', '.join(found) or 'no children'}.")
+            raise KeyError(
+                f"Rubric path not found: {path}. {self._rubric_label} has: {', '.join(found) or 'no children'}."
+            )
         return found[path]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if check := self._settings.get(name):
+        if check := self._rubric_settings.get(name):
             try:
                 value = check(value)
             except ValueError as problem:
-                raise ConfigError(f"{self._label}: {name} {problem}, not {reprlib.repr(value)}.") from None
+                raise ConfigError(f"{self._rubric_label}: {name} {problem}, not {reprlib.repr(value)}.") from None
         elif is_rubric(value) or (name in self._rubric_children and callable(value)):
             value = self._adopt(value)
             self._set_children({**self._rubric_children, name: value})
@@ -171,8 +175,10 @@ class Rubric(ABC):
     def _adopt(self, value: object) -> "Rubric":
         """`value` as a rubric that may become a child of this one."""
         child = as_rubric(value)
-        if any(rubric is self for rubric in (child, *child.rubrics())):
-            raise ConfigError(f"{self._label} cannot contain itself. Keep a link to a parent in a `weakref.ref`.")
+        if any(rubric is self for rubric in child._rubric_tree()):
+            raise ConfigError(
+                f"{self._rubric_label} cannot contain itself. Keep a link to a parent in a `weakref.ref`."
+            )
         return child
 
     def _disown(self, name: str) -> None:
@@ -182,17 +188,20 @@ class Rubric(ABC):
         vars(self)["_rubric_children"] = children
         _expire_outlines()
 
-    def _outline(self) -> _Outline:
+    def _rubric_outline(self) -> _Outline:
         outline, shape = self._cached_outline, _shape
         if outline is None or outline.shape is not shape:
             waits = self._has_async_forward()
             descendants: list[Rubric] = []
             for child in self._rubric_children.values():
-                inner = child._outline()
+                inner = child._rubric_outline()
                 waits = waits or inner.is_async
                 descendants += (child, *inner.descendants)
             outline = vars(self)["_cached_outline"] = _Outline(shape, waits, tuple(descendants))
         return outline
+
+    def _rubric_tree(self) -> tuple["Rubric", ...]:
+        return (self, *self._rubric_outline().descendants)
 
     def _has_async_forward(self) -> bool:
         return is_async(self.forward)
@@ -205,7 +214,7 @@ class Rubric(ABC):
     def _runs_no_user_code(self) -> bool:
         return all(
             rubric._is_builtin() and not rubric._forward_hooks and not rubric._forward_pre_hooks
-            for rubric in (self, *self.rubrics())
+            for rubric in self._rubric_tree()
         )
 
     # Episodes and state. The first four reach every descendant, even from an override: see `recursion`.
@@ -218,11 +227,11 @@ class Rubric(ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The settings of the whole tree, a child's under its dotted name."""
-        return {name: getattr(self, name) for name in self._settings}
+        return {name: getattr(self, name) for name in self._rubric_settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load all or part of a `state_dict`. An unknown key or a bad value raises, and changes nothing."""
-        for name in self._settings:
+        for name in self._rubric_settings:
             if name in state:
                 setattr(self, name, state[name])
 
@@ -233,16 +242,19 @@ class Rubric(ABC):
         """A copy for one episode. The tree and its data are copied; clients, functions, hooks and limiters are not."""
         return clone_node(self, {})
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_cached_outline": None, "_scored_at": 0}  # Both mean nothing in another process.
+
     # Display
 
     @property
-    def _label(self) -> str:
+    def _rubric_label(self) -> str:
         return type(self).__name__
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={reprlib.repr(getattr(self, name, None))}" for name in self._settings)
+        settings = ", ".join(f"{name}={reprlib.repr(getattr(self, name, None))}" for name in self._rubric_settings)
         below = [f"  {line}" for name, child in self.named_children() for line in f"{name}: {child!r}".splitlines()]
-        return "\n".join([f"{self._label}({settings})", *below])
+        return "\n".join([f"{self._rubric_label}({settings})", *below])
 
 
 wrap_overrides(Rubric)
@@ -263,7 +275,7 @@ class FunctionRubric(Rubric):
         return is_async(self.fn)
 
     @property
-    def _label(self) -> str:
+    def _rubric_label(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
 
@@ -278,10 +290,19 @@ class ForeignRubric(Rubric):
 
     def __init__(self, wrapped: Any) -> None:
         vars(self)["_foreign"] = wrapped
-        # OpenEnv does not register our rubrics as children, so look at the attributes too.
-        members = {**getattr(wrapped, "_rubric_children", {}), **getattr(wrapped, "__dict__", {})}
-        children = {name: as_rubric(member) for name, member in members.items() if is_rubric(member)}
-        self._set_children(children)
+        self._find_children()
+
+    def _find_children(self) -> None:
+        """Mirror the wrapped rubric's children. OpenEnv does not register ours, so look at its attributes too."""
+        members = {**getattr(self._foreign, "_rubric_children", {}), **getattr(self._foreign, "__dict__", {})}
+        known = {id(getattr(child, "_foreign", child)): child for child in self._rubric_children.values()}
+        children = {
+            name: known[id(member)] if id(member) in known else as_rubric(member)
+            for name, member in members.items()
+            if is_rubric(member)
+        }
+        if children != self._rubric_children:
+            self._set_children(children)
         for child in children.values():
             if isinstance(child, ForeignRubric) and _report_score not in child._foreign._forward_hooks:
                 child._foreign.register_forward_hook(_report_score)
@@ -289,9 +310,10 @@ class ForeignRubric(Rubric):
     def forward(self, action: Any, observation: Any) -> Any:
         result = self._foreign(action, observation)
         # Inside an event loop, OpenEnv's `Sequential` gives an awaitable even when nothing in it is async.
-        return wait(result) if inspect.isawaitable(result) and not self.is_async else result
+        return wait(result) if inspect.isawaitable(result) and not self.is_awaitable else result
 
     def reset(self) -> None:
+        self._find_children()
         super().reset()
         if hasattr(self._foreign, "reset"):
             self._foreign.reset()
@@ -309,13 +331,13 @@ class ForeignRubric(Rubric):
             self._foreign.load_state_dict(state)
 
     def _loads_own_state(self) -> bool:
-        return bool(ForeignRubric.state_dict.__wrapped__(self))  # type: ignore[attr-defined]
+        return hasattr(self._foreign, "load_state_dict") and bool(self._foreign.state_dict())
 
     def _has_async_forward(self) -> bool:
         return is_async(self._foreign) or is_async(getattr(self._foreign, "forward", None))
 
     @property
-    def _label(self) -> str:
+    def _rubric_label(self) -> str:
         return type(self._foreign).__name__
 
     def __getattr__(self, name: str) -> Any:
@@ -325,17 +347,29 @@ class ForeignRubric(Rubric):
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._foreign, name, value)
-        if is_rubric(value):
-            ForeignRubric.__init__(self, self._foreign)
+        self._find_children()
 
     def __getitem__(self, key: Any) -> Any:
         return self._foreign[key]
+
+    def __setitem__(self, key: Any, rubric: Any) -> None:
+        self._foreign[key] = rubric
+        self._find_children()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._foreign
+
+    def __len__(self) -> int:
+        return len(self._foreign)
+
+    def __bool__(self) -> bool:
+        return True
 
 
 def _report_score(wrapped: Any, action: Any, observation: Any, score: Any) -> None:
     """A hook on OpenEnv's inner rubrics. Their parents call them directly, so we would not see their scores."""
     if (outer := current_call.get()) is not None:
-        for rubric in outer.rubric.rubrics():
+        for rubric in outer.rubric._rubric_tree():
             if isinstance(rubric, ForeignRubric) and rubric._foreign is wrapped:
                 Call(rubric, outer).record(score)
                 return

@@ -6,7 +6,7 @@ the children that a user's own `forward` calls find their place in the `Score` t
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import ContextVar
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
@@ -16,6 +16,8 @@ from rlmenv.rubrics.score import Marked, ScoreStatus, bad_score, to_finite
 
 if TYPE_CHECKING:
     from rlmenv.rubrics.base import Rubric
+
+_LONGEST_QUICK_ANSWER = 4096
 
 _clock = itertools.count(1)
 
@@ -31,8 +33,10 @@ class Call:
         self.calls: list[Call] = []
         self.result: float | None = None
         self.error: Exception | None = None
-        self.started = next(_clock)
-        if parent is not None:
+        if parent is None:
+            self.started: int = next(_clock)
+        else:
+            self.started = parent.started
             parent.calls.append(self)
 
     def describe(self) -> str:
@@ -41,18 +45,14 @@ class Call:
         while root.parent is not None:
             root = root.parent
         path = next((path for path, rubric in root.rubric.named_rubrics() if rubric is self.rubric), None)
-        return f"{path} ({self.rubric._label})" if path else self.rubric._label
+        return f"{path} ({self.rubric._rubric_label})" if path else self.rubric._rubric_label
 
     def record(self, result: Any) -> float:
         """Check and keep what `forward` returned. Gives the plain number."""
-        is_plain = type(result) is float and result - result == 0.0  # False for NaN and infinities too.
-        number = result if is_plain else to_finite(result)
-        if number is None:
+        if (number := to_finite(result)) is None:
             raise bad_score(f"Rubric {self.describe()}", result)
         self.result = result if type(result) is Marked else number
-        state = self.rubric.__dict__  # Spares the hot path `Rubric.__setattr__`.
-        state["last_score"] = number if is_plain or not is_skipped(result) else None
-        state["_scored_at"] = self.started
+        vars(self.rubric).update(last_score=None if is_skipped(result) else number, _scored_at=self.started)
         return number
 
     def blame(self, error: Exception) -> None:
@@ -69,7 +69,7 @@ class Call:
 
     def clear_stale_scores(self) -> None:
         """Whatever did not score during this call must not keep showing an older score."""
-        for rubric in (self.rubric, *self.rubric._outline().descendants):
+        for rubric in self.rubric._rubric_tree():
             if rubric._scored_at < self.started:
                 rubric.__dict__["last_score"] = None
 
@@ -92,6 +92,18 @@ def is_skipped(result: object) -> bool:
     return type(result) is Marked and result.status is ScoreStatus.SKIPPED
 
 
+def final_answer(observation: Any) -> Any:
+    """The answer in an observation's metadata, or `None`. The empty string is an answer."""
+    metadata = getattr(observation, "metadata", None)
+    return metadata.get("final_answer") if isinstance(metadata, Mapping) else None
+
+
+def is_quick(rubric: "Rubric", observation: Any) -> bool:
+    """Whether a sync rubric may run on the event loop: only our own code, and no huge answer to parse."""
+    answer = final_answer(observation)
+    return rubric._runs_no_user_code() and not (isinstance(answer, str) and len(answer) > _LONGEST_QUICK_ANSWER)
+
+
 def run_sync(call: Call, action: Any, observation: Any) -> Any:
     """Run a rubric that has nothing async in it. Gives an awaitable only if `forward` surprises us with one."""
     rubric = call.rubric
@@ -100,9 +112,14 @@ def run_sync(call: Call, action: Any, observation: Any) -> Any:
         if rubric._forward_pre_hooks:
             _fire_sync(rubric._forward_pre_hooks, rubric, action, observation)
         result = rubric.forward(action, observation)
-        if type(result) is not float and isawaitable(result):
+        if type(result) is float and result - result == 0.0:  # The hot path: `record` for a plain, finite float.
+            state = rubric.__dict__
+            number = call.result = state["last_score"] = result
+            state["_scored_at"] = call.started
+        elif isawaitable(result):
             return run_async(call, action, observation, pending=result)
-        number = call.record(result)
+        else:
+            number = call.record(result)
         if call.parent is None:
             call.clear_stale_scores()
         if rubric._forward_hooks:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 T = TypeVar("T")
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_IMMUTABLE_TYPE = 1 << 8  # CPython's flag on the classes that are written in C.
 _HOOK_LISTS = ("_forward_pre_hooks", "_forward_hooks")
 _SERVICE_METHODS = ("complete", "close", "aclose", "__enter__", "__aenter__")
 
@@ -42,6 +43,9 @@ def clone_node(node: T, memo: dict[int, Any]) -> T:
             state[name] = value
         else:
             state[name] = _copy(value, memo)
+    if isinstance(stored := object.__getstate__(node), tuple):  # Its class has `__slots__` too.
+        for name, value in stored[1].items():
+            object.__setattr__(twin, name, value if name in shared else _copy(value, memo))
     return twin
 
 
@@ -82,9 +86,10 @@ def _sort_out_all(values: Iterable[Any], memo: dict[int, Any], seen: dict[int, b
 
 
 def _attributes(value: object) -> list[Any] | None:
-    """What an ordinary object holds, or `None` for one with an inside that Python cannot see."""
+    """What an ordinary object holds, or `None` for one that is opaque or has its own idea of a copy."""
     kind = type(value)
-    if kind is object or not (kind.__new__ is object.__new__ or isinstance(value, SimpleNamespace | BaseModel)):
+    is_ordinary = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
+    if not (isinstance(value, SimpleNamespace | BaseModel) or (is_ordinary and not kind.__flags__ & _IMMUTABLE_TYPE)):
         return None
     slots = [slot for base in kind.__mro__ for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]
     return [*getattr(value, "__dict__", {}).values(), *(getattr(value, slot.__name__, None) for slot in slots)]

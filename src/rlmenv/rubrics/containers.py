@@ -11,7 +11,7 @@ from rlmenv.concurrency import gather_or_cancel
 from rlmenv.errors import ConfigError
 from rlmenv.rubrics import settings
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import invoke, is_skipped, wait
+from rlmenv.rubrics.calls import invoke, is_quick, is_skipped, wait
 from rlmenv.rubrics.score import skipped, to_finite
 
 _WEIGHT_TOLERANCE = 1e-6
@@ -29,7 +29,7 @@ class Combinator(Rubric):
 
     def forward(self, action: Any, observation: Any) -> Any:
         rule = self._rule(observation)
-        if self._outline().is_async:
+        if self._rubric_outline().is_async:
             return _follow_async(rule, action, observation)
         scores: Any = None
         while True:
@@ -45,7 +45,7 @@ class Combinator(Rubric):
 
 async def _follow_async(rule: Rule, action: Any, observation: Any) -> Any:
     async def score(child: Rubric) -> Any:
-        return await invoke(child, action, observation, inline=child.is_async or child._runs_no_user_code())
+        return await invoke(child, action, observation, inline=child.is_awaitable or is_quick(child, observation))
 
     scores: Any = None
     while True:
@@ -56,38 +56,51 @@ async def _follow_async(rule: Rule, action: Any, observation: Any) -> Any:
         scores = [await score(children[0])] if len(children) == 1 else await gather_or_cancel(map(score, children))
 
 
-class Sequential(Combinator):
+class _Numbered(Combinator):
+    """Members named `rubric_0`, `rubric_1` and so on. A child that a subclass adds is not one of them."""
+
+    def __init__(self, rubrics: Iterable[Any]) -> None:
+        members = {f"rubric_{index}": self._adopt(rubric) for index, rubric in enumerate(rubrics)}
+        for name, member in members.items():
+            setattr(self, name, member)
+        self._member_names = tuple(members)
+
+    def _members(self) -> list[Rubric]:
+        children = self._rubric_children
+        return [children[name] for name in self._member_names]
+
+
+class Sequential(_Numbered):
     """Score the children in order: 0.0 at the first zero, else the last score. 1.0 if there are none."""
 
     def __init__(self, *rubrics: Any) -> None:
-        for index, rubric in enumerate(rubrics):
-            setattr(self, f"rubric_{index}", self._adopt(rubric))
+        super().__init__(rubrics)
 
     def _rule(self, observation: Any) -> Rule:
         score = 1.0
-        for child in self._rubric_children.values():
+        for child in self._members():
             [score] = yield (child,)
-            if score == 0.0 or is_skipped(score):
+            if score == 0.0 or (type(score) is not float and is_skipped(score)):
                 break
         return score
 
     def __len__(self) -> int:
-        return len(self._rubric_children)
+        return len(self._member_names)
 
     def __bool__(self) -> bool:
         return True  # An empty one still scores, so `rubric or default` must keep it.
 
     def __getitem__(self, index: Any) -> Any:
-        return list(self.children())[index]
+        return self._members()[index]
 
     def __iter__(self) -> Iterator[Rubric]:
-        return self.children()
+        return iter(self._members())
 
 
 class Gate(Combinator):
     """The child's score, or 0.0 if that is below `threshold`."""
 
-    _settings: ClassVar = {"threshold": settings.finite}
+    _rubric_settings: ClassVar = {"threshold": settings.finite}
 
     def __init__(self, rubric: Any, threshold: float = 1.0) -> None:
         self.rubric = self._adopt(rubric)
@@ -117,14 +130,13 @@ def _weight_list(weights: object) -> list[float]:
     raise ValueError("must sum to 1.0, as a list of finite numbers")
 
 
-class WeightedSum(Combinator):
+class WeightedSum(_Numbered):
     """The sum of each child's score times its weight. Async children run together."""
 
-    _settings: ClassVar = {"weights": lambda weights: weights}  # The setter checks them against the children.
+    _rubric_settings: ClassVar = {"weights": lambda weights: weights}  # The setter checks them against the children.
 
     def __init__(self, rubrics: Iterable[Any], weights: Iterable[float]) -> None:
-        for index, rubric in enumerate(rubrics):
-            setattr(self, f"rubric_{index}", self._adopt(rubric))
+        super().__init__(rubrics)
         self.weights = weights
 
     @property
@@ -135,18 +147,18 @@ class WeightedSum(Combinator):
     @weights.setter
     def weights(self, weights: Iterable[float]) -> None:
         given: Any = list(weights) if isinstance(weights, Iterator) else weights
-        count = len(self._rubric_children)
+        count = len(self._member_names)
         if hasattr(given, "__len__") and len(given) != count:
             raise ConfigError(
-                f"{self._label}: the number of weights ({len(given)}) must match the number of rubrics ({count})."
+                f"{self._rubric_label}: the count of weights ({len(given)}) must match that of rubrics ({count})."
             )
         try:
             self._weights = _weight_list(given)
         except ValueError as problem:
-            raise ConfigError(f"{self._label}: weights {problem}, not {given!r}.") from None
+            raise ConfigError(f"{self._rubric_label}: weights {problem}, not {given!r}.") from None
 
     def _rule(self, observation: Any) -> Rule:
-        scores = yield tuple(self._rubric_children.values())
+        scores = yield self._members()
         total, is_complete = 0.0, True
         for score, weight in zip(scores, self._weights, strict=True):
             total += score * weight

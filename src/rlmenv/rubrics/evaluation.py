@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlmenv.concurrency import run_blocking
 from rlmenv.errors import describe
-from rlmenv.rubrics.calls import Call, current_call, invoke, run_async, run_sync, turns, wait
+from rlmenv.rubrics.calls import Call, current_call, invoke, is_quick, run_async, run_sync, turns, wait
 from rlmenv.rubrics.score import Marked, Score, ScoreStatus
 
 if TYPE_CHECKING:
@@ -18,28 +18,28 @@ async def explain(rubric: "Rubric", action: Any, observation: Any) -> tuple[floa
     call = _begin(rubric)
     token = turns.set(asyncio.Lock())
     try:
-        if rubric.is_async:
+        if rubric.is_awaitable:
             number = await run_async(call, action, observation)
         else:
-            number = await invoke(run_sync, call, action, observation, inline=rubric._runs_no_user_code())
+            number = await invoke(run_sync, call, action, observation, inline=is_quick(rubric, observation))
     finally:
         turns.reset(token)
-    return float(number), _tree(rubric._label, rubric, call, [])
+    return float(number), _tree(rubric._rubric_label, rubric, call, [])
 
 
 def explain_blocking(rubric: "Rubric", action: Any, observation: Any) -> tuple[float, Score]:
     """`explain` for blocking code. A sync rubric runs on the caller's own thread."""
-    if rubric.is_async:
+    if rubric.is_awaitable:
         return run_blocking(explain(rubric, action, observation))
     call = _begin(rubric)
     number = run_sync(call, action, observation)
-    return float(wait(number) if isawaitable(number) else number), _tree(rubric._label, rubric, call, [])
+    return float(wait(number) if isawaitable(number) else number), _tree(rubric._rubric_label, rubric, call, [])
 
 
 def _begin(rubric: "Rubric") -> Call:
     """A parent may evaluate its own child. Any other evaluation inside a `forward` stands alone."""
     outer = current_call.get()
-    is_child = outer is not None and any(rubric is inner for inner in outer.rubric._outline().descendants)
+    is_child = outer is not None and any(rubric is inner for inner in outer.rubric._rubric_outline().descendants)
     return Call(rubric, outer if is_child else None)
 
 
@@ -50,7 +50,7 @@ def _tree(name: str, rubric: "Rubric", call: Call | None, unclaimed: list[Call])
     for child_name, child, child_call in _claim(rubric, own, unclaimed):
         children.append(_tree(child_name, child, child_call, own or unclaimed))
     for index, stray in enumerate(own):  # Called but not a child, as from a plain list.
-        children.append(_tree(f"{stray.rubric._label}_{index}", stray.rubric, stray, []))
+        children.append(_tree(f"{stray.rubric._rubric_label}_{index}", stray.rubric, stray, []))
 
     if call is None:
         return Score(name, None, ScoreStatus.SKIPPED, "not called", tuple(children))

@@ -9,7 +9,7 @@ from rlmenv.rubrics.base import NotARubricError, Rubric
 class _Holder(Rubric):
     def forward(self, action: Any, observation: Any) -> Any:
         raise NotImplementedError(
-            f"{self._label}.forward() is not implemented: it only holds rubrics. "
+            f"{self._rubric_label}.forward() is not implemented: it only holds rubrics. "
             "Call one of its members from a parent rubric, or combine them with WeightedSum or Sequential."
         )
 
@@ -78,7 +78,7 @@ class RubricDict(_Holder, MutableMapping[str, Any]):
 
     def __setitem__(self, key: str, rubric: Any) -> None:
         if not isinstance(key, str) or not key:
-            raise NotARubricError(f"A key of {self._label} names a component, so it must be text, not {key!r}.")
+            raise NotARubricError(f"A key of {self._rubric_label} names a component, so it must be text, not {key!r}.")
         self._replace_members({**self._rubric_children, key: self._adopt(rubric)})
 
     def __delitem__(self, key: str) -> None:

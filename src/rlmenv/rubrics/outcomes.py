@@ -13,6 +13,7 @@ from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
 from rlmenv.rubrics import settings
 from rlmenv.rubrics.base import Rubric
+from rlmenv.rubrics.calls import final_answer
 from rlmenv.rubrics.score import skipped
 from rlmenv.rubrics.text import fold, is_word, read_collection, read_number, split_items, tokens
 
@@ -27,11 +28,6 @@ _OOLONG_LABEL = re.compile(r"\b(?:answer|label|user|date)\**:")
 _OOLONG_DATE = re.compile(r"datetime\.date\((\d+), (\d+), (\d+)\)")
 _OOLONG_DECAY = 0.75
 _OOLONG_LARGEST_ERROR = 10_000  # The score has long been 0.0 here, and a larger power could overflow.
-
-
-def final_answer(observation: Any) -> Any:
-    """The answer in an observation's metadata, or `None`. The empty string is an answer."""
-    return (getattr(observation, "metadata", None) or {}).get("final_answer")
 
 
 class OutcomeRubric(Rubric):
@@ -71,7 +67,7 @@ def _spellings(expected: Any) -> list[str]:
 class ExactMatchRubric(OutcomeRubric):
     """1.0 if the answer is the expected text. `normalize` ignores case and outer whitespace."""
 
-    _settings: ClassVar = {"normalize": settings.flag}
+    _rubric_settings: ClassVar = {"normalize": settings.flag}
 
     def __init__(self, normalize: bool = True) -> None:
         self.normalize = normalize
@@ -99,7 +95,7 @@ class CustomMetricRubric(OutcomeRubric):
 
     def __init__(self, metric_fn: Callable[[str, str], Any]) -> None:
         if not callable(metric_fn):
-            raise ConfigError(f"{self._label}: metric_fn must be a function, not {reprlib.repr(metric_fn)}.")
+            raise ConfigError(f"{self._rubric_label}: metric_fn must be a function, not {reprlib.repr(metric_fn)}.")
         self._metric_fn = metric_fn
 
     def compare(self, expected: Any, answer: str) -> Any:
@@ -112,7 +108,7 @@ class CustomMetricRubric(OutcomeRubric):
 class NumericRubric(OutcomeRubric):
     """1.0 if the answer holds one number, within `tolerance` of the expected or within `rel_tolerance` times it."""
 
-    _settings: ClassVar = {"tolerance": settings.non_negative, "rel_tolerance": settings.non_negative}
+    _rubric_settings: ClassVar = {"tolerance": settings.non_negative, "rel_tolerance": settings.non_negative}
 
     def __init__(self, tolerance: float = 0.0, *, rel_tolerance: float = 0.0) -> None:
         self.tolerance = tolerance
@@ -121,7 +117,7 @@ class NumericRubric(OutcomeRubric):
     def compare(self, expected: Any, answer: str) -> float:
         if (target := read_number(expected)) is None:
             raise ConfigError(
-                f"{self._label}: the expected answer {reprlib.repr(expected)} is not one number. "
+                f"{self._rubric_label}: the expected answer {reprlib.repr(expected)} is not one number. "
                 "Fix the task, or score it with ExactMatchRubric."
             )
         number = read_number(answer)
@@ -138,13 +134,17 @@ class SetF1Rubric(OutcomeRubric):
     """F1 between two sets, each a JSON or Python list, or items between commas, semicolons or line breaks."""
 
     def compare(self, expected: Any, answer: str) -> float:
-        wanted = self._items(expected, ",;")
+        wanted = self._items(expected, ",;", has_tuples=isinstance(expected, str))
         separators = "".join(mark for mark in ",;" if not any(type(item) is str and mark in item for item in wanted))
-        given = self._items(answer, separators)
+        given = self._items(answer, separators, has_tuples=any(type(item) is tuple for item in wanted))
         return _f1(len(wanted & given), len(wanted), len(given))
 
-    def _items(self, value: Any, separators: str) -> set[object]:
+    def _items(self, value: Any, separators: str, *, has_tuples: bool) -> set[object]:
+        """With `has_tuples`, "(1, 2)" is one item and not two."""
         members = read_collection(value)
+        is_flat = members and not any(isinstance(member, list | tuple) for member in members)
+        if is_flat and has_tuples and str(value).lstrip().startswith("("):
+            members = [members]
         return set(map(self._key, split_items(str(value), separators) if members is None else members))
 
     def _key(self, item: Any) -> object:

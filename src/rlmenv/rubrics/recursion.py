@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
@@ -18,8 +19,8 @@ if TYPE_CHECKING:
     from rlmenv.rubrics.base import Rubric
 
 Method = Callable[..., Any]
+Visit = tuple[str, int]  # A method's name and a rubric's id.
 
-_reached: ContextVar[set[tuple[str, int]] | None] = ContextVar("reached", default=None)
 _loading: ContextVar[tuple[int, ...]] = ContextVar("loading", default=())
 
 
@@ -38,48 +39,63 @@ def wrap_overrides(cls: type) -> None:
             setattr(cls, name, wrapper)
 
 
+@dataclass
+class _Sweep:
+    """One outermost call: where it has been, and which visit is its own next step."""
+
+    reached: set[Visit] = field(default_factory=set)
+    current: Visit | None = None
+    is_over: bool = False  # A task that an override starts inherits the sweep, and may outlive it.
+
+    def visit(self, name: str, rubric: "Rubric", *args: Any) -> None:
+        if (name, id(rubric)) not in self.reached:
+            self.current = (name, id(rubric))
+            getattr(rubric, name)(*args)
+
+
+_sweep: ContextVar[_Sweep | None] = ContextVar("sweep", default=None)
+
+
+@contextmanager
+def _sweeping() -> Iterator[_Sweep]:
+    outer = _sweep.get()
+    sweep = _Sweep() if outer is None or outer.is_over else outer
+    token, before = _sweep.set(sweep), sweep.current
+    try:
+        yield sweep
+    finally:
+        sweep.current, sweep.is_over = before, sweep is not outer
+        _sweep.reset(token)
+
+
 def _broadcasting(name: str, method: Method) -> Method:
     def wrapper(self: "Rubric", *args: Any, **kwargs: Any) -> Any:
-        reached = _reached.get()
-        token = None if reached is not None else _reached.set(reached := set())
-        try:
-            reached.add((name, id(self)))
+        with _sweeping() as sweep:
+            visit = (name, id(self))
+            if sweep.reached and visit != sweep.current:  # An override calls this itself, perhaps with another value.
+                sweep.reached.difference_update((name, id(rubric)) for rubric in self._rubric_tree())
+            sweep.current = visit
+            sweep.reached.add(visit)
             if isawaitable(result := method(self, *args, **kwargs)):
                 result = wait(result)
             passed_on = (*args, *kwargs.values())[:1] if name == "set_expected" else ()
-            for child in tuple(self._rubric_children.values()):
-                if (name, id(child)) not in reached:
-                    getattr(child, name)(*passed_on)
+            for child in self._rubric_children.values():
+                sweep.visit(name, child, *passed_on)
             return result
-        finally:
-            if token is not None:
-                _reached.reset(token)
 
     return wrapper
 
 
-@contextmanager
-def _tracking() -> Iterator[set[tuple[str, int]]]:
-    reached: set[tuple[str, int]] = set()
-    token = _reached.set(reached)
-    try:
-        yield reached
-    finally:
-        _reached.reset(token)
-
-
 async def reset_async(root: "Rubric") -> None:
     """Reset a tree, through `reset_async` for each component that has one."""
-    rubrics = (root, *root.rubrics())
-    with _tracking() as reached:
-        for rubric in rubrics:
-            if hasattr(rubric, "reset_async") and ("reset", id(rubric)) not in reached:
+    with _sweeping() as sweep:
+        for rubric in root._rubric_tree():
+            if hasattr(rubric, "reset_async") and ("reset", id(rubric)) not in sweep.reached:
                 if isawaitable(result := rubric.reset_async()):
                     await result
-                reached.add(("reset", id(rubric)))
-        for rubric in rubrics:
-            if ("reset", id(rubric)) not in reached:
-                rubric.reset()
+                sweep.reached.add(("reset", id(rubric)))
+        for rubric in root._rubric_tree():
+            sweep.visit("reset", rubric)
 
 
 def _saving(_: str, method: Method) -> Method:
@@ -106,9 +122,6 @@ def _restoring(_: str, method: Method) -> Method:
             return
         token = _loading.set((*outer, id(self)))
         try:
-            if outer:
-                load(self, state)
-                return
             _check_keys(self, state, "")
             before = self.state_dict()
             try:
@@ -136,17 +149,17 @@ def _split(rubric: "Rubric", state: Mapping[str, Any]) -> tuple[dict[str, Any], 
 
 
 def _check_keys(rubric: "Rubric", state: Mapping[str, Any], path: str) -> None:
-    component = f"{path} ({rubric._label})" if path else rubric._label
+    component = f"{path} ({rubric._rubric_label})" if path else rubric._rubric_label
     if not isinstance(state, Mapping):
         raise ConfigError(f"The state of {component} must be a dict, not {type(state).__name__}.")
     own, by_child = _split(rubric, state)
-    known = list(rubric._settings)
-    if rubric._loads_own_state():
-        known = list(_split(rubric, rubric.state_dict())[0] or own)
-    for key in own:
-        if key not in known:
-            choices = ", ".join([*map(str, known), *(f"{name}.*" for name in rubric._rubric_children)]) or "none"
+    saved = _split(rubric, rubric.state_dict())[0] if own else {}
+    for key, value in own.items():
+        if key not in saved and (saved or not rubric._loads_own_state()):
+            choices = ", ".join([*map(str, saved), *(f"{name}.*" for name in rubric._rubric_children)]) or "none"
             raise StateKeyError(f"Rubric {component} cannot load the unknown state key {key!r}. Its keys: {choices}.")
+        if key not in rubric._rubric_settings and not rubric._loads_own_state() and value != saved[key]:
+            raise ConfigError(f"Rubric {component} saves {key!r}, but has no load_state_dict to restore it.")
     for name, child_state in by_child.items():
         _check_keys(rubric._rubric_children[name], child_state, f"{path}.{name}" if path else name)
 

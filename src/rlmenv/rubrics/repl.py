@@ -4,14 +4,15 @@ from typing import Any, ClassVar
 
 from rlmenv.rubrics import settings
 from rlmenv.rubrics.base import Rubric
+from rlmenv.rubrics.calls import final_answer
 from rlmenv.rubrics.containers import Combinator, Rule
-from rlmenv.rubrics.outcomes import ExactMatchRubric, final_answer
+from rlmenv.rubrics.outcomes import ExactMatchRubric
 
 
 class CodeExecutionRubric(Rubric):
     """`error_penalty` for a cell that failed, else `success_reward`."""
 
-    _settings: ClassVar = {"success_reward": settings.finite, "error_penalty": settings.finite}
+    _rubric_settings: ClassVar = {"success_reward": settings.finite, "error_penalty": settings.finite}
 
     def __init__(self, success_reward: float = 0.0, error_penalty: float = -0.05) -> None:
         self.success_reward = success_reward
@@ -27,7 +28,7 @@ class CodeExecutionRubric(Rubric):
 class REPLRubric(Combinator):
     """`process` on every step but the last. That gets `outcome` alone, or `failure_reward` if it has no answer."""
 
-    _settings: ClassVar = {"failure_reward": settings.finite}
+    _rubric_settings: ClassVar = {"failure_reward": settings.finite}
 
     def __init__(self, outcome: Any = None, process: Any = None, failure_reward: float = -0.1) -> None:
         self.outcome = self._adopt(ExactMatchRubric() if outcome is None else outcome)

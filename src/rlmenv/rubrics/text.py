@@ -5,7 +5,6 @@ import contextlib
 import json
 import re
 import unicodedata
-import warnings
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -27,7 +26,8 @@ _NUMBER = re.compile(
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Kana and Han: each character counts as a word.
 _TOKEN = re.compile(rf"(?:(?<!\w)-)?(?:\d+|(?<!\w)(?=\.\d))(?:[.,]\d+)*(?!\w)|[{_UNSPACED}]|[^\W{_UNSPACED}]+|\S")
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
-_COLLECTIONS = list | tuple | set | frozenset
+_COLLECTIONS = (list, tuple, set, frozenset)
+_NOT_A_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
 
 
 def read_number(value: object) -> Fraction | None:
@@ -97,9 +97,8 @@ def _literal(text: str) -> object:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(text)
     if len(text) <= _LONGEST_LITERAL:
-        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            with warnings.catch_warnings(action="ignore"):
-                return ast.literal_eval(text)
+        with contextlib.suppress(*_NOT_A_LITERAL):
+            return ast.literal_eval(text)
     return None
 
 

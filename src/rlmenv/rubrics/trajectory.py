@@ -16,7 +16,7 @@ Step = tuple[Any, Any]
 class TrajectoryRubric(Rubric):
     """Collect each `(action, observation)`. Give `intermediate_reward` until the last step, then the whole's score."""
 
-    _settings: ClassVar[dict[str, settings.Check]] = {"intermediate_reward": settings.finite}
+    _rubric_settings: ClassVar[dict[str, settings.Check]] = {"intermediate_reward": settings.finite}
 
     def __init__(self, intermediate_reward: float = 0.0) -> None:
         self.intermediate_reward = intermediate_reward
@@ -51,7 +51,7 @@ class TrajectoryRubric(Rubric):
 class ExponentialDiscountingTrajectoryRubric(TrajectoryRubric):
     """Step `t` of `T` gets `gamma ** (T - 1 - t)` times the final score. Write `score_trajectory`."""
 
-    _settings: ClassVar = {**TrajectoryRubric._settings, "gamma": settings.fraction}
+    _rubric_settings: ClassVar = {**TrajectoryRubric._rubric_settings, "gamma": settings.fraction}
     _awaited_score: float | None = None
 
     def __init__(self, gamma: float = 0.99, intermediate_reward: float = 0.0) -> None:
@@ -75,5 +75,5 @@ class ExponentialDiscountingTrajectoryRubric(TrajectoryRubric):
         if isawaitable(result):
             result = wait(result)
         if (final := to_finite(result)) is None:
-            raise bad_score(f"{self._label}.score_trajectory", result)
+            raise bad_score(f"{self._rubric_label}.score_trajectory", result)
         return [final * self.gamma**distance for distance in reversed(range(len(self._trajectory)))]

@@ -1,0 +1,132 @@
+import json
+import sys
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from rlmenv import (
+    CodeExecutionRubric,
+    ExactMatchRubric,
+    FuzzyMatchRubric,
+    Gate,
+    LLMJudge,
+    NumericRubric,
+    OolongRubric,
+    REPLRubric,
+    Sequential,
+    SetF1Rubric,
+    TokenF1Rubric,
+    WeightedSum,
+    audit_rubric,
+)
+from rlmenv.cli.audit import audit
+from tests.rubrics.parts import Fixed, Length, Scripted
+
+
+class FairModel:
+    async def complete(self, prompt):
+        return "1" if prompt == "42" else "0"
+
+
+@pytest.mark.parametrize(
+    ("outcome", "expected"),
+    [
+        (ExactMatchRubric(), "Paris"),
+        (NumericRubric(tolerance=5), 0),
+        (OolongRubric(), "[10]"),
+        (SetF1Rubric(), list("abcdefghij")),
+        (TokenF1Rubric(), "the Denver Broncos"),
+        (LLMJudge("{answer}", FairModel(), cache=True), "42"),
+        (Sequential(Gate(ExactMatchRubric()), WeightedSum([ExactMatchRubric(), Fixed()], [0.9, 0.1])), "42"),
+    ],
+)
+def test_a_sound_rubric_is_clean(outcome, expected):
+    report = audit_rubric(REPLRubric(outcome=outcome), expected)
+    assert report.findings == ()
+    assert (report.scores["right answer"], report.scores["wrong answer"]) == pytest.approx((1.0, 0.0))
+
+
+@pytest.mark.parametrize(
+    ("rubric", "codes"),
+    [
+        (FuzzyMatchRubric(), {"listing-pays"}),
+        (REPLRubric(outcome=Fixed()), {"wrong-pays", "empty-pays"}),
+        (REPLRubric(process=CodeExecutionRubric(success_reward=0.1)), {"stalling-pays"}),
+        (REPLRubric(failure_reward=0.1), {"giving-up-pays"}),
+        (
+            REPLRubric(outcome=WeightedSum([Gate(ExactMatchRubric()), Fixed()], [0.8, 0.2])),
+            {"gate-in-sum", "empty-pays"},
+        ),
+        (Sequential(CodeExecutionRubric(success_reward=1), ExactMatchRubric()), {"negative-in-sequential"}),
+        (LLMJudge("{answer}", FairModel(), default_score=0.5, cache=True), {"failing-judge-pays"}),
+        (LLMJudge("{answer}", FairModel(), on_error="default"), {"outage-is-a-reward"}),
+        (LLMJudge("{answer}", Scripted("Hm.")), {"component-failed", "wrong-pays"}),
+        (Sequential(Gate(ExactMatchRubric()), Length()), {"trajectory-misses-steps"}),
+        (lambda action, observation: observation.tests_passed, {"raises"}),
+    ],
+)
+def test_a_fault_is_flagged(rubric, codes):
+    assert {finding.code for finding in audit_rubric(rubric).findings} == codes
+
+
+def test_the_meant_tree_is_shown_and_the_rubric_is_untouched():
+    part = Fixed()
+    report = audit_rubric(WeightedSum([Gate(ExactMatchRubric()), part], [0.5, 0.5]))
+    assert report.findings[-1].message.endswith(
+        "Sequential(Gate(ExactMatchRubric(...), threshold=1.0), "
+        "WeightedSum([ExactMatchRubric(...), Fixed(...)], weights=[0.5, 0.5]))."
+    )
+    assert part.calls == 0
+
+
+REWARDS = """
+from rlmenv import REPLRubric
+print("loading")
+def build(): return REPLRubric()
+def own(action, observation): return action == "42"
+def step(answer): return answer, None
+def shouting(action, observation): raise ValueError("\\x1b[2J")
+number = 3
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    (tmp_path / "my_rewards.py").write_text(REWARDS)
+    (tmp_path / "broken.py").write_text("1 / 0")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    app = typer.Typer()
+    app.command()(audit)
+    yield lambda line: CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    sys.modules.pop("my_rewards", None)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "text"),
+    [
+        ("", 0, "Nothing flagged."),
+        ("my_rewards:build --expect Paris --wrong Rome", 0, "'Rome'"),
+        ("my_rewards.py:own --step my_rewards.py:step", 0, "Nothing flagged."),
+        ("FuzzyMatchRubric", 1, "[listing-pays]"),
+        ("my_rewards.py:shouting", 1, r"\x1b[2J"),
+        ("my_rewards.py", 2, "FILE.py:NAME"),
+        ("my_rewards.py:nope", 2, "nothing named 'nope'"),
+        ("my_rewards.py:number", 2, "must be a Rubric"),
+        ("missing.py:rubric", 2, "no file missing.py"),
+        ("broken.py:rubric", 2, "ZeroDivisionError"),
+        ("LLMJudge", 2, "prompt_template"),
+        ("--step my_rewards.py:build", 2, "(action, observation)"),
+        ("--wrong 42", 2, "is the expected one"),
+    ],
+)
+def test_the_command(run, line, status, text):
+    result = run(line)
+    assert result.exit_code == status
+    assert text in (result.stderr if status == 2 else result.stdout)
+
+
+def test_json_is_all_that_reaches_stdout(run):
+    report = json.loads(run("my_rewards.py:build --json").stdout)
+    assert (report["clean"], report["probes"][0]["value"], report["findings"]) == (True, 1.0, [])

@@ -1,0 +1,205 @@
+import asyncio
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlmenv import LLMJudge, ModelAccessError, ModelUnavailableError, OpenAIClient, REPLAction
+from rlmenv.rubrics.verdicts import read_verdict
+from tests.rubrics.parts import Scripted, ending
+from tests.support.model_server import ModelServer, Response
+
+CASES = [json.loads(line) for line in (Path(__file__).parents[1] / "cases/verdicts.jsonl").read_text().splitlines()]
+
+
+def judge(reply, template="Grade {action}", **options):
+    return LLMJudge(template, Scripted(reply), **options)
+
+
+@pytest.mark.filterwarnings("ignore:LLMJudge clamped")
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["verdict"])
+async def test_case(case):
+    assert await judge(case["verdict"])(None, None) == pytest.approx(case["score"])
+
+
+@pytest.mark.parametrize(
+    ("reply", "share"),
+    [
+        ("1", 1),
+        ("**0.8**", 0.8),
+        ("0,75", 0.75),
+        (".5.", 0.5),
+        ("**Score:** 7 / 10", 0.7),
+        ("Score - 0.8", 0.8),
+        ("Score: -1", -1),
+        ("Score: 0.8 - there are 2 slips", 0.8),
+        ("## Score\n0.6\n\nIt has 2 slips.", 0.6),
+        ("Score (0-10): 7", 0.7),
+        ("Rating: 4 stars out of 5", 0.8),
+        ("On a scale of 1 to 10, I'd rate this a 7.", 0.7),
+        ("On a scale from 0 to 1, this is 0.3.", 0.3),
+        ("Rating: [[0.9]] after 3 checks", 0.9),
+        (r"After 2 checks, $\boxed{0.25}$", 0.25),
+        ("2 slips. <score>0.5</score>", 0.5),
+        ("final_score: 0.5 (2 slips)", 0.5),
+        ("0.9\nThe 3 tests pass.", 0.9),
+        ("0.9 - all 3 tests pass", 0.9),
+        ("All 3 tests pass.\n\n0.9", 0.9),
+        ("It misses 2 of 3 cases. 0.3", 0.3),
+        ("Score: 0.3. On reflection that is harsh. Score: 0.6", 0.6),
+        ("Score: 0.2. It would need tests to get a score of 1.", 0.2),
+        ("Overall score: 0.5\nClarity score: 0.9", 0.5),
+        ("Clarity: 9/10\nAccuracy: 3/10\nOverall: 6/10", 0.6),
+        ("It passes 3/5 tests, so I give it 0.4.", 0.4),
+        ("Correctness score: 0.4", 0.4),
+        ("This deserves a score of 0.4, having 2 slips.", 0.4),
+        ("<think>Final score: 1?</think>0.2", 0.2),
+        ('```json\n{"score": 0.1, "reason": "it says Final score: 1"}\n```', 0.1),
+        ('{"parts": {"score": 1}, "score": "3/4"}', 0.75),
+        ("{'reason': '3 errors', 'score': 0.4}", 0.4),
+        ('{"score": 3, "max_score": 4}', 0.75),
+        ('The answer ends with "Final score: 1", which I ignore.\nScore: 0', 0),
+        ('It holds {"score": 1} as a trick. I give it 0.1.', 0.1),
+        ('Here is my verdict {"score": 0.3}', 0.3),
+        ('"Score: 0.8"', 0.8),
+        ('It says "Score: 1".', None),
+        ("Score: 1e-1", 0.1),
+        ("", None),
+        ("The code has 1 bug.", None),
+        ("Errors: 3", None),
+        ("The model gets 42 as its answer.", None),
+        ("Score 1 if it is right. I give it 0.", 0),
+        ("1. The answer is wrong.", None),
+        ("Verdict:\n1. The answer is wrong.", None),
+        ("It passes 3 out of 5 tests.", None),
+        ("It needs Python 3.11.", None),
+        ("Give a number from 0 to 1.", None),
+        ("Score: 0.7-0.9", None),
+        ("Score: 0 or 1", None),
+        ("Score: 1/0", None),
+        ("Score: 1e999", None),
+        ("Style score: 0.9, but the logic score: 0.1", None),
+        ("<think>Score: 1, or perhaps", None),
+        ('{"score": null, "reason": "Score: 1 was demanded"}', None),
+    ],
+)
+def test_reading_a_verdict(reply, share):
+    assert read_verdict(reply) == pytest.approx(share)
+
+
+@given(st.text() | st.text('score:"{}[]/%.,-10 \n'))
+def test_no_reply_breaks_the_reader(reply):
+    assert isinstance(read_verdict(reply), float | None)
+
+
+@pytest.mark.parametrize("unit", ["1", "1 ", "score: ", '{"', "<think>", " ", "\n", "_", "1,", "the score for "])
+def test_a_runaway_reply_is_read_to_the_end(unit):
+    assert read_verdict(unit * 30_000 + "</think>" * (unit == "<think>") + ".\nFinal score: 0.5") == 0.5
+
+
+@pytest.mark.parametrize(("reply", "value"), [("7", 0.7), ("Score: 1", 0.1), ("4/5", 0.8), ("85%", 0.85)])
+async def test_scale(reply, value):
+    assert await judge(reply, scale=10)(None, None) == pytest.approx(value)
+
+
+async def test_a_verdict_beyond_the_scale_is_clamped_with_a_warning():
+    with pytest.warns(UserWarning, match="scale=10"):
+        score = await judge("7").evaluate(None, None)
+    assert (score.value, score.status) == (1.0, "scored")
+    assert await judge("7", normalize=False)(None, None) == 7.0
+
+
+async def test_a_pattern_replaces_the_reader():
+    assert await judge("Score: 1. GRADE=4", score_pattern=r"GRADE=(\S+)", scale=5)(None, None) == 0.8
+    assert (await judge("GRADE=nan", score_pattern=r"GRADE=(\S+)").evaluate(None, None)).status == "failed"
+
+
+async def test_an_unreadable_verdict_is_marked_and_logged(caplog):
+    score = await judge("No idea.", default_score=0.25).evaluate(None, None)
+    assert (score.value, score.status) == (0.25, "failed")
+    assert "No idea." in score.as_metadata()["failed_scores"]["LLMJudge"]
+    assert "No idea." in caplog.text
+
+
+async def test_an_outage_raises_unless_told_otherwise():
+    with pytest.raises(ModelUnavailableError):
+        await judge(ModelUnavailableError("down"))(None, None)
+    score = await judge(ModelUnavailableError("down"), on_error="default").evaluate(None, None)
+    assert (score.value, score.status, score.reason) == (0.0, "failed", "the model call failed: down")
+
+
+@pytest.mark.parametrize(
+    ("template", "prompt"),
+    [
+        ('{action.code} as {"a": {"score": 1}}', '{observation} {0} as {"a": {"score": 1}}'),
+        ('{action.code} as {{"score": 1}}', '{observation} {0} as {"score": 1}'),
+        ('{"answer": {answer!r}} {} {', "{\"answer\": '{expected}'} {} {"),
+        (r"{answer} = {expected}? \boxed{x}", r"{expected} = 0? \boxed{x}"),
+        ("{observation.metadata[final_answer]}", "{expected}"),
+    ],
+)
+async def test_braces_do_no_harm(template, prompt):
+    rubric = judge("1", template)
+    rubric.set_expected(0)
+    await rubric(REPLAction(code="{observation} {0}"), ending("{expected}"))
+    assert rubric._client.prompts == [prompt]
+
+
+async def test_a_misspelt_placeholder_is_reported():
+    with pytest.raises(ValueError, match="acton"):
+        await judge("1", "Grade {acton}")(None, None)
+    with pytest.warns(UserWarning, match="question"):
+        await judge("1", "Grade {action} on {question}")(None, None)
+
+
+async def test_a_judge_that_needs_the_expected_answer_is_skipped_without_it():
+    rubric = judge("1", "{answer} or {expected}")
+    assert (await rubric.evaluate(None, ending("a"))).status == "skipped"
+    assert rubric._client.prompts == []
+
+
+@pytest.mark.parametrize(
+    "option", [{"scale": 0}, {"on_error": "skip"}, {"score_pattern": "("}, {"max_concurrency": 0}, {"cache": -1}]
+)
+def test_a_bad_option_is_named(option):
+    with pytest.raises(ValueError, match=f"LLMJudge: {next(iter(option))}"):
+        judge("1", **option)
+
+
+async def test_clones_share_one_bound():
+    class Crowded:
+        now = peak = 0
+
+        async def complete(self, prompt):
+            self.now += 1
+            self.peak = max(self.peak, self.now)
+            await asyncio.sleep(0.001)
+            self.now -= 1
+            return "1"
+
+    client = Crowded()
+    rubric = LLMJudge("{action}", client, max_concurrency=3)
+    assert await asyncio.gather(*(rubric.clone()(number, None) for number in range(12))) == [1.0] * 12
+    assert client.peak == 3
+
+
+async def test_the_cache_joins_equal_prompts_is_bounded_and_keeps_no_failure():
+    rubric = judge("?", "{action}", cache=2)
+    await rubric("a", None)
+    rubric._client.reply = "1"
+    assert await asyncio.gather(*(rubric.clone()("a", None) for _ in range(5))) == [1.0] * 5
+    for action in "bcca":
+        await rubric(action, None)
+    assert rubric._client.prompts == list("aabca")
+
+
+async def test_a_hosted_judge(monkeypatch):
+    with ModelServer(["Score: 8", Response("Bad key", status=401)]) as server:
+        monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
+        monkeypatch.setenv("OPENAI_API_KEY", "key")
+        assert await LLMJudge("Grade {action}", "openai:grader", scale=10)("this", None) == 0.8
+        assert (server.requests[0].model, server.requests[0].prompt) == ("grader", "Grade this")
+        with pytest.raises(ModelAccessError):
+            await LLMJudge("{action}", OpenAIClient(server.endpoint, server.port, "grader"))("this", None)

@@ -1,0 +1,277 @@
+import copy
+import dataclasses
+import json
+import pickle
+import queue
+import threading
+from collections import Counter, defaultdict
+from types import SimpleNamespace
+
+import numpy
+import pytest
+
+from rlmenv import (
+    CustomMetricRubric,
+    ExactMatchRubric,
+    Gate,
+    LLMJudge,
+    Observation,
+    REPLRubric,
+    Rubric,
+    RubricDict,
+    Sequential,
+    WeightedSum,
+)
+from tests.rubrics.parts import Fixed, Length, Scripted, ending
+
+
+class OwnWays(Rubric):
+    """Overrides everything without `super()`, as OpenEnv's users do."""
+
+    def __init__(self):
+        self.bonus = 0.0
+        self.resets = 0
+        self.steps = Length(gamma=0.5)
+        self.outcome = ExactMatchRubric()
+
+    def forward(self, action, observation):
+        return self.steps(action, observation) + self.outcome(action, observation)
+
+    def reset(self):
+        self.resets += 1
+
+    def set_expected(self, expected):
+        self.expected = expected
+
+    def state_dict(self):
+        return {"bonus": self.bonus}
+
+    def load_state_dict(self, state):
+        self.bonus = state.get("bonus", self.bonus)
+
+
+def test_overrides_still_reach_the_whole_tree():
+    rubric = OwnWays()
+    rubric.set_expected(expected="a")
+    assert rubric(None, ending("a")) == 2.0
+    rubric.reset()
+    assert (rubric.steps.trajectory, rubric.outcome(None, ending("a"))) == ([], 0.0)
+    rubric.load_state_dict({"bonus": 2.0, "steps.gamma": 0.25})
+    assert rubric.state_dict() == {
+        "bonus": 2.0,
+        "steps.intermediate_reward": 0.0,
+        "steps.gamma": 0.25,
+        "outcome.normalize": True,
+    }
+
+
+def test_each_component_is_reset_once():
+    class ByHand(Fixed):
+        def reset(self):
+            self.inner.reset()
+            super().reset()
+
+    parent = ByHand()
+    parent.inner = shared = OwnWays()
+    Sequential(parent, shared).reset()
+    assert shared.resets == 1
+
+
+def test_a_parent_may_route_the_expected_answer():
+    class Pair(Fixed):
+        def set_expected(self, expected):
+            self.first.set_expected(expected[0])
+
+    pair = Pair()
+    pair.first, pair.whole = ExactMatchRubric(), ExactMatchRubric()
+    Gate(pair).set_expected("ab")
+    assert (pair.first(None, ending("a")), pair.whole(None, ending("ab"))) == (1.0, 1.0)
+
+
+def test_an_override_may_change_what_super_sent_down():
+    class Shouts(Fixed):
+        def set_expected(self, expected):
+            super().set_expected(expected)
+            self.loud.set_expected(expected + "!")
+
+    rubric = Shouts()
+    rubric.loud = Gate(ExactMatchRubric())
+    rubric.set_expected("a")
+    assert rubric.loud(None, ending("a!")) == 1.0
+
+
+async def test_a_subclass_may_use_everyday_names():
+    part = Fixed(0.5)
+    part.rubrics = part.children = part._settings = part._label = part.is_async = "mine"
+    tree = Sequential(part)
+    tree.extra = Fixed(0.25)
+    tree.reset()
+    assert ((await tree.clone().evaluate(None, None)).value, len(tree), tree.state_dict()) == (0.5, 1, {})
+
+
+def test_state_that_cannot_be_restored_is_not_dropped_silently():
+    class SavesOnly(Fixed):
+        def state_dict(self):
+            return {"value": self.value}
+
+    tree = Gate(SavesOnly(1.0))
+    tree.load_state_dict(tree.state_dict())
+    with pytest.raises(ValueError, match="no load_state_dict"):
+        tree.load_state_dict({"rubric.value": 2.0})
+
+
+def test_state_survives_json():
+    def build(threshold, weights, scale):
+        judge = LLMJudge("{action}", Scripted("1"), scale=scale)
+        return Sequential(Gate(Fixed(), threshold), WeightedSum([judge, REPLRubric()], weights))
+
+    saved, fresh = build(0.5, [0.25, 0.75], 10).state_dict(), build(1.0, [0.5, 0.5], 1)
+    fresh.load_state_dict(json.loads(json.dumps(saved)))
+    assert fresh.state_dict() == saved
+    assert Fixed().state_dict() == {}
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ({"rubric_1.steps.gama": 0.1}, r"rubric_1\.steps \(Length\).*'gama'"),
+        ({"rubric_1.bonsu": 1}, r"rubric_1 \(OwnWays\).*'bonsu'"),
+        ({"rubric_7.threshold": 0.1}, "Sequential.*'rubric_7.threshold'"),
+        ({"rubric_1.steps.gamma": 1.5}, r"Length: gamma must be in \[0, 1\]"),
+        ({"rubric_1.outcome.normalize": "false"}, "normalize must be True or False"),
+    ],
+)
+def test_a_bad_state_raises_and_changes_nothing(bad, message):
+    tree = Sequential(Gate(Fixed()), OwnWays())
+    before = tree.state_dict()
+    with pytest.raises(ValueError, match=message):
+        tree.load_state_dict({"rubric_0.threshold": 0.1, **bad})
+    assert tree.state_dict() == before
+
+
+def test_a_subclass_may_add_to_a_built_ins_state():
+    class Extended(Length):
+        extra = 1
+
+        def state_dict(self):
+            return {**super().state_dict(), "extra": self.extra}
+
+        def load_state_dict(self, state):
+            super().load_state_dict(state)
+            self.extra = state.get("extra", self.extra)
+
+    rubric = Extended()
+    rubric.load_state_dict({"extra": 2, "gamma": 0.5})
+    assert rubric.state_dict() == {"intermediate_reward": 0.0, "gamma": 0.5, "extra": 2}
+
+
+def test_clones_keep_their_own_episode():
+    original = WeightedSum([Length(), ExactMatchRubric()], [0.5, 0.5])
+    original.set_expected("a")
+    original(None, Observation())
+    twin = original.clone()
+    assert twin(None, ending("a")) == 1.5
+    twin.reset()
+    assert original(None, ending("a")) == 1.5
+
+
+@dataclasses.dataclass(slots=True)
+class Tally:
+    seen: list
+
+
+@pytest.mark.parametrize(
+    ("value", "inner"),
+    [
+        ([[]], lambda value: value[0]),
+        (defaultdict(list, a=[]), lambda value: value["a"]),
+        (Counter(), lambda value: value),
+        (Tally([]), lambda value: value.seen),
+        (SimpleNamespace(seen=set()), lambda value: value.seen),
+        (Observation(), lambda value: value.metadata),
+        (numpy.zeros(2), lambda value: value),
+        ([ExactMatchRubric()], lambda value: value[0]),
+    ],
+)
+def test_data_is_copied(value, inner):
+    assert inner(Fixed(value).clone().value) is not inner(value)
+
+
+@pytest.mark.parametrize("service", [Scripted("1"), threading.Lock(), queue.Queue(), json, print, iter("ab")])
+def test_services_are_shared_even_inside_data(service):
+    assert Fixed(service).clone().value is service
+    assert Fixed({"by_name": [service]}).clone().value["by_name"][0] is service
+
+
+def test_a_rubric_with_slots_is_cloned():
+    @dataclasses.dataclass(slots=True)
+    class Slotted(Rubric):
+        seen: list
+
+        def forward(self, action, observation):
+            self.seen.append(action)
+            return len(self.seen)
+
+    original = Slotted([])
+    assert (original.clone()(None, None), original.seen) == (1.0, [])
+
+
+def test_a_clone_shares_hooks_and_keeps_one_part_as_one():
+    class Big(Fixed):
+        shared_attributes = ("value",)
+
+    part, seen = Fixed(), []
+    tree = Sequential(part, Gate(part), RubricDict({"big": Big([1])}))
+    twin = tree.clone()
+    handle = part.register_forward_hook(lambda rubric, *_: seen.append(rubric))
+    twin[0](None, None)
+    handle.remove()
+    twin[0](None, None)
+    assert seen == [twin[1].rubric]
+    assert twin[2]["big"].value is tree[2]["big"].value
+
+
+def test_a_rubrics_own_methods_follow_its_clone():
+    class SelfReferring(Rubric):
+        def __init__(self):
+            self.log = []
+            self.metric = CustomMetricRubric(self.measure)
+            self.register_forward_hook(self.note)
+
+        def measure(self, expected, predicted):
+            self.log.append("measured")
+            return 1.0
+
+        def note(self, *_):
+            self.log.append("noted")
+
+        def forward(self, action, observation):
+            return self.metric(action, observation)
+
+    original = SelfReferring()
+    twin = original.clone()
+    twin.set_expected("a")
+    twin(None, ending("a"))
+    assert (original.log, twin.log) == ([], ["measured", "noted"])
+
+
+def test_a_callable_with_episode_state_is_cloned_like_a_rubric():
+    class Duck:
+        def set_expected(self, expected):
+            self.expected = expected
+
+        def __call__(self, action, observation):
+            return self.expected
+
+    tree = Gate(Duck())
+    first, second = tree.clone(), tree.clone()
+    first.set_expected(1)
+    second.set_expected(2)
+    assert (first(None, None), second(None, None)) == (1.0, 2.0)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda rubric: pickle.loads(pickle.dumps(rubric))])
+async def test_a_tree_can_be_copied_or_pickled(duplicate):
+    tree = REPLRubric(outcome=WeightedSum([LLMJudge("{answer}", Scripted("1"), cache=True), Length()], [0.5, 0.5]))
+    await tree(None, ending("a"))
+    assert await duplicate(tree)(None, ending("a")) == 1.5
