@@ -97,7 +97,7 @@ def test_a_fork_of_the_host_has_its_own_sandboxes():
     async def in_child():
         sandbox.close()
         print((await (await Sandbox.open(context="x" * 2**18)).run("len(context)")).stdout, end="")
-    child = multiprocessing.get_context("fork").Process(target=lambda: asyncio.new_event_loop().run_until_complete(in_child()))
+    child = multiprocessing.get_context("fork").Process(target=lambda: asyncio.run(in_child()))
     child.start()
     child.join()
     print((await sandbox.run("'parent'")).stdout, end="")

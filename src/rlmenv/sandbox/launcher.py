@@ -45,12 +45,17 @@ class Forker:
     def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(_SEND_TIMEOUT_S)
         self._socket = sock
+        self.has_hung_up = False
         self._lock = threading.RLock()  # A finalizer may send a request in the middle of another.
 
     def request(self, request: requests.Request, fds: Sequence[int] = ()) -> None:
         """Raises `OSError` if the process is gone."""
         with self._lock:
-            descriptors.send(self._socket, requests.pack(request), fds)
+            try:
+                descriptors.send(self._socket, requests.pack(request), fds)
+            except ConnectionError:
+                self.has_hung_up = True
+                raise
 
     def is_alive(self) -> bool:
         try:
@@ -124,7 +129,7 @@ def zygote_for(extension: str | None) -> Zygote:
     """The running zygote that has `extension` imported, started now if there is none."""
     with _lock:
         zygote = _zygotes.get(extension)
-        if zygote is not None and zygote.process.poll() is None:
+        if zygote is not None and not zygote.has_hung_up and zygote.process.poll() is None:
             return zygote
         if zygote is not None:
             _zygotes.pop(extension).close()

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 __all__ = ["NO_CONTEXT", "Sandbox"]
 
 _DEFAULT_OPTIONS = SandboxOptions()
-_START_ATTEMPTS = 3  # The zygote may have just died, or the holder just been evicted.
+_START_ATTEMPTS = 4  # The zygote may have just died, or the holder just been evicted.
 
 
 class Sandbox:

@@ -101,8 +101,12 @@ def _copy_folder(source: str, copy: str) -> None:
 def _copy_file(fd: int, target: str) -> int:
     copy = os.open(target, os.O_RDWR | os.O_CREAT | os.O_EXCL, stat.S_IMODE(os.fstat(fd).st_mode))
     position = 0
-    while data := os.pread(fd, 2**20, position):
-        position += os.write(copy, data)
+    try:
+        while data := os.pread(fd, 2**20, position):
+            position += os.write(copy, data)
+    except OSError:
+        os.close(copy)
+        raise
     return copy
 
 

@@ -12,6 +12,8 @@ import io
 import mmap
 import os
 
+from rlmenv.sandbox.guest import interrupts
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable
@@ -28,7 +30,7 @@ def shorten(text: str, limit: int, dropped: int = 0) -> str:
     if omitted <= 0:
         return text
     head = (limit + 1) // 2
-    return f"{text[:head]}\n[... {omitted:,} characters omitted ...]\n{text[len(text) - limit + head :]}"
+    return f"{text[:head]}\n[... {omitted:,} characters omitted ...]\n{text[max(head, len(text) - limit + head) :]}"
 
 
 class Capture:
@@ -58,13 +60,13 @@ class Capture:
                 self.flush()
 
     def flush(self) -> None:
-        with self._lock:
-            if self._batch:
+        if self._batch:
+            with interrupts.Deferred(), self._lock:
                 batch, self._batch, self._batch_chars = self._batch, [], 0
                 self.write_bytes("".join(batch).encode("utf-8", "backslashreplace"))
 
     def write_bytes(self, data: bytes) -> None:
-        with self._lock:
+        with interrupts.Deferred(), self._lock:
             try:
                 self._append(data)
             except OSError:  # A subprocess has filled the file up to its size limit.
@@ -80,10 +82,10 @@ class Capture:
         with self._lock:
             self.flush()
             os.dup2(self.fd, self.target)  # The cell may have closed or redirected it.
-            if not (size := os.lseek(self.fd, 0, os.SEEK_END)):
-                return ""
-            text, dropped = self._read_edges(size)
-            os.ftruncate(self.fd, 0)
+            text, dropped = "", 0
+            if size := os.lseek(self.fd, 0, os.SEEK_END):
+                text, dropped = self._read_edges(size)
+                os.ftruncate(self.fd, 0)
             self._dropped[0] = self._seen_chars = self._unchecked_bytes = 0
             return shorten(text, self._limit, dropped)
 
