@@ -19,6 +19,8 @@ def ask(
     as_json: flags.Json = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     encoding: Annotated[str | None, typer.Option(help="The input's text encoding. Default: detected.")] = None,
+    html: Annotated[str | None, typer.Option(help="Read HTML as text or source. Default: auto.")] = None,
+    max_bytes: Annotated[int | None, typer.Option(help="The largest input, decompressed. Default: 1 GiB.")] = None,
     timeout_s: flags.Timeout = None,
     max_iterations: flags.MaxIterations = None,
     max_depth: flags.MaxDepth = None,
@@ -50,7 +52,7 @@ def ask(
         interactive=interactive,
         as_json=as_json,
         quiet=quiet,
-        encoding=encoding,
+        loading=flags.given(encoding=encoding, html=html, max_bytes=max_bytes),
         timeout_s=timeout_s,
         models=ModelFlags(model, sub_model, base_url, price, sub_price, context_window, sub_context_window, max_tokens),
         limits=flags.given(

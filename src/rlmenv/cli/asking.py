@@ -36,7 +36,7 @@ class Request:
     interactive: bool
     as_json: bool
     quiet: bool
-    encoding: str | None
+    loading: dict[str, Any]
     timeout_s: float | None
     models: ModelFlags
     limits: dict[str, Any]
@@ -92,9 +92,7 @@ def _progress_for(budget: Budget) -> Progress:
 def _read_context(request: Request, paths: list[str]) -> Any:
     if request.interactive and (not paths or "-" in paths):
         raise InputError("--interactive reads questions from standard input, so give the input as a path.")
-    if not paths and (sys.stdin is None or sys.stdin.isatty()):
-        raise InputError("There is no input. Give a path after the question, or pipe text in.")
-    return load_context(*(paths or ["-"]), encoding=request.encoding, on_notice=say)
+    return load_context(*(paths or ["-"]), on_notice=say, **request.loading)
 
 
 def _read_schema(source: str | None) -> dict[str, Any] | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pydantic
 
+from rlmenv.episode.guest.values import texts_in
 from rlmenv.errors import ConfigError
 from rlmenv.text import one_line
 
@@ -86,26 +87,30 @@ class AnswerType:
         return Answer(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False), value)
 
     def _check_schema(self, value: Any) -> None:
-        from referencing.exceptions import Unresolvable
-
-        try:
-            error = next(self._validator.iter_errors(value), None)
-        except Unresolvable as unresolved:
-            raise LookupError(f"The schema refers to {unresolved.ref!r}; only its own $defs can be used.") from None
+        error = next(self._validator.iter_errors(value), None)
         if error is not None:
             raise WrongAnswerTypeError(_problem(error.absolute_path, error.message))
 
 
 def _validator_for(schema: dict[str, Any]) -> Any:
     import jsonschema
-    import referencing
+    import referencing.exceptions
+    import referencing.jsonschema
 
     kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
     try:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:
         raise ConfigError(f"That is not a valid JSON Schema: {_problem(error.absolute_path, error.message)}.") from None
-    return kind(schema, registry=referencing.Registry())  # An empty registry never fetches a remote $ref.
+    registry: referencing.Registry[Any] = referencing.Registry()  # An empty registry fetches nothing.
+    resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
+    for path, reference in texts_in(schema):
+        try:
+            if path.rpartition("/")[2] == "$ref":
+                resolver.lookup(reference)
+        except referencing.exceptions.Unresolvable:
+            raise ConfigError(f"The schema refers to {reference!r}, but only its own $defs can be used.") from None
+    return kind(schema, registry=registry)
 
 
 def _require_plain(schema: Any) -> None:

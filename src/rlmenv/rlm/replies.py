@@ -12,7 +12,9 @@ from rlmenv.llm.reasoning import split_reasoning
 from rlmenv.types import REPLAction
 
 _LANGUAGE = r"[ \t]*(?i:repl|python3?|py|ipython)\b"
-_OPENING_FENCE = re.compile(rf"(?<![`~])(`{{3,}}|~{{3,}}){_LANGUAGE}(?:[ \t]*\n|[ \t]+(?=[^\n]*\1)|[^\n`]*(?:\n|\Z))")
+_OPENING_FENCE = re.compile(
+    rf"(?<![`~])(`{{3,}}|~{{3,}}){_LANGUAGE}(?:[ \t]*(?:\w+=\S+[ \t]*)?(?:\n|\Z)|[ \t]+(?=[^\n]*\1))"
+)
 # Strings and comments are matched whole, so that a fence inside one is passed over.
 _STRING_OR_FENCE = re.compile(
     r"""#[^\n]*|\"\"\"(?:\\.|[^\\])*?\"\"\"|'''(?:\\.|[^\\])*?'''|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
@@ -96,8 +98,6 @@ def _is_stated(text: str, marker: Marker) -> bool:
     after = text[marker.end :].partition("\n")[0]
     if after.strip(_DECORATION) or marker.value.strip() in ("", "..."):
         return False
-    if before.rstrip(" *_`").endswith("print("):
-        return False
     return not before.strip(_DECORATION) or (bool(_ANSWER_LEAD_IN.search(before)) and not _is_plan(before))
 
 
@@ -118,6 +118,7 @@ def _action_for(marker: Marker, variables: Collection[str]) -> REPLAction:
         return REPLAction(is_final=True, final_answer=expression.value)
     names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
     unknown = names.difference(variables)
-    if unknown != names and all(hasattr(builtins, name) for name in unknown) and value != "context":
+    reads_as_words = isinstance(expression, ast.BoolOp | ast.UnaryOp | ast.Compare | ast.IfExp) or value == "context"
+    if unknown != names and all(hasattr(builtins, name) for name in unknown) and not reads_as_words:
         return REPLAction(code=f"FINAL({value})")
     return REPLAction(is_final=True, final_answer=value)

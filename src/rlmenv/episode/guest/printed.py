@@ -41,7 +41,7 @@ class PrintedMarkers:
             return
         self._spelt = self._spelt or any(_spells_marker(node) for node in ast.walk(tree))
         for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and node.args and _starts_with_marker(node.args[0]):
+            if isinstance(node, ast.Call) and _prints_marker(node):
                 lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
                 self._printing_lines.update((filename, line) for line in lines)
 
@@ -81,6 +81,13 @@ class PrintedMarkers:
 
 def _spells_marker(node: ast.AST) -> bool:
     return isinstance(node, ast.Constant) and isinstance(node.value, str) and bool(_AT_LINE_START.search(node.value))
+
+
+def _prints_marker(call: ast.Call) -> bool:
+    match call:
+        case ast.Call(func=ast.Name(id="print") | ast.Attribute(attr="write"), args=[first, *_]):
+            return _starts_with_marker(first)
+    return False
 
 
 def _starts_with_marker(node: ast.AST) -> bool:

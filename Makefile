@@ -1,0 +1,41 @@
+# Each target installs what it needs into .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test test-slow test-model lint format bench clean
+
+demo: $(VENV)/.has-local
+	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/demo.py
+
+test: $(VENV)/.has-test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not real_model and not slow"
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/pytest -q -m "slow and not real_model"
+
+test-model: $(VENV)/.has-test $(VENV)/.has-local
+	$(BIN)/pytest -q -m real_model
+
+lint: $(VENV)/.has-lint $(VENV)/.has-test $(VENV)/.has-local
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+	$(BIN)/lint-imports
+
+format: $(VENV)/.has-lint
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+clean:
+	rm -rf $(VENV)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlmenv needs Python 3.11 or later: make PYTHON=python3.12")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+	@echo "Installing rlmenv[$*] into $(VENV)"
+	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@touch $@
+.PRECIOUS: $(VENV)/.has-%

@@ -1,0 +1,5 @@
+"""`python -m rlmenv`."""
+
+from rlmenv.cli.main import main
+
+main()

@@ -1,0 +1,148 @@
+"""Sub-calls and tools, as an environment's cells make them."""
+
+import asyncio
+import threading
+
+import pytest
+
+from tests.support.scripts import repl
+
+
+def output(env, code, **reset):
+    env.reset(context="abc", **reset)
+    result = env.execute(code).observation.result
+    assert result.success, result.stderr
+    return result.stdout.strip()
+
+
+def test_with_no_model_a_helper_names_the_fix(make_env):
+    env = make_env()
+    env.reset()
+    assert "llm_query_fn=" in env.execute("llm_query('x')").observation.result.exception
+
+
+def test_each_callback_gets_its_kind_of_call(make_env):
+    env = make_env(
+        llm_query_fn=lambda prompt, model=None: f"q{prompt}{model}",
+        llm_batch_fn=lambda prompts: [f"b{prompt}" for prompt in prompts],
+        subcall_fn=lambda prompt, model, context=None: f"r{prompt}{model}{context}",
+        subcall_batch_fn=lambda prompts: [f"s{prompt}" for prompt in prompts],
+    )
+    code = "print(llm_query('1', 'm'), *llm_batch(['2']), rlm_query('3', context=[4]), *rlm_query_batched(['5']))"
+    assert output(env, code) == "q1m b2 r3None[4] s5"
+
+
+def test_one_callback_stands_in_for_the_others(make_env):
+    code = "print(llm_query('a'), llm_query_batched(['b', 'c']), repr(rlm_query('d', context='e')), llm_batch([]))"
+    for callback in ({"llm_query_fn": str.upper}, {"llm_batch_fn": lambda prompts: [p.upper() for p in prompts]}):
+        assert output(make_env(**callback), code) == "A ['B', 'C'] 'D\\n\\nE' []"
+
+
+def test_a_callback_that_raises_type_error_is_called_once(make_env):
+    calls = []
+
+    def broken(prompt, model=None):
+        calls.append(prompt)
+        raise TypeError("a bug inside")
+
+    env = make_env(llm_query_fn=broken)
+    env.reset()
+    result = env.execute("r = llm_query('x'); print(type(r).__name__, isinstance(r, str), r)").observation.result
+    assert result.stdout == "SubcallError True Error: TypeError: a bug inside\n"
+    assert "1 of 1 sub-calls failed" in result.stderr and calls == ["x"]
+
+
+def test_a_batch_of_the_wrong_length_fails_every_prompt(make_env):
+    env = make_env(llm_batch_fn=lambda prompts: ["only one"])
+    assert output(env, "print([r[:29] for r in llm_batch(['a', 'b'])])") == str(["Error: llm_batch_fn returned "] * 2)
+
+
+@pytest.mark.parametrize("callback", [{"llm_query_fn": str}, {"llm_batch_fn": list}])
+def test_max_llm_calls_is_per_episode(make_env, callback):
+    env = make_env(max_llm_calls=2, **callback)
+    for _ in range(2):
+        assert output(env, "print([r[:20] for r in llm_batch(list('abc'))])") == "['a', 'b', 'Error: max_llm_calls']"
+
+
+def test_a_fork_goes_on_from_the_calls_already_spent(make_env):
+    env = make_env(max_llm_calls=2, llm_query_fn=str)
+    output(env, "llm_query('a')")
+    with env.fork() as branch:
+        for side in (env, branch):
+            stdout = side.execute("print([r[:5] for r in llm_batch(['b', 'c'])])").observation.result.stdout
+            assert stdout == "['b', 'Error']\n"
+
+
+def test_a_loop_of_refused_calls_is_stopped(make_env):
+    env = make_env(max_llm_calls=0, llm_query_fn=str)
+    env.reset()
+    result = env.execute("while True: llm_batch(['x'] * 2500)").observation.result
+    assert "10,000 sub-calls have failed" in result.exception
+
+
+def test_waiting_for_a_subcall_is_not_step_time(make_env):
+    async def slow(prompt):
+        await asyncio.sleep(1.2)
+        return "late"
+
+    assert output(make_env(llm_query_fn=slow, step_timeout_s=1), "print(llm_query('x'))") == "late"
+
+
+@pytest.mark.parametrize("name", ["llm_query_fn", "llm_batch_fn"])
+def test_a_hung_callback_is_given_up(make_env, name):
+    release = threading.Event()
+    env = make_env(call_timeout_s=0.1, **{name: lambda prompt: release.wait()})
+    assert "(call_timeout_s)" in output(env, "print(llm_query('x'))")
+    release.set()
+
+
+@pytest.mark.parametrize("fault", ["import os; os._exit(1)", "while True: pass"])
+def test_a_retried_step_reuses_what_the_lost_one_paid_for(make_env, fault):
+    asked = []
+    env = make_env(llm_query_fn=lambda prompt: asked.append(prompt) or f"{prompt}{len(asked)}", max_batch_workers=1)
+    env.reset()
+    for _ in range(2):
+        assert not env.execute(f"rs = llm_batch(['a', 'a', 'b'])\n{fault}", 0.5).observation.result.success
+    assert env.execute("llm_batch(['a', 'a', 'b', 'a'])").observation.result.stdout == "['a1', 'a2', 'b3', 'a4']\n"
+    assert env.execute("llm_query('b')").observation.result.stdout == "'b5'\n"
+
+
+@pytest.mark.parametrize("call", ["llm_query(['a'])", "llm_batch('abc')", "llm_query('Sum this', 'some long text')"])
+def test_a_misused_helper_raises_before_any_call(make_env, call):
+    env = make_env(llm_query_fn=pytest.fail)
+    env.reset()
+    assert env.execute(call).observation.result.exception.startswith("TypeError")
+
+
+def test_depth_takes_effect_on_each_reset(make_env):
+    env = make_env(sub_model=lambda messages: repl("FINAL(len(context))") if len(messages) > 1 else "plain")
+    code = "print(rlm_query('How long?', context='12345'))"
+    assert [output(env, code), output(env, code, rlm_max_depth=2), output(env, code)] == ["plain", "5", "plain"]
+
+
+def test_tools_run_on_the_host(make_env):
+    class StockError(KeyError):
+        pass
+
+    def stock(item: str, spare: int = 0) -> dict:
+        """Count an item."""
+        if item != "nail":
+            raise StockError(item)
+        return {"count": 5 + spare, "bins": {1}}
+
+    async def double(x):
+        return x * 2
+
+    env = make_env(tools=[stock, double])
+    assert "stock(item: str, spare: int = 0) -> dict: Count an item." in env.reset().observation.result.stdout
+    assert output(env, "print(stock('nail', spare=1), double((1,)))") == "{'count': 6, 'bins': [1]} [1, 1]"
+    code = "try:\n    stock('bolt')\nexcept KeyError as e:\n    print(repr(e))"
+    assert output(env, code) == "StockError('bolt')"
+
+
+def test_a_hung_tool_raises_in_the_cell(make_env):
+    release = threading.Event()
+    env = make_env(tools={"wait": release.wait}, call_timeout_s=0.1)
+    env.reset()
+    assert env.execute("wait()").observation.result.exception.startswith("TimeoutError")
+    release.set()

@@ -1,0 +1,66 @@
+"""Follow-up questions and long histories."""
+
+import itertools
+
+import pytest
+
+from rlmenv import ContextWindowError, EpisodeError, LocalRLMRunner
+from tests.support.scripts import Script, repl
+
+
+@pytest.mark.parametrize("ending", ["FINAL(n)", "answer.update(content=n, ready=True)", "print(f'FINAL({n})')"])
+def test_variables_and_history_stay_but_the_last_answer_does_not(ending):
+    script = Script(repl(f"n = 5\n{ending}"), repl("print(n, answer)"), repl("FINAL(n + 1)"))
+    with LocalRLMRunner(script).conversation("abc") as conversation:
+        first, second = conversation.ask("First?", expected_answer="5"), conversation.ask("Second?")
+    assert (first.final_answer, first.reward, second.final_answer, second.reward) == ("5", 1.0, "6", None)
+    assert (second.iterations, second.usage.calls) == (2, 2)
+    assert second.messages[: len(first.messages)] == first.messages
+    assert "5 {'content': '', 'ready': False}" in script.heard(2)
+    with pytest.raises(EpisodeError, match="closed"):
+        conversation.ask("Third?")
+
+
+def test_a_question_after_a_time_out_finds_its_variables():
+    script = Script(repl("n = 5"), repl("while True: pass"), repl("FINAL(n)"))
+    with LocalRLMRunner(script).conversation("") as conversation:
+        assert conversation.ask("First?", timeout_s=1.5).stop_reason == "timeout"
+        result = conversation.ask("Second?", output_type=int)
+    assert result.output == 5
+    assert all(a["role"] != b["role"] for a, b in itertools.pairwise(result.messages))
+
+
+class Talker:
+    """Prints a lot for 12 turns, then reads its first output back from the REPL. Its window is 3,000 tokens."""
+
+    def __init__(self):
+        self.turns = 0
+        self.prompts = []
+
+    def __call__(self, messages):
+        if sum(len(message["content"]) for message in messages) > 12_000:
+            raise ContextWindowError("Too long.")
+        self.prompts.append(messages)
+        if "Write brief notes" in messages[-1]["content"]:
+            return "MY NOTES"
+        self.turns += 1
+        if self.turns <= 12:
+            return repl(f"print('page-' + '{self.turns}', 'x' * 1500)")
+        return repl("FINAL(next(m['content'] for m in chat_history if 'xxx' in m['content']).split()[1])")
+
+
+@pytest.mark.parametrize("window", [3000, None], ids=["known", "found by a refusal"])
+def test_a_long_history_is_compacted_and_stays_readable(window):
+    talker = Talker()
+    result = LocalRLMRunner(talker, context_window=window).run("", "The long task")
+    assert (result.final_answer, len(result.messages)) == ("page-1", 1 + 2 * 13)
+    last = talker.prompts[-1]
+    assert (
+        last[0] == talker.prompts[0][0] and "The long task" in last[1]["content"] and "MY NOTES" in last[1]["content"]
+    )
+    assert all(a["role"] != b["role"] for prompt in talker.prompts for a, b in itertools.pairwise(prompt))
+
+
+def test_a_window_too_small_for_the_first_prompt_is_a_result():
+    result = LocalRLMRunner(pytest.fail, context_window=100).run("", "q")
+    assert (result.final_answer, result.stop_reason) == (None, "context_window")

@@ -1,0 +1,91 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlmenv import LocalRLMRunner, extract_code_blocks
+from rlmenv.rlm.replies import actions_in, last_answer_in
+from tests.support.scripts import Script, cases, repl
+
+
+@pytest.mark.parametrize("row", cases("replies"))
+def test_shared_cases(row):
+    script = Script(*row["replies"])
+    result = LocalRLMRunner(script).run(row["context"], "What is k?")
+    assert (result.final_answer, len(script.turns)) == (row["final_answer"], len(row["replies"]))
+    assert [message["role"] for message in result.messages] == ["system"] + ["user", "assistant"] * len(script.turns)
+    assert all(message["content"] for message in result.messages)
+
+
+@pytest.mark.parametrize(
+    ("text", "blocks"),
+    [
+        ("```python\na\n```\n```repl\nb\n```", ["a", "b"]),
+        ("```Python \r\na\r\nb\r\n```", ["a\nb"]),
+        ("Look: ```repl\na```", ["a"]),
+        ("```repl print(1)```", ["print(1)"]),
+        ("1. Step\n   ```py\n   if a:\n       b\n   ```", ["if a:\n    b"]),
+        ("````repl\ns = '```'\n````", ["s = '```'"]),
+        ("~~~python\na\n~~~", ["a"]),
+        ("```repl\n# it's ``` here\na\n```", ["# it's ``` here\na"]),
+        ("```repl\na\n```repl\nb\n```", ["a", "b"]),
+        ("```repl\nx = '''open\n```", ["x = '''open"]),
+        ("```json\n{}\n```\n```\noutput\n```\n```replace\nx\n```", []),
+        ("I will use a ```repl``` block.\n```repl\na\n```", ["a"]),
+        ("I will write ```repl blocks now.\n```repl\na\n```", ["a"]),
+        ("```repl\na\n```\n```repl\nfor x in", ["a"]),
+        ("<think>\n```repl\na\n```", []),
+    ],
+)
+def test_code_blocks(text, blocks):
+    assert extract_code_blocks(text) == blocks
+
+
+@given(st.lists(st.text(), min_size=1, max_size=3))
+def test_any_string_literal_survives_in_a_block(texts):
+    codes = [f"s = {text + '```'!r}" for text in texts]
+    assert extract_code_blocks("\nAnd it's then:\n".join(map(repl, codes))) == codes
+
+
+def read(action):
+    return action and (action.code or action.final_answer)
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("I counted.\n\n**FINAL(42)**", "42"),
+        ("The answer is FINAL(42).", "42"),
+        ("Final answer: `FINAL('a b')`", "a b"),
+        ("FINAL(line one\nline two)", "line one\nline two"),
+        ("FINAL(Paris)", "Paris"),
+        ("FINAL(max)", "max"),
+        ("FINAL(context)", "context"),
+        ("FINAL(2024-05-01)", "2024-05-01"),
+        ("FINAL(rows)", "FINAL(rows)"),
+        ("FINAL(len(rows))", "FINAL(len(rows))"),
+        ("FINAL(not rows)", "not rows"),
+        ("FINAL(rows and context)", "rows and context"),
+        ("FINAL_VAR(rows)", "FINAL_VAR('rows')"),
+        ("I will end with FINAL(n)", None),
+        ("Then I'll give the answer: FINAL(n)", None),
+        ("FINAL(n) comes after I read it", None),
+        ("FINAL(...)", None),
+        ("```repl\nFINAL(1)", None),
+    ],
+)
+def test_prose_answers(text, expected):
+    actions = actions_in(text, {"context", "rows"})
+    assert [read(action) for action in actions] == ([] if expected is None else [expected])
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Maybe FINAL(1), no, FINAL(2) I think", "2"),
+        (repl("FINAL(1)") + "\nOn reflection FINAL(2)", "2"),
+        ("FINAL(1)\n" + repl("n = 2") + "\n" + repl("FINAL(n)"), "n = 2\nFINAL(n)"),
+        ("I do not know.", None),
+    ],
+)
+def test_the_last_marker_of_a_forced_reply_wins(text, expected):
+    assert read(last_answer_in(text, set())) == expected
