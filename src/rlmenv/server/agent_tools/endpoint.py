@@ -1,0 +1,150 @@
+"""`/mcp`: the agents' tools over streamable HTTP."""
+
+import asyncio
+import importlib
+import json
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from rlmenv.checks import require_amount
+from rlmenv.concurrency import in_thread
+from rlmenv.inputs import Source
+from rlmenv.server.agent_tools.repls import ReplPool
+from rlmenv.server.agent_tools.tools import list_tools
+
+_MAX_OPENING_BYTES = 1 << 20
+_PARSE_ERROR, _INVALID_REQUEST = -32700, -32600
+
+
+class AgentEndpoint:
+    """An ASGI app that gives each MCP session a REPL over `paths`. Serve it inside `lifespan()`.
+
+    Args:
+        paths: Files, folders or globs. They are read here, once.
+        options: Keyword options of `REPLEnvironment`. Those that shape only an episode have no effect.
+        max_sessions: How many REPLs may be alive at once.
+        idle_timeout_s: How long a session lasts after its last request.
+    """
+
+    def __init__(
+        self,
+        paths: Sequence[Source] | None = None,
+        options: Mapping[str, Any] | None = None,
+        max_sessions: int = 64,
+        *,
+        idle_timeout_s: float = 3600.0,
+    ) -> None:
+        require_amount("idle_timeout_s", idle_timeout_s)
+        self._pool = ReplPool(paths, options, max_sessions)
+        self._idle_timeout_s = idle_timeout_s
+        self._serving = False
+        self._sdk: asyncio.Future[ASGIApp] | None = None
+        self._host: asyncio.Task[None] | None = None
+
+    @property
+    def live_sessions(self) -> int:
+        """How many sessions hold a REPL."""
+        return self._pool.live
+
+    @asynccontextmanager
+    async def lifespan(self) -> AsyncIterator[None]:
+        """Ends every session, with its REPL, on the way out."""
+        self._serving = True
+        try:
+            yield
+        finally:
+            host, self._serving, self._host, self._sdk = self._host, False, None, None
+            if host is not None:
+                host.cancel()
+                await asyncio.wait([host])
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        if request.method not in ("POST", "DELETE"):
+            # The server never speaks first, and an open event stream would keep an idle session from ending.
+            await Response(status_code=405, headers={"Allow": "POST, DELETE"})(scope, receive, send)
+        elif request.method == "DELETE" or "mcp-session-id" in request.headers:
+            await self._through_sdk(scope, receive, send)
+        else:
+            try:
+                body = await _read_opening(request)
+            except ClientDisconnect:
+                return
+            if (reply := self._without_session(body)) is not None:
+                await reply(scope, receive, send)
+            else:
+                await self._through_sdk(scope, _replaying(body, receive), send)
+
+    def _without_session(self, body: bytes) -> Response | None:
+        """The reply to anything but `initialize`. OpenEnv's tools send such requests, and want JSON-RPC with a 200."""
+        if len(body) > _MAX_OPENING_BYTES:
+            return _refusal(None, _INVALID_REQUEST, "A request with no session may have 1 MiB at most.", 413)
+        try:
+            message = json.loads(body)
+        except (ValueError, RecursionError):
+            return _refusal(None, _PARSE_ERROR, "The request is not JSON.")
+        fields = message if isinstance(message, dict) else {}
+        request_id = fields["id"] if isinstance(fields.get("id"), str | int) else None
+        match fields.get("method"):
+            case "initialize":
+                return None
+            case "tools/list":
+                return _json_rpc({"id": request_id, "result": {"tools": list_tools(self._pool)}})
+        advice = "There is no session. Send initialize first, then its Mcp-Session-Id header with each request."
+        return _refusal(request_id, _INVALID_REQUEST, advice)
+
+    async def _through_sdk(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if not self._serving:
+            raise RuntimeError("AgentEndpoint is not running. Serve it inside `async with endpoint.lifespan()`.")
+        if self._sdk is None:
+            self._sdk = asyncio.get_running_loop().create_future()
+            self._host = asyncio.create_task(self._host_sdk(self._sdk))
+        app = await asyncio.shield(self._sdk)
+        await app(scope, receive, send)
+
+    async def _host_sdk(self, ready: asyncio.Future[ASGIApp]) -> None:
+        """The SDK's task group must be entered and left by one task, which no single request can be."""
+        try:
+            sdk = await in_thread(importlib.import_module, "rlmenv.server.agent_tools.sdk")
+            sessions = sdk.http_sessions(self._pool, self._idle_timeout_s)
+            async with sessions.run():
+                ready.set_result(sessions.handle_request)
+                await asyncio.Event().wait()
+        except Exception as error:
+            if ready.done():
+                raise
+            ready.set_exception(error)
+        finally:
+            ready.cancel()
+
+
+async def _read_opening(request: Request) -> bytes:
+    """The body, or enough of it to show that it is too long."""
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > _MAX_OPENING_BYTES:
+            break
+    return bytes(body)
+
+
+def _replaying(body: bytes, receive: Receive) -> Receive:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    return replay
+
+
+def _refusal(request_id: str | int | None, code: int, message: str, status: int = 200) -> Response:
+    return _json_rpc({"id": request_id, "error": {"code": code, "message": message}}, status)
+
+
+def _json_rpc(fields: dict[str, Any], status: int = 200) -> Response:
+    return Response(json.dumps({"jsonrpc": "2.0", **fields}), status, media_type="application/json")

@@ -1,0 +1,113 @@
+"""The agents' REPLs. They run bare cells, with no episode around them, so there is nothing to end, reset or score."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from rlmenv.checks import require_count
+from rlmenv.env.models import SubcallSource
+from rlmenv.env.options import EnvOptions
+from rlmenv.episode.cells import Cells, Submission
+from rlmenv.episode.context import ContextShape
+from rlmenv.errors import SandboxError
+from rlmenv.inputs import Source, load_context
+from rlmenv.options import with_options
+from rlmenv.rlm.model import Model
+from rlmenv.trace.events import discard
+from rlmenv.types import CodeBlockResult
+
+_EPISODE_ONLY = ("context", "task_prompt", "rubric")
+_CALLBACKS = ("llm_query_fn", "llm_batch_fn", "subcall_fn", "subcall_batch_fn")
+
+
+class ReplPool:
+    """What all agents share: the files, the options of `REPLEnvironment`, and a bound on live REPLs."""
+
+    def __init__(
+        self,
+        paths: Sequence[Source] | None,
+        options: Mapping[str, Any] | None,
+        max_sessions: int,
+        on_notice: Callable[[str], None] | None = None,
+    ) -> None:
+        require_count("max_sessions", max_sessions)
+        flat = {name: value for name, value in (options or {}).items() if name not in _EPISODE_ONLY}
+        sub_model, sub_price = flat.pop("sub_model", None), flat.pop("sub_price", None)
+        callbacks = [flat.pop(name, None) for name in _CALLBACKS]
+        self.options = with_options(EnvOptions(), flat | {"tools": flat.get("tools") or ()})
+        self.context = load_context(list(paths), on_notice=on_notice) if paths else ""
+        model = None if sub_model is None else Model.of(sub_model, "sub_model", price=sub_price)
+        self.subcalls = SubcallSource.of(model, *callbacks)
+        self.max_sessions = max_sessions
+        self.live = 0
+
+    @cached_property
+    def shape(self) -> ContextShape:
+        return ContextShape.of(self.context, self.options.run.episode.context_preview_length)
+
+    async def open(self) -> Cells:
+        if self.live >= self.max_sessions:
+            raise SandboxError(
+                f"All {self.max_sessions} REPLs of this server are in use. "
+                "Try again later, or ask its operator to raise --max-sessions (MAX_CONCURRENT_ENVS)."
+            )
+        self.live += 1
+        try:
+            return await Cells.open(self.context, self.options.run.episode, None)
+        except BaseException:
+            self.live -= 1
+            raise
+
+    def release(self, cells: Cells) -> None:
+        self.live -= 1
+        cells.close()
+
+
+class AgentRepl:
+    """One MCP session's REPL. Its process starts with the first cell, and cells sent together run in order."""
+
+    def __init__(self, pool: ReplPool) -> None:
+        self.pool = pool
+        self.variables: dict[str, str] = {}
+        self._subcalls = pool.subcalls.handler(pool.subcalls.scope(pool.options.for_children()))
+        self._cells: Cells | None = None
+        self._numbers = itertools.count(1)
+        self._turn = asyncio.Lock()
+        self._running: set[asyncio.Task[Any]] = set()
+
+    async def run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
+        # The SDK cancels a handler again at every await. A task of its own is cancelled once, and so can roll back.
+        task = asyncio.create_task(self._run(code))
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        try:
+            return await asyncio.shield(task)
+        finally:
+            task.cancel()
+
+    def close(self) -> None:
+        for task in self._running:
+            task.cancel()
+        self._drop_cells()
+
+    async def _run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
+        async with self._turn:
+            self._cells = self._cells or await self.pool.open()
+            try:
+                cell = f"agent.c{next(self._numbers)}"
+                result, submission = await self._cells.run(cell, code, self._subcalls, discard, None)
+            except SandboxError as error:
+                self._drop_cells()
+                raise SandboxError(
+                    "The REPL's process was lost along with its variables. The next cell gets a fresh one, "
+                    "with the same `context`."
+                ) from error
+            self.variables = result.locals_snapshot or self.variables
+            return result, submission
+
+    def _drop_cells(self) -> None:
+        cells, self._cells, self.variables = self._cells, None, {}
+        if cells is not None:
+            self.pool.release(cells)

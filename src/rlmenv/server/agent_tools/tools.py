@@ -1,0 +1,111 @@
+"""The three tools, as plain data and text, so that listing them needs no SDK."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rlmenv.errors import RLMEnvError, describe
+from rlmenv.server.agent_tools.repls import AgentRepl, ReplPool
+from rlmenv.text import excerpt, one_line
+
+_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_ONE_CELL = {
+    "type": "object",
+    "properties": {"code": {"type": "string", "description": "Python source, of one or many lines."}},
+    "required": ["code"],
+    "additionalProperties": False,
+}
+_READ_ONLY = {"readOnlyHint": True, "openWorldHint": False}
+
+
+@dataclass(frozen=True)
+class ToolReply:
+    text: str
+    failed: bool = False
+
+
+def instructions(pool: ReplPool) -> str:
+    return (
+        f"This server holds data for you to query with Python. {_summary(pool)} "
+        "Call describe_context first, then search and compute with run_python, and print only what you need."
+    )
+
+
+def list_tools(pool: ReplPool) -> list[dict[str, Any]]:
+    return [
+        {"name": "run_python", "description": _manual(pool), "inputSchema": _ONE_CELL},
+        {
+            "name": "describe_context",
+            "description": "Show the type and size of `context`, the files in it, and how it starts.",
+            "inputSchema": _NO_ARGUMENTS,
+            "annotations": _READ_ONLY,
+        },
+        {
+            "name": "list_variables",
+            "description": "List the variables that your cells have made, each with a short description.",
+            "inputSchema": _NO_ARGUMENTS,
+            "annotations": _READ_ONLY,
+        },
+    ]
+
+
+async def call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> ToolReply:
+    """`arguments` have been checked against the tool's schema."""
+    match name:
+        case "run_python":
+            return await _run_python(repl, arguments["code"])
+        case "describe_context":
+            return ToolReply(_describe_context(repl.pool))
+        case "list_variables":
+            lines = [f"{key}: {value}" for key, value in repl.variables.items() if key not in ("context", "answer")]
+            return ToolReply("\n".join(lines) or "There are no variables yet, other than `context`.")
+    names = ", ".join(tool["name"] for tool in list_tools(repl.pool))
+    return ToolReply(f"No tool is called {one_line(name)!r}. The tools are {names}.", failed=True)
+
+
+async def _run_python(repl: AgentRepl, code: str) -> ToolReply:
+    try:
+        result, submission = await repl.run(code)
+    except RLMEnvError as error:
+        return ToolReply(describe(error), failed=True)
+    parts = [result.stdout, result.stderr]
+    if submission is not None:
+        answer = excerpt(submission.text, repl.pool.options.run.episode.sandbox.max_output_length)
+        parts.append(f"Nothing is submitted here, and the REPL stays open. Give your user the answer: {answer}")
+    text = "\n".join(part.removesuffix("\n") for part in parts if part)
+    return ToolReply(text or "(no output)", failed=not result.success)
+
+
+def _summary(pool: ReplPool) -> str:
+    shape = pool.shape
+    if shape.part_count is not None:
+        return (
+            f"`context` is a dict from path to text: {shape.part_count:,} file{'s' * (shape.part_count != 1)}, "
+            f"{shape.length:,} characters in all."
+        )
+    if shape.length:
+        return f"`context` is a str of {shape.length:,} characters."
+    return "`context` is an empty str, because this server was given no files."
+
+
+def _describe_context(pool: ReplPool) -> str:
+    shape = pool.shape
+    lines = [_summary(pool), *(f"{path!r}: {length:,} characters" for path, length in shape.parts)]
+    if unlisted := (shape.part_count or 0) - len(shape.parts):
+        lines.append(f"...and {unlisted:,} more. list(context) has every path.")
+    if shape.preview:
+        lines += ["It starts:", shape.preview]
+    return "\n".join(lines)
+
+
+def _manual(pool: ReplPool) -> str:
+    episode = pool.options.run.episode
+    lines = [
+        f"Run a cell in your own sandboxed Python REPL. {_summary(pool)}",
+        "Variables, functions and imports last from call to call, also after an error. You get what the cell prints, "
+        f"and the value of its last expression, up to {episode.sandbox.max_output_length:,} characters. "
+        f"A cell may run for {episode.sandbox.step_timeout_s:g} s.",
+        "find_passages(query, top_k=3, size=500) gives the passages of `context` that best match some words.",
+    ]
+    if pool.subcalls.is_configured:
+        lines.append("llm_query(prompt) and llm_query_batched(prompts) ask a model about text that you pass it.")
+    return "\n".join([*lines, *(tool.description for tool in episode.tools)])

@@ -1,0 +1,49 @@
+"""Serve the playground's files. They hold no secret, so a server may show them without a token."""
+
+from pathlib import Path
+
+from starlette.requests import Request
+from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+_STATIC = Path(__file__).with_name("static")
+_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'self' https://huggingface.co",  # A Space shows its app in a frame.
+    "require-trusted-types-for 'script'",  # With no policy allowed, the browser refuses to parse any text as HTML.
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-cache",
+}
+
+
+def playground_routes() -> list[Route]:
+    """GET `/web` and its assets. The page's addresses are relative, so it works behind a proxy's path prefix."""
+    assets = [path for path in sorted(_STATIC.iterdir()) if path.suffix in _MEDIA_TYPES and path.suffix != ".html"]
+    return [
+        _file_route("/web", _STATIC / "index.html"),
+        Route("/web/", _without_slash, include_in_schema=False),
+        *(_file_route(f"/web/{path.name}", path) for path in assets),
+    ]
+
+
+def _file_route(address: str, path: Path) -> Route:
+    async def send_file(_: Request) -> Response:
+        return FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
+
+    return Route(address, send_file, include_in_schema=False)
+
+
+async def _without_slash(_: Request) -> Response:
+    return RedirectResponse("../web")
