@@ -3,16 +3,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-model lint format bench clean
+.PHONY: demo test test-slow test-browser test-model lint format bench clean
 
 demo: $(VENV)/.has-local
-	@PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python scripts/demo.py
+	@$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.has-test
-	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not real_model and not slow"
+	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not real_model and not slow and not browser"
 
 test-slow: $(VENV)/.has-test
 	$(BIN)/pytest -q -m "slow and not real_model"
+
+test-browser: $(VENV)/.has-test
+	$(BIN)/python scripts/ensure_browser.py
+	$(BIN)/pytest -q -m browser
 
 test-model: $(VENV)/.has-test $(VENV)/.has-local
 	$(BIN)/pytest -q -m real_model

@@ -6,6 +6,7 @@ Names load on first use: sandbox workers import this package too, and pay for ev
 TYPE_CHECKING = False  # Importing `typing` for this would cost every worker.
 
 if TYPE_CHECKING:
+    from rlmenv.client import EnvClient, REPLEnv
     from rlmenv.env.base import Environment, EnvironmentMetadata
     from rlmenv.env.local import LocalREPLEnv
     from rlmenv.env.repl import REPLEnvironment
@@ -52,11 +53,13 @@ if TYPE_CHECKING:
         LLMJudge,
         NumericRubric,
         OolongRubric,
+        OutcomeRubric,
         REPLRubric,
         Rubric,
         RubricDict,
         RubricList,
         Score,
+        ScoreError,
         ScoreStatus,
         Sequential,
         SetF1Rubric,
@@ -67,6 +70,7 @@ if TYPE_CHECKING:
     from rlmenv.rubrics.audit import audit_rubric
     from rlmenv.sandbox.options import SandboxOptions
     from rlmenv.sandbox.session import Sandbox
+    from rlmenv.server.app import create_app
     from rlmenv.types import (
         Action,
         CodeBlockResult,
@@ -99,6 +103,7 @@ __all__ = [
     "Conversation",
     "CustomMetricRubric",
     "DirectLMBackend",
+    "EnvClient",
     "Environment",
     "EnvironmentMetadata",
     "EpisodeError",
@@ -120,9 +125,11 @@ __all__ = [
     "Observation",
     "OolongRubric",
     "OpenAIClient",
+    "OutcomeRubric",
     "Price",
     "QueryMetadata",
     "REPLAction",
+    "REPLEnv",
     "REPLEnvironment",
     "REPLObservation",
     "REPLRubric",
@@ -139,6 +146,7 @@ __all__ = [
     "SandboxError",
     "SandboxOptions",
     "Score",
+    "ScoreError",
     "ScoreStatus",
     "Sequential",
     "SetF1Rubric",
@@ -153,6 +161,7 @@ __all__ = [
     "audit_rubric",
     "build_rlm_system_prompt",
     "build_user_prompt",
+    "create_app",
     "create_llm_client",
     "create_server_recursive_controller",
     "extract_code_blocks",
@@ -162,6 +171,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "client": "EnvClient REPLEnv",
     "env.base": "Environment EnvironmentMetadata",
     "env.local": "LocalREPLEnv",
     "env.repl": "REPLEnvironment",
@@ -188,12 +198,13 @@ _HOMES = {
     "rubrics": (
         "CodeExecutionRubric CustomMetricRubric ExactMatchRubric "
         "ExponentialDiscountingTrajectoryRubric FuzzyMatchRubric Gate LLMJudge NumericRubric "
-        "OolongRubric REPLRubric Rubric RubricDict RubricList Score ScoreStatus Sequential SetF1Rubric "
-        "TokenF1Rubric TrajectoryRubric WeightedSum"
+        "OolongRubric OutcomeRubric REPLRubric Rubric RubricDict RubricList Score ScoreError "
+        "ScoreStatus Sequential SetF1Rubric TokenF1Rubric TrajectoryRubric WeightedSum"
     ),
     "rubrics.audit": "audit_rubric",
     "sandbox.options": "SandboxOptions",
     "sandbox.session": "Sandbox",
+    "server.app": "create_app",
     "types": (
         "Action CodeBlockResult Observation Price REPLAction REPLObservation REPLState State StepResult "
         "StopReason Usage"

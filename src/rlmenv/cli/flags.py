@@ -21,7 +21,7 @@ ContextWindow = Annotated[int | None, typer.Option(help="The model's window in t
 SubContextWindow = Annotated[int | None, typer.Option(help="The same for --sub-model.")]
 MaxTokens = Annotated[int | None, typer.Option(help="The longest reply, in tokens.")]
 
-MaxIterations = Annotated[int | None, typer.Option(help="Model turns per run. Default: 30, or 6 for a small model.")]
+MaxIterations = Annotated[int | None, typer.Option(help="Model turns per run. Default: 30, or 6 with no --model.")]
 MaxDepth = Annotated[int | None, typer.Option(help="Levels of recursion; 1 starts no children. Default: 2.")]
 MaxLlmCalls = Annotated[int | None, typer.Option(help="Model calls in the whole tree. Default: 2000.")]
 MaxTotalTokens = Annotated[int | None, typer.Option(help="Tokens in the whole tree. Default: 20 million.")]

@@ -10,7 +10,7 @@ from rlmenv.llm.factory import embedded_model, load_model
 from rlmenv.rlm.model import PROVIDER_PREFIXES
 from rlmenv.types import Price
 
-SMALL_MODEL_TURNS = 6
+EMBEDDED_MODEL_TURNS = 6  # It solves a question early or not at all, and each turn takes seconds.
 
 
 @dataclass(frozen=True)
@@ -27,16 +27,14 @@ class ModelFlags:
     def runner_options(self) -> dict[str, Any]:
         """The runner's model arguments. With no model named, nothing leaves this machine."""
         spec = self.model
+        options: dict[str, Any] = {}
         if not spec:
             if self.base_url:
                 raise ConfigError("--base-url needs --model: the name under which that server offers its model.")
             choice = embedded_model()
             say(choice.notice)
-            spec = choice.spec
-        root = self._load(spec, _parse_price(self.price, "--price"), self.context_window)
-        options: dict[str, Any] = {"llm_chat_fn": root}
-        if root.small:
-            options["max_iterations"] = SMALL_MODEL_TURNS
+            spec, options["max_iterations"] = choice.spec, EMBEDDED_MODEL_TURNS
+        options["llm_chat_fn"] = self._load(spec, _parse_price(self.price, "--price"), self.context_window)
         sub_price = _parse_price(self.sub_price, "--sub-price")
         if not self.sub_model:
             return options | {"sub_price": sub_price, "sub_context_window": self.sub_context_window}

@@ -72,7 +72,9 @@ class CompactBriefing(Briefing):
         return "\n".join([*setting, self._task("Question")])
 
     def feedback(self, outcome: str, turns_left: int) -> str:
-        ending = self._task("Question") if turns_left else OUT_OF_TURNS
+        went_well = outcome.startswith("Output") and "Error" not in outcome.rpartition("\n")[2]
+        label = prompts.COMPACT_READ_OUTPUT if went_well else "Try another way. Question"
+        ending = self._task(label) if turns_left else OUT_OF_TURNS
         warning = f"{self._left(turns_left)}\n" if 0 < turns_left <= _FEW_TURNS else ""
         return f"{excerpt(outcome, 2400)}\n\n{warning}{ending}"
 

@@ -23,6 +23,13 @@ _SATURATION = 0.6
 Window = tuple[int, int]  # A text's number, and a position in it counted in half windows.
 
 
+class Passages(list[str]):
+    """A list that prints as paragraphs, which a model reads better than escaped strings."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(str, self)) or "(No passage has any of those words.)"
+
+
 def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
     """The `top_k` best passages of about `size` characters, best first. In a collection each names its origin."""
     if not isinstance(query, str):
@@ -44,7 +51,7 @@ def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
     for _, number, start, end in sorted(ranked):
         if len(chosen) < top_k and not any(n == number and start < e and s < end for n, s, e in chosen):
             chosen.append((number, start, end))
-    return [_passage(*texts[number], start, end, half) for number, start, end in chosen]
+    return Passages(_passage(*texts[number], start, end, half) for number, start, end in chosen)
 
 
 def _terms(query: str) -> list[str]:

@@ -79,7 +79,7 @@ class Repl:
         ]
         return "\n".join(lines)
 
-    def find_passages(self, query: str, top_k: int = 3, size: int = 500, *, source: Any = None) -> list[str]:
+    def find_passages(self, query: str, top_k: int = 3, size: int = 300, *, source: Any = None) -> list[str]:
         """The passages of `context`, or of `source`, that best match the words of `query`, best first."""
         return passages.find_passages(self._fixed["context"] if source is None else source, query, top_k, size)
 

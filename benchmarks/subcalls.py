@@ -1,0 +1,64 @@
+"""1,000 sub-calls of 200 ms, 250 at a time, against the ideal 0.8 s: `python -m benchmarks.subcalls`.
+
+The time is that of the cell which makes the batch, measured inside the sandbox.
+"""
+
+import asyncio
+import gc
+import multiprocessing
+import statistics
+import time
+from multiprocessing.connection import Connection
+
+from rlmenv import LocalRLMRunner
+from tests.support.model_server import ModelServer
+
+CALLS, WIDTH, DELAY_S, REPEATS = 1000, 250, 0.2, 7
+IDEAL_S = CALLS / WIDTH * DELAY_S
+CELL = f"""```repl
+import time
+started = time.perf_counter()
+replies = llm_query_batched([str(n) for n in range({CALLS})])
+assert replies == [str(n) for n in range({CALLS})]
+FINAL(time.perf_counter() - started)
+```"""
+
+
+def blocking_model(messages: list[dict[str, str]]) -> str:
+    time.sleep(DELAY_S)
+    return messages[-1]["content"]
+
+
+async def async_model(messages: list[dict[str, str]]) -> str:
+    await asyncio.sleep(DELAY_S)
+    return messages[-1]["content"]
+
+
+def serve(pipe: Connection) -> None:
+    with ModelServer(lambda request: request.prompt, delay_s=DELAY_S) as server:
+        gc.disable()  # The stand-in's own pauses are not the client's.
+        pipe.send(server.base_url)
+        pipe.recv()
+
+
+def measure(name: str, sub_model: object, base_url: str | None = None) -> None:
+    runner = LocalRLMRunner(lambda messages: CELL, sub_model=sub_model, base_url=base_url, max_batch_workers=WIDTH)
+    times = [float(runner.run("", "Time a batch.").final_answer or "nan") for _ in range(REPEATS)]
+    median = statistics.median(times)
+    print(
+        f"{name:<26} {median:.2f} s  {median / IDEAL_S:.2f}x the ideal  (from {min(times):.2f} to {max(times):.2f} s)"
+    )
+
+
+def main() -> None:
+    ours, theirs = multiprocessing.Pipe()
+    multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True).start()
+    base_url = ours.recv()
+    measure("async function", async_model)
+    measure("blocking function", blocking_model)
+    measure("OpenAI SDK over loopback", "any-model", base_url)
+    ours.send("stop")
+
+
+if __name__ == "__main__":
+    main()
