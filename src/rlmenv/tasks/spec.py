@@ -1,0 +1,42 @@
+"""One task, without the text of its context."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from rlmenv.rubrics import REPLRubric, Rubric
+from rlmenv.tasks.metrics import METRICS
+
+
+class ContextSource(Protocol):
+    """A small, picklable recipe for a context. Sources with equal keys load equal contexts."""
+
+    @property
+    def key(self) -> str: ...
+
+    def load(self) -> Any: ...
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSpec:
+    """A question, its answer and how to score it. It is small and picklable: the context is loaded on demand."""
+
+    id: str
+    task_prompt: str
+    expected_answer: Any = field(hash=False)
+    context_source: ContextSource = field(hash=False)
+    metric: str = "exact"
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def context_key(self) -> str:
+        """Equal for tasks that share a context. Reading it loads nothing."""
+        return self.context_source.key
+
+    def load_context(self) -> Any:
+        """Generate or read the context, anew on each call: text, or a JSON value."""
+        return self.context_source.load()
+
+    def rubric(self) -> Rubric:
+        """A new `REPLRubric` whose outcome is this task's metric. Give the episode `expected_answer` as well."""
+        return REPLRubric(outcome=METRICS[self.metric]())
