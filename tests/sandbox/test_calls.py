@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -134,8 +135,10 @@ async def test_cancelling_at_any_moment_never_loses_a_finished_step(sandbox):
     for turns in range(40):
         await sandbox.run(f"x = {turns}")
         step = asyncio.create_task(sandbox.run("y = 1"))
-        for _ in range(turns * 3):
+        for _ in range(turns):
             await asyncio.sleep(0)
+        time.sleep(turns / 10_000)  # The worker moves on while the host has not looked.
         step.cancel()
         await asyncio.wait([step])
+        await sandbox.run("import os; x = None; os._exit(1)")
         assert await printed(sandbox, "x") == str(turns)

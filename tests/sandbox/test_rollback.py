@@ -24,6 +24,11 @@ FAULTS = {
     "closed descriptors": ("os.closerange(3, 256)", CRASHED, "exited"),
     "exec": ("os.execv('/bin/sleep', ['sleep', '1000'])", CRASHED, "exited"),
     "exit with a child alive": ("import time\nif os.fork(): os._exit(0)\ntime.sleep(1000)", CRASHED, "exited"),
+    "exhaustion that is caught": (
+        "heap = []\ntry:\n  while 1: heap += [bytes(999)]\nexcept MemoryError: pass",
+        MEMORY,
+        "32 MB",
+    ),
     "one huge allocation": ("bytearray(10**11)", MEMORY, "32 MB"),
     "slow exhaustion": ("heap = []\nwhile True: heap.append([0.5] * 20)", MEMORY, "32 MB"),
 }
@@ -99,6 +104,14 @@ async def test_a_checkpoint_is_made_even_when_cells_hold_every_process(open_sand
     await sandbox.run("import os, subprocess\nfor x in range(20): subprocess.Popen(['sleep', '1000'])")
     assert (await sandbox.run("x = 'lost'; os._exit(1)")).rolled_back
     assert int(await printed(sandbox, "x")) < 8
+
+
+async def test_a_checkpoint_is_made_even_when_cells_hold_every_descriptor(sandbox):
+    result = await sandbox.run("import os; files = []\nwhile True: files.append(open(os.devnull))")
+    assert "Too many open files" in result.exception
+    for _ in range(5):
+        assert (await sandbox.run("del files; os._exit(1)")).rolled_back
+    assert await printed(sandbox, "len(files) > 200") == "True"
 
 
 async def test_a_worker_killed_between_steps_is_replaced(sandbox):

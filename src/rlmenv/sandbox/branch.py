@@ -16,6 +16,7 @@ from rlmenv.errors import SandboxError
 from rlmenv.sandbox import descriptors, groups, launcher
 from rlmenv.sandbox.connection import Connection, WorkerLostError
 from rlmenv.sandbox.family import FIRST_BRANCH, Family
+from rlmenv.sandbox.frames import WAKE_UP
 from rlmenv.sandbox.holders import Source
 
 if TYPE_CHECKING:
@@ -92,14 +93,14 @@ class Branch:
         self.pid = 0
         self.connection.hang_up()
 
-    async def wake_checkpoint(self) -> Message:
-        """Make the checkpoint the worker, once the worker has been killed."""
+    async def wake_checkpoint(self, oldest: int, epoch: int) -> Message:
+        """Once the worker is killed, replace it with a checkpoint from epoch `oldest` or later."""
         ours, theirs = socket.socketpair()
         with theirs, self._lock:
             self.connection.close()
             self.connection = Connection(ours)
             try:
-                descriptors.send(self._control, b"!", [theirs.fileno()])
+                descriptors.send(self._control, WAKE_UP.pack(oldest, epoch), [theirs.fileno()])
             except OSError:
                 raise WorkerLostError("it has no checkpoint") from None
         return await self._greeting(_REPLY_TIMEOUT_S)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import struct
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -11,6 +12,8 @@ if TYPE_CHECKING:
     Message = dict[str, Any]
 
 MAX_FRAME_BYTES = 256 * 2**20
+WAKE_UP = struct.Struct("qq")
+"""What wakes a checkpoint: the oldest epoch that will do, and the epoch that begins."""
 _HEADER_BYTES = 4
 
 # Bound now, so that a cell that patches `json` does not change the wire.

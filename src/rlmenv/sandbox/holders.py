@@ -52,7 +52,7 @@ async def source_of(context: object, extension: str | None) -> Source:
     if len(context) < MIN_SHARED_SIZE:
         return Source(zygote, "text", context.encode("utf-8", "surrogatepass"))
     for holder in _holders:
-        if holder.key is context and holder.extension == extension and holder.forker.is_alive():
+        if holder.key is context and holder.extension == extension and not holder.forker.has_hung_up:
             holder.used_at = time.monotonic()
             return Source(holder.forker)
     return await in_thread(_hold, context, contexts.text_pieces(context), sys.getsizeof(context), extension)

@@ -20,6 +20,7 @@ _BOOTSTRAP = """
 import sys
 installed = sys.path[:]
 sys.path += [root for root in sys.argv[2:] if root not in installed]
+import rlmenv.sandbox.guest.dormancy
 from rlmenv.sandbox.guest.zygote import main
 main(sys.argv[1], installed)
 """

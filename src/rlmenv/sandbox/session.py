@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import time
 import weakref
 from typing import TYPE_CHECKING, Any, Self
@@ -39,7 +40,8 @@ class Sandbox:
         """The guards that are not in force here."""
         self._branch = branch
         self._cells = 0
-        self._kept_cells = 0  # The last cell whose effects the worker holds.
+        self._epochs = itertools.count(1)  # Each step and each rollback begins one.
+        self._settled_epoch = 0  # The last whose outcome the caller has seen.
         self._idle = False  # Whether the worker has said that its checkpoint is made.
         self._killed = False
         self._finalizer = weakref.finalize(self, branch.close)
@@ -80,7 +82,7 @@ class Sandbox:
     ) -> CellResult:
         """Run one cell. `on_call` answers the extension's calls, and `payload` goes to its `before_cell`.
 
-        If `on_call` raises or this call is cancelled, the step is rolled back and the exception propagates.
+        If `on_call` raises or this call is cancelled, the exception propagates and an unfinished cell is rolled back.
         """
         require_amount("timeout_s", timeout_s, optional=True)
         if not isinstance(code, str):
@@ -90,8 +92,10 @@ class Sandbox:
         with self._branch.in_use():
             await self._until_idle()
             self._cells += 1
+            epoch = next(self._epochs)
+            command = {"op": "run", "epoch": epoch, "cell": self._cells, "code": code, "payload": payload}
             try:
-                self._branch.connection.send({"op": "run", "cell": self._cells, "code": code, "payload": payload})
+                self._branch.connection.send(command)
             except FrameError as error:
                 raise InputError(f"This cell is too large. {error}") from None
             self._idle = False
@@ -100,7 +104,7 @@ class Sandbox:
                 message = await step.outcome()
                 if message["op"] == "done":
                     result = outcomes.finished(message, self.options, limit_s, time.perf_counter() - began)
-                    self._kept_cells = self._cells
+                    self._settled_epoch = epoch
                     return result
                 status = CellStatus.MEMORY if message["op"] == "out_of_memory" else CellStatus.CRASHED
                 self._kill()
@@ -126,7 +130,7 @@ class Sandbox:
             except (WorkerLostError, OSError) as error:
                 raise SandboxError(f"The sandbox could not be forked: {error}.") from None
         child = Sandbox(branch, self.options, self.missing_guards)
-        child._cells, child._kept_cells = self._cells, self._kept_cells
+        child._cells = self._cells
         return child
 
     def close(self) -> None:
@@ -174,15 +178,14 @@ class Sandbox:
         self._branch.kill_worker()
 
     async def _roll_back(self) -> Message:
+        oldest, self._settled_epoch = self._settled_epoch, next(self._epochs)
         try:
-            hello = await self._branch.wake_checkpoint()
-        except (WorkerLostError, OSError) as error:
-            raise self._give_up(str(error)) from None
+            hello = await self._branch.wake_checkpoint(oldest, self._settled_epoch)
+        except (WorkerLostError, OSError):
+            raise self._give_up("its checkpoint is gone too") from None
         except BaseException:
             self.close()
             raise
-        if hello.get("cell") != self._kept_cells:
-            raise self._give_up("its checkpoint is older than its last step")
         self._killed = False
         return hello
 

@@ -6,6 +6,7 @@ import _socket
 import _thread
 import itertools
 import os
+import select
 from _queue import SimpleQueue
 
 from rlmenv.sandbox import descriptors
@@ -34,6 +35,9 @@ class Channel:
         self._accepts_calls = False
         self._commands: SimpleQueue[Message] | None = None  # Set once a thread has taken over the reading.
 
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
     def send(self, message: Message) -> None:
         self.send_frame(pack(message))
 
@@ -43,6 +47,11 @@ class Channel:
 
     def next_command(self) -> Message:
         return self._read() if self._commands is None else self._commands.get()
+
+    def has_command(self) -> bool:
+        if self._commands is not None:
+            return not self._commands.empty()
+        return bool(select.select([self._socket], [], [], 0)[0])
 
     def take_files(self) -> list[int]:
         files, self._files = self._files, []

@@ -35,7 +35,7 @@ class Confinement:
         held = {"files": False, "network": False, "signals": False, "memory": _limit_memory(options["memory_limit_mb"])}
         held |= {"processes": False, "disk": False}
         _limit(resource.RLIMIT_CORE, 0)
-        _limit(resource.RLIMIT_NOFILE, files.MAX_OPEN_FILES)
+        _limit(resource.RLIMIT_NOFILE, files.MAX_OPEN_FILES, reserve=_CHECKPOINT_RESERVE)
         _limit(resource.RLIMIT_FSIZE, options["disk_limit_mb"] * 2**20)
         if options["isolation"] == "none" or not kernel.IS_LINUX:
             os.mkdir(folder, 0o700)

@@ -6,10 +6,8 @@ import contextlib
 import gc
 import os
 import random
-import resource
 import sys
 
-from rlmenv.sandbox import groups
 from rlmenv.sandbox.guest import files
 
 
@@ -26,26 +24,6 @@ class Snapshot:
 
 
 _get_random_state, _set_random_state = random.getstate, random.setstate
-
-
-def fork_checkpoint(branch: int) -> int:
-    """Fork a child that has a checkpoint's tag from birth, from a reserve if cells have used every process."""
-    groups.set_tag(groups.checkpoint_tag(branch))
-    pid = -1
-    try:
-        try:
-            pid = os.fork()
-        except BlockingIOError:
-            soft, hard = resource.getrlimit(resource.RLIMIT_NPROC)
-            resource.setrlimit(resource.RLIMIT_NPROC, (hard, hard))
-            try:
-                pid = os.fork()
-            finally:
-                resource.setrlimit(resource.RLIMIT_NPROC, (soft, hard))
-    finally:
-        if pid != 0:
-            groups.set_tag(groups.worker_tag(branch))
-    return pid
 
 
 def reap(children: list[int]) -> list[int]:

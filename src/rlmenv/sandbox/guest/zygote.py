@@ -12,7 +12,7 @@ import select
 import sys
 
 from rlmenv.sandbox import descriptors, groups
-from rlmenv.sandbox.guest import context, kernel, requests, worker
+from rlmenv.sandbox.guest import context, kernel, requests, startup
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def main(extension_name: str, installed_path: list[str]) -> None:
     os.dup2(1, 0)
     for name in _WARM_MODULES:
         importlib.import_module(name)
-    template = worker.Template(extension_name)
+    template = startup.Template(extension_name)
     sys.path[:], sys.argv[:] = installed_path, [""]
     sys.dont_write_bytecode = True
     kernel.adopt_orphans()
@@ -42,7 +42,7 @@ def main(extension_name: str, installed_path: list[str]) -> None:
     try:
         for (op, *details), fds in _requests(sock, host=os.getppid()):
             if op == "spawn":
-                _fork(sock, fds, worker.main, template, {})
+                _fork(sock, fds, startup.main, template, {})
             elif op == "hold":
                 _fork(sock, fds, _hold, template, *details)
             elif op == "watch":
@@ -55,7 +55,7 @@ def main(extension_name: str, installed_path: list[str]) -> None:
     os.killpg(0, _signal.SIGKILL)  # The holders are in this group.
 
 
-def _hold(fds: list[int], template: worker.Template, kind: str) -> None:
+def _hold(fds: list[int], template: startup.Template, kind: str) -> None:
     sock = _socket.socket(fileno=fds[0])
     gc.disable()
     variables = {"context": context.load(kind, fds[1])}
@@ -63,7 +63,7 @@ def _hold(fds: list[int], template: worker.Template, kind: str) -> None:
     gc.enable()
     for (op, *_), files in _requests(sock):
         if op == "spawn":
-            _fork(sock, files, worker.main, template, variables)
+            _fork(sock, files, startup.main, template, variables)
 
 
 def _requests(sock: _socket.socket, host: int | None = None) -> Iterator[tuple[Any, list[int]]]:
