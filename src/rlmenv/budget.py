@@ -163,8 +163,8 @@ class Account:
 
     _lock = threading.Lock()
 
-    def __init__(self, parent: "Account | None" = None) -> None:
-        self.usage = Usage()
+    def __init__(self, parent: "Account | None" = None, spent: Usage | None = None) -> None:
+        self.usage = spent or Usage()
         self._parent = parent
 
     def charge(self, used: Usage) -> None:

@@ -15,9 +15,11 @@ from rlmenv.sandbox.result import CellStatus
 from rlmenv.sandbox.session import Sandbox
 from rlmenv.text import one_line
 from rlmenv.trace.events import EventSink
+from rlmenv.trace.recall import Recall
 from rlmenv.types import CodeBlockResult
 
 _EXTENSION = "rlmenv.episode.guest.repl:Repl"
+_NO_TRACE = Recall()
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +66,15 @@ class Cells:
         self._payload["variables"] = self._payload.get("variables", {}) | {name: value}
 
     async def run(
-        self, cell: str, code: str, handler: SubcallHandler | None, emit: EventSink, timeout_s: float | None
+        self,
+        cell: str,
+        code: str,
+        handler: SubcallHandler | None,
+        emit: EventSink,
+        timeout_s: float | None,
+        recall: Recall | None = None,
     ) -> tuple[CodeBlockResult, Submission | None]:
-        requests = CellRequests(cell, self.options, handler, emit, self._reusable)
+        requests = CellRequests(cell, self.options, handler, emit, self._reusable, recall or _NO_TRACE)
         ran = await self._sandbox.run(code, on_call=requests, timeout_s=timeout_s, payload=self._payload or None)
         lost = ran.status not in (CellStatus.OK, CellStatus.ERROR)
         self._reusable = requests.paid_results() if lost else {}

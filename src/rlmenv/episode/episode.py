@@ -12,7 +12,8 @@ from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.task import Task
 from rlmenv.errors import EpisodeError
 from rlmenv.rubrics import Rubric, Score
-from rlmenv.trace.events import CellFinished, CellStarted, EventSink, discard
+from rlmenv.trace.events import CellFinished, CellStarted, EventSink, StepFinished, discard
+from rlmenv.trace.recall import Recall
 from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, REPLState, StopReason
 
 
@@ -32,6 +33,7 @@ class Episode:
         rubric: Rubric | None = None,
         emit: EventSink = discard,
         episode_id: str | None = None,
+        recall: Recall | None = None,
     ) -> None:
         self.cells = cells
         self.task = task
@@ -44,6 +46,7 @@ class Episode:
         self.score: Score | None = None
         self._subcalls = subcalls
         self._emit = emit
+        self._recall = recall
         self._execution_time = 0.0
         self._busy = False
         if self.rubric is not None:
@@ -68,7 +71,8 @@ class Episode:
         require_amount("timeout_s", timeout_s, optional=True)
         self._busy = True
         try:
-            result = await self._execute(action, timeout_s, cell_id or f"{self.episode_id}.c{self.steps + 1}")
+            cell = cell_id or f"{self.episode_id}.c{self.steps + 1}"
+            result, submission = await self._execute(action, timeout_s, cell)
             self.steps += 1
             if self.answer is not None:
                 self.stop_reason = StopReason.FORCED if forced else StopReason.FINAL
@@ -77,7 +81,7 @@ class Episode:
             if self.steps >= self.max_steps:
                 separator = "\n" if result.stdout[-1:] not in ("", "\n") else ""
                 result.stdout += f"{separator}Maximum iterations ({self.max_steps}) reached.\n"
-            return await self._scored(action, result)
+            return await self._scored(cell, action, result, submission)
         finally:
             self._busy = False
 
@@ -85,7 +89,7 @@ class Episode:
         """End with no answer, and score that."""
         self._require_idle()
         self.stop_reason = reason
-        return await self._scored(REPLAction(), CodeBlockResult())
+        return await self._scored(f"{self.episode_id}.end", REPLAction(), CodeBlockResult(), None)
 
     async def fork(self, subcalls: SubcallHandler | None) -> "Episode":
         """A branch with its own variables, counters and rubric state."""
@@ -119,12 +123,16 @@ class Episode:
         if self._busy:
             raise EpisodeError("This episode is still running a step. Wait for it, or fork() before stepping.")
 
-    async def _execute(self, action: REPLAction, timeout_s: float | None, cell: str) -> CodeBlockResult:
+    async def _execute(
+        self, action: REPLAction, timeout_s: float | None, cell: str
+    ) -> tuple[CodeBlockResult, Submission | None]:
         parent = cell.rpartition(".")[0]
         result, submission = CodeBlockResult(), None
         if action.code:
             self._emit(CellStarted(id=cell, parent=parent, code=action.code))
-            result, submission = await self.cells.run(cell, action.code, self._subcalls, self._emit, timeout_s)
+            result, submission = await self.cells.run(
+                cell, action.code, self._subcalls, self._emit, timeout_s, self._recall
+            )
             self._execution_time += result.execution_time
         if action.is_final and (action.final_answer is not None or submission is None):
             submission = Submission(action.final_answer or "")
@@ -141,7 +149,7 @@ class Episode:
                     duration_s=result.execution_time,
                 )
             )
-        return result
+        return result, submission
 
     async def _accept(self, submission: Submission, result: CodeBlockResult) -> None:
         if self.task.answer_type is None:
@@ -153,18 +161,41 @@ class Episode:
             result.success, result.exception = False, result.exception or str(refusal)
             result.stderr += f"{refusal}\n"
 
-    async def _scored(self, action: REPLAction, result: CodeBlockResult) -> REPLObservation:
-        observation = self._observe(result)
-        if self.rubric is not None:
-            try:
-                self.score = await self.rubric.evaluate(action, observation)
-            except Exception as error:
-                if self.answer is not None:
-                    error.add_note(f"The answer that could not be scored: {self.answer.text[:2000]!r}")
-                raise
-            observation.reward = self.score.value or 0.0
-            observation.metadata.update(self.score.as_metadata())
+    async def _scored(
+        self, cell: str, action: REPLAction, result: CodeBlockResult, submission: Submission | None
+    ) -> REPLObservation:
+        observation, score = self._observe(result), None
+        try:
+            if self.rubric is not None:
+                self.score = score = await self.rubric.evaluate(action, observation)
+                observation.reward = score.value or 0.0
+                observation.metadata.update(score.as_metadata())
+        except Exception as error:
+            if self.answer is not None:
+                error.add_note(f"The answer that could not be scored: {self.answer.text[:2000]!r}")
+            raise
+        finally:  # A step that could not be scored is reported too, so that it can be scored later.
+            if self._emit is not discard:
+                self._report_step(cell, action, result, submission, score)
         return observation
+
+    def _report_step(
+        self, cell: str, action: REPLAction, result: CodeBlockResult, submission: Submission | None, score: Score | None
+    ) -> None:
+        self._emit(
+            StepFinished(
+                id=cell,
+                parent=cell.rpartition(".")[0],
+                stated=action.final_answer,
+                submitted=submission.text if submission else None,
+                answer=self.answer.text if self.answer else None,
+                stop_reason=self.stop_reason,
+                exception=result.exception,
+                variables={name: value for name, value in result.locals_snapshot.items() if name != "context"},
+                reward=score.value if score else None,
+                score=score.to_dict() if score else None,
+            )
+        )
 
     def _observe(self, result: CodeBlockResult) -> REPLObservation:
         metadata: dict[str, Any] = {

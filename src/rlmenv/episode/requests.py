@@ -1,8 +1,6 @@
 """Serve the requests that one running cell sends to the host. All of them are untrusted."""
 
 import asyncio
-import hashlib
-import json
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -16,13 +14,14 @@ from rlmenv.episode.subcalls import Subcall, SubcallHandler
 from rlmenv.episode.tools import raise_in_cell
 from rlmenv.errors import ConfigError, SubcallError
 from rlmenv.text import one_line
-from rlmenv.trace.events import EventSink, SubcallFailed, SubcallsRequested, ToolCalled
+from rlmenv.trace.events import EventSink, SubcallFailed, SubcallsAnswered, SubcallsRequested, ToolCalled
+from rlmenv.trace.recall import Recall, content_key
 
 MAX_BATCH = 100_000
 MAX_FAILURES_PER_STEP = 10_000
 _REPORTED_REASONS = 5
 
-PaidResults: TypeAlias = Mapping[bytes, list[Any]]
+PaidResults: TypeAlias = Mapping[str, list[Any]]
 """Results by the fingerprint of the request that they answered."""
 
 
@@ -58,16 +57,20 @@ class CellRequests:
         handler: SubcallHandler | None,
         emit: EventSink,
         reusable: PaidResults,
+        recall: Recall,
     ) -> None:
         self._cell = cell
         self._options = options
         self._handler = handler
         self._emit = emit
         self._reusable = reusable
-        self._reused: Counter[bytes] = Counter()
+        self._reused: Counter[str] = Counter()
         self._paid: list[tuple[Subcall, Any]] = []
         self._failures: Counter[str] = Counter()
-        self._subcalls = self._tool_calls = 0
+        self._recall = recall
+        self._subcalls = 0
+        self._last_subcall = recall.last_number(f"{cell}.s")
+        self._last_tool_call = recall.last_number(f"{cell}.f")
         self._tool_time_s = 0.0
 
     async def __call__(self, message: Any) -> dict[str, Any]:
@@ -83,7 +86,8 @@ class CellRequests:
         if not self._failures:
             return ""
         lines = [f"{self._failures.total():,} of {self._subcalls:,} sub-calls failed and returned an error string:"]
-        lines += [f"  {count:,} x {reason}" for reason, count in self._failures.most_common(_REPORTED_REASONS)]
+        commonest = sorted(self._failures.items(), key=lambda item: (-item[1], item[0]))[:_REPORTED_REASONS]
+        lines += [f"  {count:,} x {reason}" for reason, count in commonest]
         return "\n".join(lines) + "\n"
 
     def paid_results(self) -> PaidResults:
@@ -95,24 +99,37 @@ class CellRequests:
 
     async def _query(self, query: _Query) -> dict[str, Any]:
         try:
-            calls = self._number(query)
+            calls, keys = self._number(query)
         except (ValueError, RuntimeError) as error:
             return raise_in_cell(error)
         assert self._handler is not None
         results = self._take_reusable(calls)
-        if fresh := [call for call in calls if call.id not in results]:
-            self._emit(SubcallsRequested(id=self._cell, parent=None, count=len(fresh)))
-            for call, result in zip(fresh, await self._handler(fresh, batched=query.batched), strict=True):
-                results[call.id] = result
-                if isinstance(result, SubcallError):
-                    self._failures[one_line(result, 400)] += 1
+        reused = set(results)
+        results |= (recalled := self._recall.settled(keys))
+        fresh = [call for call in calls if call.id not in results]
+        keys = {call: key for call, key in keys.items() if call not in recalled}
+        if fresh or keys:
+            self._emit(SubcallsRequested(id=self._cell, parent=None, count=len(fresh), keys=keys))
+        if fresh:
+            results.update(
+                zip((call.id for call in fresh), await self._handler(fresh, batched=query.batched), strict=True)
+            )
+        for call in calls:
+            if isinstance(result := results[call.id], SubcallError):
+                self._failures[one_line(result, 400)] += 1
+                if call.id not in recalled:
                     self._emit(SubcallFailed(id=call.id, parent=self._cell, error=str(result)))
-                else:
-                    self._paid.append((call, result))
+            elif call.id not in reused:
+                self._paid.append((call, result))
+        if values := {call: results[call] for call in keys if not isinstance(results[call], SubcallError)}:
+            if set_aside := self._recall.set_aside_answer(self._cell):
+                self._emit(set_aside)
+            self._emit(SubcallsAnswered(id=self._cell, parent=None, values=values))
         ordered = (results[call.id] for call in calls)
         return {"value": [{"error": str(r)} if isinstance(r, SubcallError) else {"value": r} for r in ordered]}
 
-    def _number(self, query: _Query) -> list[Subcall]:
+    def _number(self, query: _Query) -> tuple[list[Subcall], dict[str, str]]:
+        """The sub-calls and, for a trace, their keys. One that the trace knows gets the id that it had there."""
         if self._handler is None:
             raise RuntimeError(
                 "No model is configured for sub-calls. Give the environment sub_model= or llm_query_fn=, "
@@ -125,12 +142,17 @@ class CellRequests:
         except ConfigError as error:
             raise ValueError(str(error)) from None
         pairs = zip(query.prompts, query.contexts or [None] * len(query.prompts), strict=True)
-        calls = [
-            Subcall(f"{self._cell}.s{number}", self._cell, prompt, query.model, query.recursive, context, answer_type)
-            for number, (prompt, context) in enumerate(pairs, self._subcalls + 1)
-        ]
+        calls, keys = [], {}
+        for prompt, context in pairs:
+            key = self._recall.traced and _key(prompt, query.model, query.recursive, context, answer_type)
+            if not (call_id := key and self._recall.claim(self._cell, key)):
+                self._last_subcall += 1
+                call_id = f"{self._cell}.s{self._last_subcall}"
+            calls.append(Subcall(call_id, self._cell, prompt, query.model, query.recursive, context, answer_type))
+            if key:
+                keys[call_id] = key
         self._subcalls += len(calls)
-        return calls
+        return calls, keys
 
     def _take_reusable(self, calls: list[Subcall]) -> dict[str, Any]:
         results = {}
@@ -145,12 +167,15 @@ class CellRequests:
         tool = next((tool for tool in self._options.tools if tool.name == request.name), None)
         if tool is None:
             return raise_in_cell(NameError(f"No tool is called {one_line(request.name)!r}."))
+        if (recorded := self._recall.tool_result(self._cell, tool.name, request.args, request.kwargs)) is not None:
+            self._tool_time_s += recorded.duration_s
+            return recorded.outcome
         limit = self._options.call_timeout_s
         out_of_time = raise_in_cell(TimeoutError(f"This step's tool calls took over {limit:g} s (call_timeout_s)."))
         if self._tool_time_s >= limit:
             return out_of_time
-        self._tool_calls += 1
-        call_id, started = f"{self._cell}.f{self._tool_calls}", time.monotonic()
+        self._last_tool_call += 1
+        call_id, started = f"{self._cell}.f{self._last_tool_call}", time.monotonic()
         try:
             outcome = await asyncio.wait_for(tool.call(request.args, request.kwargs), limit - self._tool_time_s)
         except TimeoutError:
@@ -171,6 +196,11 @@ class CellRequests:
         return outcome
 
 
-def _fingerprint(call: Subcall) -> bytes:
-    schema = call.answer_type and call.answer_type.json_schema
-    return hashlib.sha256(json.dumps([call.prompt, call.model, call.recursive, call.context, schema]).encode()).digest()
+def _fingerprint(call: Subcall) -> str:
+    return _key(call.prompt, call.model, call.recursive, call.context, call.answer_type)
+
+
+def _key(prompt: str, model: str | None, recursive: bool, context: Any, answer_type: AnswerType | None) -> str:
+    if model is None and not recursive and context is None and answer_type is None:
+        return content_key(prompt)
+    return content_key(prompt, model, recursive, context, answer_type and answer_type.json_schema)

@@ -19,7 +19,10 @@ _LEAST_REPLY_TOKENS = 128
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """One request. Its first `kept_messages` are the run's previous exchange, which took `kept_tokens`."""
+    """One request. Its first `kept_messages` are the run's previous exchange, which took `kept_tokens`.
+
+    `kept_recorded` is false after a resume has rebuilt those messages, since they may then differ from the trace's.
+    """
 
     id: str
     parent: str
@@ -29,10 +32,16 @@ class Call:
     kept_messages: int = 0
     kept_tokens: int = 0
     stop: Sequence[str] = ()
+    kept_recorded: bool = True
 
 
 async def call_model(scope: Scope, call: Call) -> Reply:
-    """Send `call` within the tree's budget and its bound on calls in flight."""
+    """Send `call` within the tree's budget and its bound on calls in flight, unless a resumed trace has its reply."""
+    if (paid := scope.recall.reply(call.id)) is not None:
+        used = paid.usage
+        reply = Reply(paid.text, used.input_tokens, used.output_tokens, used.cost_usd, paid.truncated, paid.reasoning)
+        scope.rates.learn(call.model, reply)
+        return reply
     await call.model.client.prepare()
     _check_window(call)
     require_price(scope, call.model)
@@ -80,6 +89,7 @@ async def _reserve_and_send(scope: Scope, call: Call) -> Reply:
         reservation = await scope.ledger.reserve(claim_for(scope, call), for_root=for_root)
         started = time.monotonic()
         used, reply, failure = Usage(calls=1), Reply("", 0, 0), None
+        kept = call.kept_messages if call.kept_recorded else 0
         try:
             scope.emit(
                 CallStarted(
@@ -87,8 +97,8 @@ async def _reserve_and_send(scope: Scope, call: Call) -> Reply:
                     parent=call.parent,
                     purpose=call.purpose,
                     model=call.model.label,
-                    kept_messages=call.kept_messages,
-                    new_messages=list(call.messages[call.kept_messages :]),
+                    kept_messages=kept,
+                    new_messages=list(call.messages[kept:]),
                 )
             )
             reply = await _send(scope, call, reservation.output_tokens)

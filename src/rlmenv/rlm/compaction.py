@@ -8,6 +8,7 @@ from rlmenv.rlm.history import History
 from rlmenv.rlm.scope import Scope
 from rlmenv.text import excerpt
 from rlmenv.trace.events import HistoryCompacted, Purpose
+from rlmenv.trace.recall import SECOND_ATTEMPT
 from rlmenv.types import Message
 
 HISTORY_VARIABLE = "chat_history"
@@ -25,14 +26,19 @@ def history_tokens(scope: Scope, history: History) -> int:
     return history.kept_tokens + scope.model.client.count_tokens(history.visible[history.kept_messages :])
 
 
-def is_nearly_full(scope: Scope, history: History) -> bool:
+def is_due(scope: Scope, history: History, turn: str) -> bool:
+    """Whether to compact before `turn`: when the window is nearly full, or where a resumed run did so before."""
+    if scope.recall.reply(turn) is not None:
+        return turn in scope.recall.compactions
     if (window := scope.model.window) is None:
         return False
     reply_room = min(scope.model.client.max_tokens or window, window // 4)
     return history_tokens(scope, history) > min(_FULL_AT * window, window - reply_room)
 
 
-async def compact(scope: Scope, history: History, cells: Cells, question: str, turn: str) -> bool:
+async def compact(
+    scope: Scope, history: History, cells: Cells, question: str, turn: str, *, again: bool = False
+) -> bool:
     """Replace the older turns with the model's notes on them. Returns whether there was anything to shorten."""
     turns = history.visible[history.preamble_length :]
     if len(turns) < 3:
@@ -41,7 +47,7 @@ async def compact(scope: Scope, history: History, cells: Cells, question: str, t
     fixed = scope.model.client.count_tokens([*history.visible[: history.preamble_length], _user(question)])
     # A token is at least two characters of most text, so three parts of this size fill under half of what is free.
     share = max(200, (min(scope.model.window or before, before) - fixed) * 3 // 10)
-    notes = await _take_notes(scope, history, turn) if len(turns) > 3 else ""
+    notes = await _take_notes(scope, history, turn, again) if len(turns) > 3 else ""
     names = [name for name in cells.names if name not in RESERVED_NAMES][:_LISTED_VARIABLES]
     recap = [
         f"Earlier messages are left out here; the variable `{HISTORY_VARIABLE}` lists them all.",
@@ -52,19 +58,39 @@ async def compact(scope: Scope, history: History, cells: Cells, question: str, t
     if turns[-1]["content"].endswith(question.rpartition("\n\n")[2]) and len(turns[-1]["content"]) <= len(question):
         recent[-1] = turns[-1]  # A new question is never cut.
     history.replace_turns([_user("\n\n".join([*filter(None, recap), question])), *recent])
-    cells.set_variable(HISTORY_VARIABLE, history.transcript[history.preamble_length :])
+    messages = history.transcript[history.preamble_length :]
+    cells.set_variable(HISTORY_VARIABLE, messages)
     after = history_tokens(scope, history)
-    scope.emit(HistoryCompacted(id=scope.id, parent=scope.parent, tokens_before=before, tokens_after=after))
+    scope.emit(
+        HistoryCompacted(
+            id=scope.id,
+            parent=scope.parent,
+            tokens_before=before,
+            tokens_after=after,
+            turn=turn,
+            variables={HISTORY_VARIABLE: messages},
+        )
+    )
     return True
 
 
-async def _take_notes(scope: Scope, history: History, turn: str) -> str:
+async def _take_notes(scope: Scope, history: History, turn: str, again: bool) -> str:
+    first, second = f"{turn}.notes", f"{turn}{SECOND_ATTEMPT}.notes"
+    if paid := scope.recall.reply(second) or scope.recall.reply(first):
+        return paid.text.strip()
     budget = scope.ledger.budget.max_llm_calls
-    if scope.model.client.small or (budget is not None and budget - scope.ledger.spent.calls < 2):
+    last_call = budget is not None and budget - scope.ledger.spent.calls < 2
+    if scope.model.client.small or last_call or scope.recall.reply(turn):
         return ""
     messages = [*history.visible[:-1], _user(_ASK_FOR_NOTES)]
     call = Call(
-        f"{turn}.notes", scope.id, Purpose.SUMMARY, scope.model, messages, history.kept_messages, history.kept_tokens
+        second if again else first,
+        scope.id,
+        Purpose.SUMMARY,
+        scope.model,
+        messages,
+        history.kept_messages,
+        history.kept_tokens,
     )
     try:
         return (await call_model(scope, call)).text.strip()

@@ -1,17 +1,21 @@
 """Questions that share one REPL and one history."""
 
 import asyncio
+import platform
+import secrets
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from types import TracebackType
 from typing import Any
+from urllib.parse import parse_qsl
 
 from rlmenv.checks import require_amount
-from rlmenv.concurrency import run_blocking
+from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.episode.schema import AnswerType
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.task import Task
 from rlmenv.errors import EpisodeError, InputError
+from rlmenv.options import flatten_options
 from rlmenv.rlm.loop import Run, Workspace
 from rlmenv.rlm.model import Model
 from rlmenv.rlm.observers import Observer, Watchers
@@ -20,6 +24,8 @@ from rlmenv.rlm.result import RLMRunResult
 from rlmenv.rlm.scope import Scope
 from rlmenv.rubrics import Rubric
 from rlmenv.trace.events import Event, EventSink
+from rlmenv.trace.recall import Recall
+from rlmenv.trace.writer import TraceFile, TraceWriter
 
 
 @dataclass(frozen=True)
@@ -35,14 +41,37 @@ class Setup:
     sinks: tuple[EventSink, ...] = ()
     make_subcalls: Callable[[Scope], SubcallHandler] | None = None
 
+    def settings(self) -> dict[str, Any]:
+        """What a trace records of this."""
+        options = flatten_options(self.options)
+        return {
+            "python": platform.python_version(),
+            "model": self.model.label,
+            "sub_model": (self.sub_model or self.model).label,
+            "rubric": type(self.rubric).__name__,
+            "tools": {tool.name: tool.description for tool in options.pop("tools")},
+            "options": options,
+        }
+
+    def secrets(self) -> list[str]:
+        """What a trace must never hold: the clients' keys, and the query values of their addresses."""
+        found = []
+        for client in (model.client for model in (self.model, self.sub_model) if model):
+            found += [value for name, value in vars(client).items() if name.endswith(("key", "token", "secret"))]
+            found += [value for _, value in parse_qsl(str(getattr(client, "endpoint", "")).partition("?")[2])]
+        return [value for value in found if isinstance(value, str)]
+
 
 class Conversation:
     """Follow-up questions on one context. Variables and history stay; each question has the full budget."""
 
-    def __init__(self, setup: Setup, context: Any, seed: int | None = None) -> None:
+    def __init__(self, setup: Setup, context: Any, seed: int | None = None, trace: TraceFile | None = None) -> None:
         self._setup = setup
         self._context = context
-        self._seed = seed
+        self._seed = secrets.randbits(48) if seed is None else seed
+        self._target = trace
+        self._writer: TraceWriter | None = None
+        self._recall = Recall(None if trace is None else ())
         self._workspace: Workspace | None = None
         self._questions = 0
         self._busy = self._closed = False
@@ -74,27 +103,41 @@ class Conversation:
             self._busy = False
             if not (current := asyncio.current_task()) or not current.cancelling():
                 await observer.flush()
-        return replace(result, child_traces=observer.child_traces)
+        return replace(result, child_traces=observer.child_traces, trace_path=self._writer and self._writer.path)
 
     async def _answer(self, task: Task, observer: Observer, timeout_s: float | None) -> RLMRunResult:
         setup = self._setup
 
         def emit(event: Event) -> None:
+            if self._writer is not None:
+                self._writer(event)
             for sink in setup.sinks:
                 sink(event)
             observer(event)
 
         self._questions += 1
         scope = Scope.root(
-            setup.options, setup.model, setup.sub_model, emit=emit, id=f"q{self._questions}", depth=setup.depth
+            setup.options,
+            setup.model,
+            setup.sub_model,
+            emit=emit,
+            id=f"q{self._questions}",
+            depth=setup.depth,
+            seed=self._seed,
+            recall=self._recall,
         )
         if self._workspace is None:
-            self._workspace = await Workspace.open(self._context, scope, self._seed)
+            self._workspace = await Workspace.open(self._context, scope)
+        if self._writer is None and self._target is not None:
+            settings = setup.settings() | {"seed": self._seed}
+            self._writer = await in_thread(TraceWriter.create, self._target, self._context, settings, setup.secrets())
         return await Run(scope, self._workspace, task, setup.rubric, setup.make_subcalls).finish(timeout_s)
 
     def close(self) -> None:
-        """End the REPL's process."""
+        """End the REPL's process, and close the trace."""
         self._closed = True
+        if self._writer is not None:
+            self._writer.close()
         if self._workspace is not None:
             self._workspace.cells.close()
 

@@ -16,7 +16,7 @@ from rlmenv.llm.base import Reply
 from rlmenv.rlm import messages
 from rlmenv.rlm.briefing import briefing_for
 from rlmenv.rlm.calls import Call, call_model, claim_for, require_price
-from rlmenv.rlm.compaction import compact, is_nearly_full
+from rlmenv.rlm.compaction import compact, is_due
 from rlmenv.rlm.history import History
 from rlmenv.rlm.replies import actions_in, has_open_block, last_answer_in
 from rlmenv.rlm.result import RLMRunResult
@@ -24,6 +24,7 @@ from rlmenv.rlm.scope import Scope
 from rlmenv.rlm.subcalls import Subcalls
 from rlmenv.rubrics import Rubric
 from rlmenv.trace.events import Purpose, RunFinished, RunStarted
+from rlmenv.trace.recall import SECOND_ATTEMPT
 from rlmenv.types import REPLObservation, StopReason
 
 
@@ -35,8 +36,8 @@ class Workspace:
     history: History = field(default_factory=History)
 
     @classmethod
-    async def open(cls, context: Any, scope: Scope, seed: int | None = None) -> "Workspace":
-        return cls(await Cells.open(context, scope.options.episode, seed))
+    async def open(cls, context: Any, scope: Scope) -> "Workspace":
+        return cls(await Cells.open(context, scope.options.episode, scope.seed))
 
 
 async def run_child(scope: Scope, task: Task, timeout_s: float | None) -> RLMRunResult:
@@ -69,6 +70,7 @@ class Run:
             rubric=rubric,
             emit=scope.emit,
             episode_id=scope.id,
+            recall=scope.recall,
         )
         self._briefing = briefing_for(scope, self._episode)
         self._turns = 0
@@ -76,16 +78,19 @@ class Run:
 
     async def finish(self, timeout_s: float | None = None) -> RLMRunResult:
         """A limit gives a result. A failure of the model, the sandbox or the rubric raises."""
-        scope, shape, started = self._scope, self._episode.cells.shape, time.monotonic()
+        scope, task, shape, started = self._scope, self._episode.task, self._episode.cells.shape, time.monotonic()
         scope.emit(
             RunStarted(
                 id=scope.id,
                 parent=scope.parent,
                 depth=scope.depth,
                 model=scope.model.label,
-                task_prompt=self._episode.task.prompt or "",
+                task_prompt=task.prompt or "",
                 context_type=shape.type_name,
                 context_length=shape.length,
+                seed=scope.seed,
+                expected_answer=task.expected_answer,
+                output_schema=task.answer_type.json_schema if task.answer_type else None,
             )
         )
         try:
@@ -150,16 +155,15 @@ class Run:
 
     async def _take_turn(self, turn: str) -> Reply:
         scope, history = self._scope, self._history
-        if is_nearly_full(scope, history):
+        if is_due(scope, history, turn):
             await compact(scope, history, self._episode.cells, self._question, turn)
         try:
             reply = await call_model(scope, self._call(turn))
         except ContextWindowError:
             # The window was unknown, or our count was low.
-            turn += ".a2"
-            if not await compact(scope, history, self._episode.cells, self._question, turn):
+            if not await compact(scope, history, self._episode.cells, self._question, turn, again=True):
                 raise
-            reply = await call_model(scope, self._call(turn))
+            reply = await call_model(scope, self._call(turn + SECOND_ATTEMPT))
         history.hear(reply)
         if scope.parent is None:
             typical_output = {
@@ -172,7 +176,8 @@ class Run:
     def _call(self, turn: str, *extra: dict[str, str]) -> Call:
         scope, history = self._scope, self._history
         prompt, kept = [*history.visible, *extra], (history.kept_messages, history.kept_tokens)
-        return Call(turn, scope.id, Purpose.TURN, scope.model, prompt, *kept, stop=self._briefing.stop)
+        rebuilt = scope.recall.reply(f"{scope.id}.t{self._turns}") is not None
+        return Call(turn, scope.id, Purpose.TURN, scope.model, prompt, *kept, self._briefing.stop, not rebuilt)
 
     def _variables(self) -> set[str]:
         return set(self._episode.cells.names).difference(HELPER_NAMES)

@@ -1,6 +1,7 @@
 """What a run returns."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rlmenv.rubrics import Score
@@ -31,6 +32,7 @@ class RLMRunResult:
         reward: The rubric's value for the last step. `None` if it could not score: no expected answer, or a time-out.
         output: The answer parsed as `output_type`, or the text again.
         score: The tree behind `reward`.
+        trace_path: The file in which the run was recorded, if it was.
     """
 
     final_answer: str | None
@@ -44,3 +46,4 @@ class RLMRunResult:
     output: Any = None
     score: Score | None = None
     error: str | None = None
+    trace_path: Path | None = None

@@ -22,6 +22,7 @@ from rlmenv.rlm.scope import Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.trace.events import Event
 from rlmenv.trace.plain import PlainLog
+from rlmenv.trace.writer import TraceFile, TraceLike
 
 
 class LocalRLMRunner(FlatOptions):
@@ -29,7 +30,7 @@ class LocalRLMRunner(FlatOptions):
 
     `llm_chat_fn` and `sub_model` are each a model string, an `LLMClient`, or `fn(messages[, model]) -> str`, sync or
     async. A bare `sub_model` name is another model at the root's endpoint. `options` are the sandbox's options and
-    `call_timeout_s`.
+    `call_timeout_s`. `trace` is for runs that name none: give it a folder, since a file holds only one run.
     """
 
     options: RunOptions
@@ -62,6 +63,7 @@ class LocalRLMRunner(FlatOptions):
         on_subcall_start: Callable[[int, str, str], Any] | None = None,
         on_subcall_complete: Callable[[int, str, float, str | None], Any] | None = None,
         on_event: Callable[[Event], Any] | None = None,
+        trace: TraceLike | None = None,
         verbose: bool = False,
         depth: int = 0,
         **options: Any,
@@ -75,6 +77,7 @@ class LocalRLMRunner(FlatOptions):
         self.llm_chat_fn = llm_chat_fn
         self.rubric = REPLRubric() if rubric is None else rubric
         self.backend_factory = backend_factory or self._default_backend_factory
+        self.trace = trace
         self.verbose = verbose
         self.depth = depth
         self._watchers = Watchers(on_subcall_start, on_subcall_complete, on_event)
@@ -93,13 +96,15 @@ class LocalRLMRunner(FlatOptions):
         expected_answer: Any = None,
         output_type: Any = None,
         seed: int | None = None,
+        trace: TraceLike | None = None,
     ) -> RLMRunResult:
         """Answer `task_prompt` about `context`, which is text or any JSON-like value.
 
         Reaching a limit gives a result whose `stop_reason` says so. A failure of the root model, the sandbox or the
-        rubric raises. `model` names another model at the same endpoint; `seed` seeds the REPL's `random`.
+        rubric raises. `model` names another model at the same endpoint; `seed` seeds the REPL's `random`; `trace` is a
+        new file in which to record the run.
         """
-        with self.conversation(context, model=model, seed=seed) as conversation:
+        with self.conversation(context, model=model, seed=seed, trace=trace) as conversation:
             return run_blocking(
                 conversation.ask_async(
                     task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
@@ -116,14 +121,17 @@ class LocalRLMRunner(FlatOptions):
         expected_answer: Any = None,
         output_type: Any = None,
         seed: int | None = None,
+        trace: TraceLike | None = None,
     ) -> RLMRunResult:
         """`run`, for async callers."""
-        with self.conversation(context, model=model, seed=seed) as conversation:
+        with self.conversation(context, model=model, seed=seed, trace=trace) as conversation:
             return await conversation.ask_async(
                 task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
             )
 
-    def conversation(self, context: Any, *, model: str | None = None, seed: int | None = None) -> Conversation:
+    def conversation(
+        self, context: Any, *, model: str | None = None, seed: int | None = None, trace: TraceLike | None = None
+    ) -> Conversation:
         """Open `context` for several questions that share variables and history."""
         custom = self.backend_factory != self._default_backend_factory
         setup = Setup(
@@ -136,7 +144,8 @@ class LocalRLMRunner(FlatOptions):
             sinks=(PlainLog(sys.stderr.write),) if self.verbose else (),
             make_subcalls=self._custom_subcalls if custom else None,
         )
-        return Conversation(setup, context, seed)
+        trace = self.trace if trace is None else trace
+        return Conversation(setup, context, seed, trace if isinstance(trace, TraceFile | None) else TraceFile(trace))
 
     def _choose_sub_model(
         self, sub_model: ModelLike | None, base_url: str | None, price: PriceLike | None, window: int | None

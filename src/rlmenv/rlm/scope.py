@@ -1,5 +1,6 @@
 """Where a run stands in its recursion tree, and what the whole tree shares."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 
 from rlmenv.budget import Account, ChildQuota, Ledger
@@ -8,11 +9,15 @@ from rlmenv.rlm.model import Model
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.rates import Rates
 from rlmenv.trace.events import EventSink, discard
+from rlmenv.trace.recall import Recall
 
 
 @dataclass(frozen=True)
 class Scope:
-    """`model` takes this run's turns; `sub_model` answers its sub-calls and runs its children."""
+    """`model` takes this run's turns; `sub_model` answers its sub-calls and runs its children.
+
+    `recall` has what a resumed run bought before. The ledger and the accounts start from what that cost.
+    """
 
     options: RunOptions
     model: Model
@@ -26,6 +31,8 @@ class Scope:
     parent: str | None = None
     depth: int = 0
     account: Account = field(default_factory=Account)
+    seed: int | None = None
+    recall: Recall = field(default_factory=Recall)
 
     @classmethod
     def root(
@@ -37,14 +44,32 @@ class Scope:
         emit: EventSink = discard,
         id: str = "q1",
         depth: int = 0,
+        seed: int | None = None,
+        recall: Recall | None = None,
     ) -> "Scope":
-        budget = options.budget
-        shared = Ledger(budget), ChildQuota(budget.max_children_total), Limiter(budget.max_batch_workers)
-        return cls(options, model, sub_model or model, *shared, emit=emit, id=id, depth=depth)
+        budget, recall = options.budget, recall or Recall()
+        spent = recall.spent(id)
+        return cls(
+            options,
+            model,
+            sub_model or model,
+            Ledger(budget, replace(spent, cost_usd=recall.known_cost(id))),
+            ChildQuota(budget.max_children_total, recall.children(id)),
+            Limiter(budget.max_batch_workers),
+            emit=emit,
+            id=id,
+            depth=depth,
+            account=Account(spent=spent),
+            seed=seed,
+            recall=recall,
+        )
 
     def child(self, id: str, parent: str, model: Model) -> "Scope":
-        account = Account(self.account)
-        return replace(self, id=id, parent=parent, depth=self.depth + 1, account=account, model=model, sub_model=model)
+        seed = None if self.seed is None else int.from_bytes(hashlib.sha256(f"{self.seed} {id}".encode()).digest()[:6])
+        account, depth = Account(self.account, self.recall.spent(id)), self.depth + 1
+        return replace(
+            self, id=id, parent=parent, depth=depth, account=account, model=model, sub_model=model, seed=seed
+        )
 
     def branch(self) -> "Scope":
         """A copy that has spent as much so far, and spends on its own from here."""

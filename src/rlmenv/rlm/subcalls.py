@@ -15,6 +15,7 @@ from rlmenv.rlm.model import Model
 from rlmenv.rlm.result import RLMRunResult
 from rlmenv.rlm.scope import Scope
 from rlmenv.trace.events import Purpose
+from rlmenv.trace.recall import BATCH_LIMIT
 from rlmenv.types import Message, StopReason
 
 RunChild: TypeAlias = Callable[[Scope, Task, float | None], Awaitable[RLMRunResult]]
@@ -37,7 +38,7 @@ class Subcalls:
         scope = self._scope
         limit = scope.options.max_children_per_batch if batched and scope.may_recurse else None
         admitted = calls if limit is None or not calls or not calls[0].recursive else calls[:limit]
-        refusal = SubcallError(f"max_children_per_batch exceeded: a batch may start {limit} children.")
+        refusal = SubcallError(f"{BATCH_LIMIT}: a batch may start {limit} children.")
         results: list[Any] = [refusal] * len(calls)
         queue = enumerate(admitted)
 
@@ -86,8 +87,9 @@ class Subcalls:
 
     async def _child(self, call: Subcall, model: Model) -> Any:
         scope = self._scope
-        scope.ledger.require_call()
-        scope.children.take()
+        if call.id not in scope.recall.runs:  # One that a resume takes up again has been counted.
+            scope.ledger.require_call()
+            scope.children.take()
         if call.context is None:
             task = Task(call.prompt, task_held_in_context(call.prompt), answer_type=call.answer_type)
         else:

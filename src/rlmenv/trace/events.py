@@ -30,11 +30,16 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RunStarted(Event):
+    """`seed` is the one with which this run's REPL began."""
+
     depth: int
     model: str
     task_prompt: str
     context_type: str
     context_length: int
+    seed: int | None = None
+    expected_answer: Any = None
+    output_schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -87,10 +92,35 @@ class CellFinished(Event):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class StepFinished(Event):
+    """What one action led to: the cell `id`, an answer stated in prose, or the end of a run that gave none.
+
+    `stated` is the answer in prose, `submitted` is any answer as it was given, and `answer` is one that was accepted.
+    """
+
+    stated: str | None = None
+    submitted: str | None = None
+    answer: str | None = None
+    stop_reason: StopReason | None = None
+    exception: str | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+    reward: float | None = None
+    score: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class SubcallsRequested(Event):
-    """The cell `id` asked for `count` more sub-calls."""
+    """The cell `id` asked for `count` more sub-calls. In a trace, `keys` has a hash of each one's content, by id."""
 
     count: int
+    keys: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class SubcallsAnswered(Event):
+    """What the cell `id` got back, by sub-call id, from those that did not fail. Only a traced run has this event."""
+
+    values: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -111,10 +141,24 @@ class ToolCalled(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class HistoryCompacted(Event):
-    """The run `id` replaced its older messages with a summary."""
+    """Before `turn`, the run `id` replaced its older messages with a summary, and put `variables` in its REPL."""
 
     tokens_before: int
     tokens_after: int
+    turn: str = ""
+    variables: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Resumed(Event):
+    """The question `id` was taken up again. `settings` replaces those entries of the trace's header."""
+
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class TurnSetAside(Event):
+    """The turn `id` answered in view of failures that a resume has since made good, so it is taken again."""
 
 
 EventSink: TypeAlias = Callable[[Event], None]

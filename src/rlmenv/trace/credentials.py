@@ -1,0 +1,69 @@
+"""Keep credentials out of a trace."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+HIDDEN = "[hidden]"
+
+_VARIABLE_ENDINGS = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
+_SHORTEST = 6
+_IN_ERRORS = re.compile(
+    r"""://[^/\s:@]*:([^/\s@]+)@ | \b(?:Bearer|Basic)\s+([\w.~+/=-]+) | \b((?:sk-|hf_|gsk_|AIza)[\w-]{8,})
+    | (?:api[_-]?key|[?&]key|token|secret|password|[?&]sig(?:nature)?)["']?\s?[=:]\s?["']?([\w.~+/%-]+)""",
+    re.IGNORECASE | re.VERBOSE,
+)
+
+
+class Credentials:
+    """The secrets that a run knows of: its clients', the environment's, and any that an error gave away.
+
+    One that could pass for a word, like the key `ollama`, is hidden in error texts only, so that data stays whole.
+    """
+
+    def __init__(self, given: Iterable[str] = ()) -> None:
+        self._all: list[str] = []
+        self._distinctive: dict[str, bytes] = {}
+        for secret in (*given, *(os.environ[name] for name in os.environ if name.endswith(_VARIABLE_ENDINGS))):
+            self._add(secret.strip())
+
+    def clean_error(self, text: str) -> str:
+        """`text` without secrets. Those that it shows are remembered, since a cell may go on to print them."""
+        for match in _IN_ERRORS.finditer(text):
+            if _is_distinctive(secret := match[match.lastindex or 0].rstrip(".")):
+                self._add(secret)
+        return _hide(text, self._all)
+
+    def appear_in(self, line: bytes) -> bool:
+        for secret in self._distinctive.values():  # noqa: SIM110  A generator would double the cost for each event.
+            if secret in line:
+                return True
+        return False
+
+    def clean(self, value: Any) -> Any:
+        """JSON data without secrets."""
+        if isinstance(value, str):
+            return _hide(value, self._distinctive)
+        if isinstance(value, dict):
+            return {self.clean(key): self.clean(item) for key, item in value.items()}
+        return [self.clean(item) for item in value] if isinstance(value, list) else value
+
+    def _add(self, secret: str) -> None:
+        if len(secret) >= _SHORTEST and secret not in self._all:
+            self._all.append(secret)
+            if _is_distinctive(secret):
+                self._distinctive[secret] = json.dumps(secret)[1:-1].encode()
+
+
+def _is_distinctive(secret: str) -> bool:
+    if not secret.isascii() or re.fullmatch(r"[\d.:-]*|\d{4}-\d\d-\d\d-\w+", secret):  # A count, a date or a version.
+        return False
+    return len(secret) >= 16 or (len(secret) >= 8 and not secret.isalpha())
+
+
+def _hide(text: str, secrets: Iterable[str]) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return text

@@ -1,0 +1,160 @@
+"""What a trace already holds, so that a run which goes over the same ground need not buy it again."""
+
+import hashlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from rlmenv.errors import SubcallError
+from rlmenv.trace import events as ev
+from rlmenv.trace.merging import SET_ASIDE
+from rlmenv.types import Usage
+
+SECOND_ATTEMPT = ".a2"
+BATCH_LIMIT = "max_children_per_batch exceeded"
+
+
+def content_key(text: str, *details: Any) -> str:
+    """The hash by which a request is matched with its record. It is part of the file format."""
+    digest = hashlib.sha256(json.dumps(details).encode() if details else b"[]")
+    digest.update(text.encode("utf-8", "surrogatepass"))
+    return digest.hexdigest()[:32]
+
+
+class Recall:
+    """Turns are found by id, never by their prompt. Sub-calls and tool calls are found by content within their cell.
+
+    Attributes:
+        traced: Whether there is a trace at all. An untraced run hashes nothing.
+        outcomes: What each sub-call gave its cell: a value or a `SubcallError`.
+    """
+
+    def __init__(self, events: Iterable[ev.Event] | None = None) -> None:
+        self.traced = events is not None
+        self.outcomes: dict[str, Any] = {}
+        self.runs: dict[str, ev.RunStarted] = {}
+        self.compactions: dict[str, ev.HistoryCompacted] = {}
+        self._replies: dict[str, ev.CallFinished] = {}
+        self._spent: defaultdict[str, Usage] = defaultdict(Usage)
+        self._known_costs: defaultdict[str, float] = defaultdict(float)
+        self._unclaimed: defaultdict[str, defaultdict[str, deque[str]]] = defaultdict(lambda: defaultdict(deque))
+        self._tools: defaultdict[tuple[str | None, str], deque[ev.ToolCalled]] = defaultdict(deque)
+        self._numbers: dict[str, int] = {}
+        self._answering_turns: dict[str, str] = {}
+        self._last_purchases: dict[str, tuple[int, int]] = {}
+        for event in events or ():
+            self._learn(event)
+        for by_key in self._unclaimed.values():
+            for key, ids in by_key.items():
+                by_key[key] = deque(sorted(ids, key=lambda call: (len(call), call)))
+
+    def reply(self, call: str) -> ev.CallFinished | None:
+        return self._replies.get(call)
+
+    def spent(self, run: str) -> Usage:
+        """What the run and its descendants have used so far."""
+        return self._spent.get(run, Usage())
+
+    def known_cost(self, run: str) -> float:
+        """Its dollars, leaving out calls whose price is unknown."""
+        return self._known_costs.get(run, 0.0)
+
+    def children(self, run: str) -> int:
+        return sum(other.startswith(f"{run}.") for other in self.runs)
+
+    def last_number(self, prefix: str) -> int:
+        """The highest number that follows `prefix` in an id. New calls are numbered from there."""
+        return self._numbers.get(prefix, 0)
+
+    def claim(self, cell: str, key: str) -> str | None:
+        """The id under which the cell made this sub-call before. Threads may ask in another order each time."""
+        ids = self._unclaimed[cell].get(key) if cell in self._unclaimed else None
+        return ids.popleft() if ids else None
+
+    def unclaimed(self, cell: str) -> list[str]:
+        """The sub-calls that were answered before, and that the cell has not made this time."""
+        ids = (call for calls in self._unclaimed.get(cell, {}).values() for call in calls)
+        return [call for call in ids if call in self.outcomes and not isinstance(self.outcomes[call], SubcallError)]
+
+    def settled(self, calls: Iterable[str]) -> dict[str, Any]:
+        """The outcomes that a resume keeps, of these sub-calls."""
+        return {call: self.outcomes[call] for call in calls if call in self.outcomes and self._stands(call)}
+
+    def tool_result(self, cell: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> ev.ToolCalled | None:
+        calls = self._tools.get((cell, content_key(name, args, kwargs))) if self._tools else None
+        return calls.popleft() if calls else None
+
+    def set_aside_answer(self, cell: str) -> ev.TurnSetAside | None:
+        """Forget a later turn that answered in view of what this cell gave before."""
+        run, place = _place(cell)
+        turn = self._answering_turns.get(run)
+        if turn is None or cell.startswith(f"{turn}.") or self._last_purchases.get(run, place) > place:
+            return None
+        del self._answering_turns[run]
+        self._replies.pop(turn, None)
+        self.outcomes = {call: value for call, value in self.outcomes.items() if not call.startswith(f"{turn}.")}
+        return ev.TurnSetAside(id=turn, parent=run)
+
+    def _stands(self, call: str) -> bool:
+        """A failure is tried again unless a later cell has paid for something, which a new outcome would waste."""
+        if not isinstance(outcome := self.outcomes[call], SubcallError):
+            return True
+        run, place = _place(call.rpartition(".")[0])
+        return BATCH_LIMIT in outcome or self._last_purchases.get(run, place) > place
+
+    def _learn(self, event: ev.Event) -> None:
+        if isinstance(event, ev.CallFinished):
+            for run in _lineage(event.id):
+                self._spent[run] += event.usage
+                self._known_costs[run] += event.usage.cost_usd or 0.0
+        if SET_ASIDE in event.id:
+            return
+        self._count(event.id)
+        match event:
+            case ev.RunStarted():
+                self.runs[event.id] = event
+            case ev.CallFinished(error=None):
+                is_turn = event.purpose is ev.Purpose.TURN
+                self._replies[event.id.removesuffix(SECOND_ATTEMPT) if is_turn else event.id] = event
+                self._note_purchase(event.id)
+            case ev.SubcallsRequested():
+                for call, key in event.keys.items():
+                    self._count(call)
+                    self._unclaimed[event.id][key].append(call)
+            case ev.SubcallsAnswered():
+                self.outcomes |= event.values
+                self._note_purchase(event.id)
+            case ev.SubcallFailed():
+                self.outcomes[event.id] = SubcallError(event.error)
+            case ev.ToolCalled():
+                self._tools[event.parent, content_key(event.name, event.args, event.kwargs)].append(event)
+                self._note_purchase(event.id)
+            case ev.StepFinished(answer=str(), parent=str(turn)):
+                self._answering_turns[turn.rpartition(".")[0]] = turn
+            case ev.HistoryCompacted():
+                self.compactions[event.turn] = event
+
+    def _count(self, id: str) -> None:
+        prefix = id.rstrip("0123456789")
+        if 0 < len(id) - len(prefix) < 10:
+            self._numbers[prefix] = max(self.last_number(prefix), int(id[len(prefix) :]))
+
+    def _note_purchase(self, id: str) -> None:
+        for ancestor in (*_lineage(id), id):
+            run, place = _place(ancestor)
+            self._last_purchases[run] = max(self._last_purchases.get(run, place), place)
+
+
+def _lineage(id: str) -> Iterator[str]:
+    """Every id that `id` lies under."""
+    while id := id.rpartition(".")[0]:
+        yield id
+
+
+def _place(cell: str) -> tuple[str, tuple[int, int]]:
+    """A cell's run, and its turn and number there. Any other id has no run."""
+    run, _, rest = cell.rpartition(".t")
+    turn, _, number = rest.partition(".c")
+    is_cell = turn.isdecimal() and number.isdecimal() and len(rest) < 20
+    return (run, (int(turn), int(number))) if is_cell else ("", (0, 0))

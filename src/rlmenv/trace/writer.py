@@ -1,0 +1,193 @@
+"""Write a trace as the run goes."""
+
+import fcntl
+import json
+import os
+import threading
+import time
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, is_dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, Self, TypeAlias
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from rlmenv import __version__
+from rlmenv.errors import ConfigError, RLMEnvError
+from rlmenv.text import excerpt
+from rlmenv.trace.contexts import context_sha256, tagged
+from rlmenv.trace.credentials import Credentials
+from rlmenv.trace.events import CallStarted, Event, Purpose
+from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION
+from rlmenv.trace.reader import Trace
+
+SUBCALL_PROMPT_CHARACTERS = 4000
+"""How much of a sub-call's prompt is kept. In full, the prompts would repeat the context many times over."""
+
+_OPENINGS = {kind: b'{"event":"%s",' % name.encode() for name, kind in KINDS.items()}
+
+
+class TraceWriteError(RLMEnvError):
+    """The trace cannot take another event, so the run stops rather than pay for calls that would be lost."""
+
+
+@dataclass(frozen=True)
+class TraceFile:
+    """Where a trace goes, and how it knows its context. With `paths` or `source`, the context is not stored.
+
+    Attributes:
+        path: A new file, or a folder in which each run gets a new file.
+        paths: The files, folders or globs from which `load_context(*paths, **loading)` gives the context.
+        source: A label for a context that you can produce again, such as a task's id.
+        sha256: `context_sha256(context)`, if you have it already.
+        metadata: JSON data of your own, kept in the header.
+    """
+
+    path: str | os.PathLike[str]
+    paths: Sequence[str | os.PathLike[str]] = ()
+    loading: Mapping[str, Any] = field(default_factory=dict)
+    source: str | None = None
+    sha256: str | None = None
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.path, str | os.PathLike) or not os.fspath(self.path):
+            raise ConfigError(f"trace takes the path of a new file, such as 'run.jsonl', not {self.path!r}.")
+        if isinstance(self.paths, str | os.PathLike):
+            object.__setattr__(self, "paths", (self.paths,))
+
+    def new_path(self) -> Path:
+        """The file to create. Raises if it exists."""
+        path = Path(self.path).expanduser()
+        if os.path.isdir(path) or os.fspath(self.path).endswith(os.sep):
+            return path / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.jsonl"
+        if os.path.lexists(path):
+            raise _exists(path)
+        return path
+
+    def describe(self, context: Any) -> dict[str, Any]:
+        """The header's entry for the context."""
+        entry: dict[str, Any] = {"sha256": self.sha256 or context_sha256(context), "source": self.source}
+        entry["paths"] = [os.path.abspath(os.path.expanduser(path)) for path in self.paths]
+        return entry | {"loading": dict(self.loading), "stored": not self.paths and self.source is None}
+
+
+TraceLike: TypeAlias = str | os.PathLike[str] | TraceFile
+
+
+class TraceWriter:
+    """An event sink. An event is with the operating system when the call returns, so it outlives a kill."""
+
+    def __init__(self, path: Path, file: BinaryIO, secrets: Iterable[str]) -> None:
+        self.path = path
+        self._file = file
+        self._credentials = Credentials(secrets)
+        self._lock = threading.Lock()
+        self._failure: str | None = None
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise ConfigError(f"Another run is still writing the trace {path}. Wait for it, or stop it.") from None
+        except OSError:
+            pass  # Some network file systems have no locks.
+
+    @classmethod
+    def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], secrets: Iterable[str]) -> Self:
+        """Begin a new file, which only its owner can read."""
+        path, described = target.new_path(), target.describe(context)
+        header = {"format": FORMAT, "version": VERSION, "rlmenv": __version__, "created": time.time(), **settings}
+        header |= {"context": described, "metadata": dict(target.metadata)}
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            file = open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
+        except OSError as error:
+            problem = f"The trace {path} cannot be created ({error.strerror}). Choose another path."
+            raise (_exists(path) if os.path.lexists(path) else ConfigError(problem)) from None
+        writer = cls(path, file, secrets)
+        try:
+            writer._write(writer._encode(header), b"\n")
+            if described["stored"]:
+                writer._write(CONTEXT_LINE, writer._encode(tagged(context)), b"}\n")
+        except BaseException:
+            writer.close()
+            path.unlink()
+            raise
+        return writer
+
+    @classmethod
+    def reopen(cls, trace: Trace, secrets: Iterable[str]) -> Self:
+        """Go on with a file after its last whole event."""
+        try:
+            file = open(trace.path, "r+b", buffering=0)  # noqa: SIM115
+        except OSError as error:
+            raise ConfigError(f"The trace {trace.path} cannot be written ({error.strerror}). Resume a copy.") from None
+        writer = cls(trace.path, file, secrets)
+        file.seek(trace.whole_bytes - 1)
+        ending = file.read()
+        if not ending or b"\n" in ending[1:]:
+            file.close()
+            raise ConfigError(f"The trace {trace.path} has changed since it was read. Resume it again.")
+        file.truncate(file.seek(trace.whole_bytes))
+        if not ending.startswith(b"\n"):
+            writer._write(b"\n")
+        return writer
+
+    def __call__(self, event: Event) -> None:
+        if type(event) is CallStarted:
+            event = self._shortened(event)
+        elif error := getattr(event, "error", None):
+            event = replace(event, error=self._credentials.clean_error(error))  # type: ignore[call-arg]
+        elif raised := getattr(event, "outcome", {}).get("raise"):
+            outcome = {"raise": raised | {"message": self._credentials.clean_error(raised["message"])}}
+            event = replace(event, outcome=outcome)  # type: ignore[call-arg]
+        self._write(b"%s%s\n" % (_OPENINGS[type(event)], self._encode(event)[1:]))
+
+    def close(self) -> None:
+        with self._lock:
+            self._file.close()
+
+    def _shortened(self, event: CallStarted) -> CallStarted:
+        messages, limit = event.new_messages, SUBCALL_PROMPT_CHARACTERS
+        if event.purpose is not Purpose.SUBCALL or (len(messages) == 1 and len(messages[0]["content"]) <= limit):
+            return event
+        return replace(event, new_messages=[item | {"content": excerpt(item["content"], limit)} for item in messages])
+
+    def _encode(self, value: Any) -> bytes:
+        try:
+            line = to_json(value, fallback=_plain)
+        except (PydanticSerializationError, UnicodeError):  # Text with a lone surrogate has no UTF-8.
+            line = json.dumps(value, default=_plain, separators=(",", ":")).encode()
+        if self._credentials.appear_in(line):
+            return json.dumps(self._credentials.clean(json.loads(line)), separators=(",", ":")).encode()
+        return line
+
+    def _write(self, *pieces: bytes) -> None:
+        with self._lock:
+            if self._failure is None and not self._file.closed:
+                try:
+                    for piece in pieces:
+                        written = self._file.write(piece)
+                        while written < len(piece):
+                            written += self._file.write(memoryview(piece)[written:])
+                except OSError as error:
+                    self._failure = error.strerror or str(error)
+            if self._failure is not None:  # For good: nothing may follow a torn line.
+                raise TraceWriteError(
+                    f"The trace {self.path} cannot be written ({self._failure}), so the run was stopped. "
+                    "Free some space, then resume it."
+                )
+
+
+def _plain(value: Any) -> Any:
+    """JSON data for a value that has none of its own, such as an unusual expected answer."""
+    if is_dataclass(value):
+        return {item.name: getattr(value, item.name) for item in fields(value)}
+    if isinstance(value, set | frozenset):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
+
+
+def _exists(path: Path) -> ConfigError:
+    return ConfigError(f"The trace {path} exists, and is never overwritten. Resume it, remove it, or name a new file.")
