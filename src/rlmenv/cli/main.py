@@ -8,13 +8,15 @@ import typer
 from rlmenv import __version__
 from rlmenv.cli.ask import ask
 from rlmenv.cli.audit import audit
+from rlmenv.cli.doctor import doctor
 from rlmenv.cli.failures import exit_status, report
+from rlmenv.cli.mcp import mcp
 from rlmenv.errors import RLMEnvError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (ask, audit):
-    app.command()(command)
+for command in (ask, mcp, audit, doctor):
+    app.command(command.__module__.rpartition(".")[2])(command)
 
 
 def _show_version(wanted: bool) -> None:
