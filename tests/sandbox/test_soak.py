@@ -8,7 +8,7 @@ import tempfile
 import psutil
 import pytest
 
-from rlmenv.sandbox import holders, launcher
+from rlmenv.sandbox import holders, launcher, spares
 from rlmenv.sandbox.options import SandboxOptions
 from rlmenv.sandbox.session import Sandbox
 from tests.sandbox.support import RELAY, SWALLOWING_LOOP, echo, eventually, printed
@@ -54,6 +54,7 @@ async def soak(count, seed):
 
     await asyncio.gather(*(lane() for _ in range(8)))
     holders.release_contexts()
+    spares.discard()
     gc.collect()
 
 

@@ -17,12 +17,13 @@ from rlmenv.sandbox import descriptors, groups, launcher
 from rlmenv.sandbox.connection import Connection, WorkerLostError
 from rlmenv.sandbox.family import FIRST_BRANCH, Family
 from rlmenv.sandbox.frames import WAKE_UP
-from rlmenv.sandbox.holders import Source
+from rlmenv.sandbox.launcher import Forker
+from rlmenv.sandbox.options import SandboxOptions
 
 if TYPE_CHECKING:
     from rlmenv.sandbox.frames import Message
 
-START_TIMEOUT_S = 120.0
+_START_TIMEOUT_S = 120.0
 _REPLY_TIMEOUT_S = 30.0
 
 _branches: weakref.WeakSet[Branch] = weakref.WeakSet()
@@ -36,6 +37,7 @@ class Branch:
         self._control = control
         self._family: Family | None = None
         self._number = FIRST_BRANCH
+        self._folder = ""  # Where a first worker keeps its files if it gets no private volume.
         self.pid = 0
         self.closed = False
         self._busy = False
@@ -43,19 +45,24 @@ class Branch:
         _branches.add(self)
 
     @classmethod
-    async def start(cls, source: Source, setup: Message, extension: str | None) -> tuple[Branch, Message]:
-        """Fork a first worker. Returns it with its greeting, which is trusted because no cell has run yet."""
-        branch = cls._connect(lambda fds: source.forker.request(("spawn",), fds), source.data)
-        folder = os.path.join(tempfile.gettempdir(), f"rlmenv-{os.urandom(8).hex()}")
+    def spawn(cls, forker: Forker, options: SandboxOptions) -> Branch:
+        """Ask for a family's first worker. It confines itself, and then waits for `begin`."""
+        branch = cls._connect(lambda fds: forker.request(("spawn",), fds))
+        branch._folder = os.path.join(tempfile.gettempdir(), f"rlmenv-{os.urandom(8).hex()}")
+        branch.connection.send({"op": "confine", "options": vars(options), "folder": branch._folder})
+        return branch
+
+    async def begin(self, details: Message, extension: str | None) -> Message:
+        """Give a spawned worker its episode. Its greeting is trusted, because no cell has run yet."""
         try:
-            branch.connection.send({**setup, "op": "setup", "folder": folder, "context": source.kind})
-            hello = await branch._greeting(START_TIMEOUT_S)
+            self.connection.send({"op": "begin", **details})
+            hello = await self._greeting(_START_TIMEOUT_S)
         except BaseException:
-            branch.close()
-            groups.remove_folder(folder)
+            self.close()
+            groups.remove_folder(self._folder)
             raise
-        branch._family = Family(branch.pid, folder if hello["uses_folder"] else None, extension)
-        return branch, hello
+        self._family = Family(self.pid, self._folder if hello["uses_folder"] else None, extension)
+        return hello
 
     async def fork(self) -> Branch:
         """Fork the worker, which must be waiting for a command."""
@@ -136,19 +143,17 @@ class Branch:
                 self._close_sockets()
 
     @classmethod
-    def _connect(cls, deliver: Callable[[list[int]], Any], context: bytes = b"") -> Branch:
-        """Make a new worker's files (channel, control, stdout, stderr and its context, if any) and hand them over."""
+    def _connect(cls, deliver: Callable[[list[int]], Any]) -> Branch:
+        """Make a new worker's files (channel, control, stdout and stderr) and hand them over."""
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
             sockets, fds = [], []
             for _ in ("channel", "control"):
                 near, far = socket.socketpair()
                 sockets.append(ours.enter_context(near))
                 fds.append(theirs.enter_context(far).fileno())
-            for _ in ("stdout", "stderr", "context") if context else ("stdout", "stderr"):
+            for _ in ("stdout", "stderr"):
                 fds.append(launcher.anonymous_file())
                 theirs.callback(os.close, fds[-1])
-            if context:
-                os.write(fds[-1], context)
             deliver(fds)
             ours.pop_all()
         sockets[1].setblocking(False)

@@ -24,8 +24,7 @@ class Source:
     """Where a worker is forked from, and the context that it must still be sent, if any."""
 
     forker: Forker
-    kind: str | None = None
-    data: bytes = b""
+    context: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -50,7 +49,7 @@ async def source_of(context: object, extension: str | None) -> Source:
         return await in_thread(_source_of_value, context, extension)
     contexts.require_size(len(context), "characters")
     if len(context) < MIN_SHARED_SIZE:
-        return Source(zygote, "text", context.encode("utf-8", "surrogatepass"))
+        return Source(zygote, {"text": context})
     for holder in _holders:
         if holder.key is context and holder.extension == extension and not holder.forker.has_hung_up:
             holder.used_at = time.monotonic()
@@ -69,7 +68,7 @@ def _source_of_value(value: object, extension: str | None) -> Source:
     pieces = contexts.value_pieces(value)
     size = sum(map(len, pieces))
     if size < MIN_SHARED_SIZE:
-        return Source(zygote_for(extension), "value", b"".join(pieces))
+        return Source(zygote_for(extension), {"value": b"".join(pieces).decode("latin-1")})
     digest = hashlib.sha256()
     for piece in pieces:
         digest.update(piece)

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from rlmenv.errors import ConfigError, SandboxError
 from rlmenv.sandbox import descriptors
@@ -47,6 +47,7 @@ class Forker:
         sock.settimeout(_SEND_TIMEOUT_S)
         self._socket = sock
         self.has_hung_up = False
+        self.on_close: Callable[[], None] = lambda: None
         self._lock = threading.RLock()  # A finalizer may send a request in the middle of another.
 
     def request(self, request: requests.Request, fds: Sequence[int] = ()) -> None:
@@ -66,6 +67,8 @@ class Forker:
         return True
 
     def close(self) -> None:
+        self.has_hung_up = True
+        self.on_close()
         with self._lock:
             self._socket.close()
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from rlmenv.checks import require_amount
 from rlmenv.errors import InputError, SandboxError
-from rlmenv.sandbox import holders, launcher, outcomes
+from rlmenv.sandbox import holders, launcher, outcomes, spares
 from rlmenv.sandbox.branch import Branch
 from rlmenv.sandbox.connection import WorkerLostError
 from rlmenv.sandbox.contexts import NO_CONTEXT
@@ -60,10 +60,11 @@ class Sandbox:
 
         `extension` names a class, as `package.module:Class`, that the worker builds with `settings`.
         """
-        setup = {"options": vars(options), "seed": seed, "settings": settings}
         for _ in range(_START_ATTEMPTS):
             try:
-                branch, hello = await Branch.start(await holders.source_of(context, extension), setup, extension)
+                source = await holders.source_of(context, extension)
+                branch = spares.take_or_spawn(source.forker, options)
+                hello = await branch.begin({"context": source.context, "seed": seed, "settings": settings}, extension)
                 break
             except (WorkerLostError, OSError) as error:
                 reason = launcher.last_error(extension) or str(error)
@@ -75,6 +76,8 @@ class Sandbox:
         except BaseException:
             sandbox.close()
             raise
+        if not hello["uses_folder"]:  # Nothing would remove the folder of a spare whose host was killed.
+            spares.restock(source.forker, options)
         return sandbox
 
     async def run(

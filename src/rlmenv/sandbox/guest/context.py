@@ -1,4 +1,4 @@
-"""Rebuilding the context from the file that the host wrote."""
+"""Rebuilding the context from what the host sent."""
 
 from __future__ import annotations
 
@@ -9,8 +9,15 @@ import os
 from rlmenv.sandbox.guest import kernel
 
 
+def unpack(sent: dict[str, str]) -> dict[str, object]:
+    """The variable for a context that is small enough to come in a message, if there is one."""
+    if "value" in sent:
+        return {"context": _join_parts(memoryview(sent["value"].encode("latin-1")))}
+    return {"context": sent["text"]} if sent else {}
+
+
 def load(kind: str, fd: int) -> object:
-    """Read the context and close its file."""
+    """Read a large context and close its file."""
     with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as file, memoryview(file) as data:
         os.close(fd)
         if kind == "value":

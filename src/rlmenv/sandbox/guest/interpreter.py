@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.guest.channel import Channel
 
 _TRACEBACK_CHARS = 4000
-_HEADROOM_BYTES = 2**21
+_RESERVE_BYTES = 2**21
 _REHEARSED_NAMES = {"__builtins__": {"len": len, "print": print}}  # Cells may replace the real ones.
 
 
@@ -108,11 +108,13 @@ class Interpreter:
 def _guarded(code: str, filename: str, namespace: dict[str, Any]) -> tuple[BaseException | None, bool]:
     """Run a cell and undo what would trip up the worker. Returns its exception, and whether its time ran out."""
     pid, recursion_limit, error = os.getpid(), sys.getrecursionlimit(), None
+    reserve = _claim(_RESERVE_BYTES)  # Given back afterwards, so that there is memory to report its exhaustion.
     try:
         try:
             interrupts.arm()
             cells.execute(code, filename, namespace)
         finally:
+            reserve.close()
             interrupts.disarm()
     except BaseException as raised:
         error = raised
@@ -128,7 +130,11 @@ def _guarded(code: str, filename: str, namespace: dict[str, Any]) -> tuple[BaseE
 
 def _require_headroom() -> None:
     """A cell that caught its `MemoryError` may have left too little to make a checkpoint, or to run again."""
+    _claim(2 * _RESERVE_BYTES).close()
+
+
+def _claim(size: int) -> mmap.mmap:
     try:
-        mmap.mmap(-1, _HEADROOM_BYTES, mmap.MAP_PRIVATE).close()
+        return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     except OSError:
         raise MemoryError from None

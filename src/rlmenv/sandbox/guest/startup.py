@@ -33,20 +33,20 @@ class Template:
 
 
 def main(fds: list[int], template: Template, variables: dict[str, Any]) -> None:
-    """`fds` are the channel, the checkpoint's socket, stdout, stderr and, if there is one, a small context."""
+    """`fds` are the channel, the checkpoint's socket, stdout and stderr. `variables` has a holder's context."""
     os.setpgid(0, 0)
     _signal.signal(_signal.SIGCHLD, _signal.SIG_DFL)
     channel = Channel(fds[0])
-    setup = channel.next_command()
     try:
-        if setup["context"] is not None:
-            variables = {"context": context.load(setup["context"], fds[4]) if fds[4:] else ""}
+        setup = channel.next_command()
         folder = os.path.realpath(setup["folder"])
         scratch, missing = template.confinement.apply(setup["options"], folder)
         worker = Worker(channel, fds, scratch, setup["options"]["max_output_length"])
-        if setup["seed"] is not None:
-            random.seed(setup["seed"])
-        worker.begin(variables, template.extension_class, setup["settings"])
+
+        episode = channel.next_command()
+        if episode["seed"] is not None:
+            random.seed(episode["seed"])
+        worker.begin(variables | context.unpack(episode["context"]), template.extension_class, episode["settings"])
     except Exception as error:
         channel.send({"op": "hello", "error": f"The sandbox's worker could not start: {type(error).__name__}: {error}"})
         return
