@@ -1,0 +1,207 @@
+"""The endpoint behind a real socket, driven by the SDK's own client."""
+
+import asyncio
+import os
+import signal
+import socket
+from contextlib import asynccontextmanager
+
+import httpx
+import psutil
+import pytest
+import uvicorn
+from mcp import ClientSession, McpError, types
+from mcp.client.streamable_http import streamable_http_client
+
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.rubrics import ExactMatchRubric
+from rlmenv.server.agent_tools import AgentEndpoint
+
+
+@asynccontextmanager
+async def serving(endpoint):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = uvicorn.Server(uvicorn.Config(endpoint, lifespan="off", log_config=None, ws="none"))
+        server.config.load()
+        server.lifespan = server.config.lifespan_class(server.config)
+        async with endpoint.lifespan():
+            await server.startup([listener])
+            try:
+                yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+            finally:
+                await server.shutdown()
+
+
+def http_client():
+    return httpx.AsyncClient(trust_env=False, verify=False, timeout=60)  # Plain HTTP: loading certificates is slow.
+
+
+@asynccontextmanager
+async def agent(url, *, says_goodbye=True):
+    async with (
+        http_client() as http,
+        streamable_http_client(url, http_client=http, terminate_on_close=says_goodbye) as (incoming, outgoing, _),
+        ClientSession(incoming, outgoing) as session,
+    ):
+        await session.initialize()
+        yield session
+
+
+async def call(session, tool, *, fails=False, **arguments):
+    result = await session.call_tool(tool, arguments)
+    assert result.isError is fails, result.content
+    return result.content[0].text
+
+
+async def run(session, code, *, fails=False):
+    return await call(session, "run_python", code=code, fails=fails)
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+def processes():
+    return {child.pid for child in psutil.Process().children(recursive=True)}
+
+
+async def test_each_session_keeps_its_own_variables_over_the_operators_files(tmp_path):
+    (tmp_path / "a.txt").write_bytes("alpha\r\nbêta\r\n".encode("utf-16"))
+    (tmp_path / "b.txt").write_text("gamma")
+    async with serving(AgentEndpoint([tmp_path], {}, 4)) as url, agent(url) as first, agent(url) as second:
+        assert await run(first, "words = context['a.txt'].split('\\n')") == "(no output)"
+        assert await run(first, "words") == "['alpha', 'bêta', '']"
+        assert "NameError" in await run(second, "words", fails=True)
+        assert await call(first, "list_variables") == "words: ['alpha', 'bêta', '']"
+        assert "no variables yet" in await call(second, "list_variables")
+        description = await call(second, "describe_context")
+        assert "2 files, 16 characters" in description and "'b.txt': 5 characters" in description
+        assert "PermissionError" in await run(first, f"open({str(tmp_path / 'b.txt')!r}).read()", fails=True)
+
+
+async def test_no_ending_no_reset_and_no_reward_reaches_an_agent():
+    rubric = ExactMatchRubric()
+    rubric.set_expected("the-secret")
+    options = {"max_iterations": 2, "rubric": rubric, "context": "an episode's", "task_prompt": "the-task"}
+    async with serving(AgentEndpoint([], options, 1)) as url, agent(url) as session:
+        tools = (await session.list_tools()).tools
+        assert [tool.name for tool in tools] == ["run_python", "describe_context", "list_variables"]
+        assert "No tool is called 'reset'" in await call(session, "reset", fails=True)
+        heard = [str(tools), await run(session, "count = 0")]
+        for ending in ("FINAL('x')", "print('FINAL(x)')", "answer.update(content='x', ready=True)"):
+            heard.append(await run(session, f"count += 1\n{ending}"))
+            assert heard[-1].endswith("the REPL stays open. Give your user the answer: x")
+        heard.append(await run(session, "SHOW_VARS()"))
+        assert await run(session, "count, context") == "(3, '')"
+        assert not any(word in text.lower() for text in heard for word in ("the-secret", "the-task", "reward"))
+
+
+async def test_a_repl_outlives_bad_cells_and_bad_arguments():
+    async with serving(AgentEndpoint([], {"max_output_length": 300}, 1)) as url, agent(url) as session:
+        assert (await run(session, "kept = 7\nprint('before')\n1 / 0", fails=True)).startswith("before\nTraceback")
+        await run(session, "import os\nos._exit(3)", fails=True)
+        assert "'code' is a required property" in await call(session, "run_python", fails=True)
+        assert "not of type 'string'" in await run(session, 5, fails=True)
+        assert len(await run(session, "print('x' * 100_000)")) < 400
+        assert "\\ud800" in await run(session, "FINAL('\\ud800')")
+        assert await run(session, "kept") == "7"
+
+
+async def test_cells_sent_together_take_turns():
+    async with serving(AgentEndpoint([], {}, 1)) as url, agent(url) as session:
+        await run(session, "count = 0")
+        counts = await asyncio.gather(*(run(session, "count += 1\ncount") for _ in range(6)))
+        assert sorted(counts) == list("123456")
+
+
+async def test_a_cancelled_cell_is_rolled_back():
+    started = asyncio.Event()
+
+    async def begun():
+        started.set()
+
+    async with serving(AgentEndpoint([], {"tools": [begun]}, 1)) as url, agent(url) as session:
+        await run(session, "value = 'before'")
+        cancel = types.CancelledNotification(params=types.CancelledNotificationParams(requestId=session._request_id))
+        stuck = asyncio.create_task(run(session, "value = 'after'\nbegun()\nimport time\ntime.sleep(600)"))
+        await started.wait()
+        await session.send_notification(types.ClientNotification(cancel))
+        with pytest.raises(McpError, match="cancelled"):
+            await stuck
+        assert await run(session, "value") == "'before'"
+
+
+async def test_a_lost_process_is_reported_and_replaced():
+    async with serving(AgentEndpoint([], {}, 1)) as url, agent(url) as session:
+        group = int(await run(session, "import os\ngone = 1\nos.getpgrp()"))
+        assert group in processes()
+        os.killpg(group, signal.SIGKILL)  # The worker and its checkpoint at once.
+        assert "lost along with its variables" in await run(session, "gone", fails=True)
+        assert await run(session, "'gone' in globals()") == "False"
+
+
+async def test_subcalls_use_the_operators_model_within_its_limit():
+    options = {"llm_query_fn": str.upper, "max_llm_calls": 1}
+    async with serving(AgentEndpoint([], options, 1)) as url, agent(url) as session:
+        assert "llm_query(prompt)" in (await session.list_tools()).tools[0].description
+        assert await run(session, "llm_query('hi')") == "'HI'"
+        assert "max_llm_calls" in await run(session, "llm_query('again')")
+
+
+async def test_repls_are_bounded_and_end_with_their_sessions():
+    endpoint = AgentEndpoint([], {}, 1)
+    async with serving(endpoint) as url, agent(url) as waiting:
+        async with agent(url) as holder:
+            await run(holder, "1")
+            while_held = processes()
+            assert "--max-sessions" in await run(waiting, "1", fails=True)
+        await until(lambda: endpoint.live_sessions == 0 and while_held - processes())
+        assert await run(waiting, "1") == "1"
+
+
+async def test_a_vanished_agents_repl_is_reclaimed():
+    opened = []
+    endpoint = AgentEndpoint(
+        [], {"tools": {"count": lambda: opened.append(endpoint.live_sessions)}}, 1, idle_timeout_s=1
+    )
+    async with serving(endpoint) as url:
+        async with agent(url, says_goodbye=False) as session:
+            await run(session, "count()")
+        await until(lambda: endpoint.live_sessions == 0)
+    assert opened == [1]
+
+
+async def test_stopping_the_server_ends_every_repl():
+    endpoint = AgentEndpoint([], {}, 1)
+    async with serving(endpoint) as url:
+        async with agent(url, says_goodbye=False) as session:
+            await run(session, "1")
+        assert endpoint.live_sessions == 1
+    assert endpoint.live_sessions == 0
+
+
+async def test_requests_with_no_session_get_json_rpc_and_no_repl():
+    endpoint = AgentEndpoint([], {}, 1)
+    run_code = {"id": 7, "method": "tools/call", "params": {"name": "run_python", "arguments": {"code": "1"}}}
+    async with serving(endpoint) as url, http_client() as http:
+        for body, request_id in (({}, None), ([1], None), (run_code, 7)):
+            reply = await http.post(url, json=body)
+            assert (reply.status_code, reply.json()["jsonrpc"], reply.json()["id"]) == (200, "2.0", request_id)
+            assert "Send initialize first" in reply.json()["error"]["message"]
+        assert (await http.post(url, content=b"\xff{")).json()["error"]["code"] == -32700
+        assert (await http.post(url, content=b" " * 1_100_000)).status_code == 413
+        assert len((await http.post(url, json={"id": 1, "method": "tools/list"})).json()["result"]["tools"]) == 3
+        assert (await http.post(url, json=run_code, headers={"Mcp-Session-Id": "old"})).status_code == 404
+        assert (await http.get(url)).status_code == 405
+        assert endpoint.live_sessions == 0
+
+
+def test_bad_settings_fail_before_serving(tmp_path):
+    with pytest.raises(InputError, match=r"missing\.txt"):
+        AgentEndpoint([tmp_path / "missing.txt"], {}, 1)
+    with pytest.raises(ConfigError, match="max_sessions"):
+        AgentEndpoint([], {}, 0)
+    with pytest.raises(TypeError, match="step_timeout_s"):
+        AgentEndpoint([], {"step_timeout": 1}, 1)

@@ -1,0 +1,41 @@
+"""`rlmenv mcp`, started by the SDK's client as an agent's host would start it."""
+
+import subprocess
+import sys
+
+import pytest
+from mcp import ClientSession, StdioServerParameters
+from mcp.client.stdio import stdio_client
+
+from tests.support.command import COMMAND, clean_environment, rlmenv
+
+
+async def test_an_agent_gets_a_persistent_repl_over_stdio(tmp_path):
+    (tmp_path / "log.txt").write_text("one\ntwo\n")
+    arguments = [*COMMAND[1:], "mcp", "log.txt", "--step-timeout", "20"]
+    command = StdioServerParameters(command=COMMAND[0], args=arguments, cwd=tmp_path, env=clean_environment())
+    with (tmp_path / "stderr").open("w") as errors:
+        async with stdio_client(command, errors) as streams, ClientSession(*streams) as session:
+
+            async def run(code):
+                return (await session.call_tool("run_python", {"code": code})).content[0].text
+
+            assert "a str of 8 characters" in (await session.initialize()).instructions
+            assert "may run for 20 s" in (await session.list_tools()).tools[0].description
+            await run("lines = context.split()\nFINAL(len(lines))")
+            assert await run("import os\n_ = os.write(1, b'not JSON\\n')") == "not JSON"
+            assert "EOFError" in await run("input()")  # A cell cannot read the protocol's messages.
+            assert await run("lines") == "['one', 'two']"
+    assert "Traceback" not in (tmp_path / "stderr").read_text()
+
+
+@pytest.mark.parametrize(("path", "cause"), [("missing.txt", "missing.txt"), ("-", "carries the protocol")])
+def test_bad_input_is_refused_on_stderr(tmp_path, path, cause):
+    done = rlmenv("mcp", path, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (2, "")
+    assert cause in done.stderr
+
+
+def test_building_the_endpoint_does_not_import_the_sdk():
+    code = "import sys, rlmenv.server.agent_tools as tools; tools.AgentEndpoint(); print('mcp' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
