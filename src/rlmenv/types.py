@@ -104,10 +104,11 @@ class StepResult(Generic[Obs]):
     observation: Obs
     reward: float | None = None
     done: bool = False
+    metadata: dict[str, Any] | None = None
 
     @classmethod
     def of(cls, observation: Any) -> "StepResult[Any]":
-        return cls(observation, observation.reward, observation.done)
+        return cls(observation, observation.reward, observation.done, observation.metadata)
 
 
 class REPLAction(Action):
@@ -153,9 +154,13 @@ class REPLObservation(Observation):
 
 
 class REPLState(State):
-    """A REPL episode so far. It never holds the expected answer or a credential."""
+    """A REPL episode so far. It never holds the expected answer or a credential.
+
+    A server leaves a large `context` out, and sets `context_omitted`.
+    """
 
     context: Any = None
+    context_omitted: bool = False
     task_prompt: str | None = None
     iteration: int = 0
     max_iterations: int = 30

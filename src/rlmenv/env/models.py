@@ -4,7 +4,9 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rlmenv.env.offered import OfferedModel
 from rlmenv.episode.subcalls import SubcallHandler
+from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.factory import load_model
 from rlmenv.llm.function import FunctionClient
@@ -30,6 +32,7 @@ class SubcallSource:
     hf_token: str | None = field(default=None, repr=False)
     llm_model: str | None = None
     chosen: Model | None = None
+    offered: OfferedModel | None = None
 
     @classmethod
     def of(
@@ -53,6 +56,25 @@ class SubcallSource:
             chosen = Model(load_model(spec, api_key=token if spec.startswith("hf:") else None))
         return replace(self, hf_token=token, llm_model=name, chosen=chosen)
 
+    def after_client_reset(self, hf_token: Any, llm_model: Any, other_models: tuple[str, ...]) -> "SubcallSource":
+        """A client's own token buys any model on Inference Providers. The operator's key buys only what is offered."""
+        if not isinstance(hf_token, str | None) or not isinstance(llm_model, str | None):
+            raise ConfigError("hf_token and llm_model must be text.")
+        # A blank token must count as none, or the provider's client would fall back on the operator's.
+        token, name = (hf_token or "").strip() or self.hf_token, (llm_model or "").strip() or self.llm_model
+        if token is None:
+            offered = OfferedModel.among(self.own or _NO_MODEL, other_models)
+            if name is not None and not (self.is_configured and offered.offers(name)):
+                raise ConfigError(f"{offered.refusal(name)} Pass your own hf_token to use it on Inference Providers.")
+            return replace(self, llm_model=name, offered=offered)
+        if (token, name) == (self.hf_token, self.llm_model):
+            return self
+        hosted = _hosted_name(name or _hosted_name(os.environ.get("LLM_MODEL", "")) or DEFAULT_HOSTED_MODEL)
+        if not hosted:
+            raise ConfigError("A client's llm_model names a model on Inference Providers, as in 'ORG/NAME'.")
+        chosen = Model(load_model(f"hf:{hosted}", api_key=token))
+        return replace(self, hf_token=token, llm_model=name, chosen=chosen)
+
     @property
     def is_configured(self) -> bool:
         return bool(self.own or self.plain or self.recursive)
@@ -61,7 +83,7 @@ class SubcallSource:
         """A fresh ledger for one episode, or `None` if there is nobody to call."""
         if self.chosen is None and not self.is_configured:
             return None
-        return Scope.root(options, self.chosen or (self.own or _NO_MODEL).named(self.llm_model))
+        return Scope.root(options, self.chosen or (self.offered or self.own or _NO_MODEL).named(self.llm_model))
 
     def handler(self, scope: Scope | None) -> SubcallHandler | None:
         if scope is None:
@@ -69,4 +91,11 @@ class SubcallSource:
         engine = Subcalls(scope, run_child) if self.chosen or self.own else None
         if self.chosen or not (self.plain or self.recursive):
             return engine
-        return CallbackSubcalls(scope, self.plain, self.recursive, engine)
+        callbacks = CallbackSubcalls(scope, self.plain, self.recursive, engine)
+        return callbacks if self.offered is None else self.offered.guarding(callbacks)
+
+
+def _hosted_name(spec: str) -> str | None:
+    """The name of a model on Inference Providers, unless `spec` points anywhere else."""
+    name = spec.strip().removeprefix("hf:")
+    return None if name.startswith(PROVIDER_PREFIXES) else name

@@ -6,17 +6,18 @@ from typing import Any
 
 from rlmenv import __version__
 from rlmenv.budget import Budget
+from rlmenv.checks import require_amount
 from rlmenv.concurrency import run_blocking
 from rlmenv.env.base import Environment, EnvironmentMetadata
 from rlmenv.env.models import SubcallSource
-from rlmenv.env.options import EnvOptions
+from rlmenv.env.options import ClientLimits, EnvOptions
 from rlmenv.episode.cells import Cells
 from rlmenv.episode.episode import Episode
 from rlmenv.episode.options import EpisodeOptions
 from rlmenv.episode.schema import AnswerType
 from rlmenv.episode.task import Task
 from rlmenv.episode.tools import Tools
-from rlmenv.errors import EpisodeError
+from rlmenv.errors import ConfigError, EpisodeError
 from rlmenv.options import FlatOptions, with_options
 from rlmenv.rlm.model import Model, ModelLike, PriceLike
 from rlmenv.rlm.scope import Scope
@@ -31,7 +32,8 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
     """An agent explores `context` in a sandboxed Python REPL and submits an answer, which the rubric scores.
 
     Sub-calls go to the callbacks, each `fn(prompt[, model])` or `fn(prompts[, model])`, or to `sub_model`. `options`
-    are the sandbox's options and the runner's limits, which apply to each episode.
+    are the sandbox's options and the runner's limits, which apply to each episode. With `client_limits`, which a
+    server sets, a reset or a step may lower those limits but not raise them, and may not choose the operator's model.
     """
 
     SUPPORTS_CONCURRENT_SESSIONS = True
@@ -57,6 +59,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         tools: Tools | None = None,
         sub_model: ModelLike | None = None,
         sub_price: PriceLike | None = None,
+        client_limits: ClientLimits | None = None,
         **options: Any,
     ) -> None:
         if "max_depth" in options:
@@ -72,6 +75,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             "tools": tools or (),
         }
         self.options = with_options(_DEFAULTS, options)
+        self.client_limits = client_limits
         self.initial_context = context
         self.initial_task_prompt = task_prompt
         model = None if sub_model is None else Model.of(sub_model, "sub_model", price=sub_price)
@@ -110,14 +114,19 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             "rlm_max_iterations": rlm_max_iterations,
         }
         options = with_options(self.options, {name: value for name, value in limits.items() if value is not None})
+        if self.client_limits is not None:
+            self.client_limits.require_within(options, self.options)
         context = self.initial_context if context is None else context
         task = Task(
             "" if context is None else context,
             self.initial_task_prompt if task_prompt is None else task_prompt,
             expected_answer,
-            None if output_type is None else AnswerType(output_type),
+            None if output_type is None else self._answer_type(output_type),
         )
-        source = self._source.after_reset(hf_token, llm_model)
+        if self.client_limits is None:
+            source = self._source.after_reset(hf_token, llm_model)
+        else:
+            source = self._source.after_client_reset(hf_token, llm_model, self.client_limits.models)
         scope = source.scope(options.for_children())
         template = self._template if self.rubric is self._shown else as_rubric(self.rubric)
 
@@ -146,6 +155,9 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
     async def step_async(self, action: REPLAction, timeout_s: float | None = None, **kwargs: Any) -> REPLObservation:
         if not isinstance(action, REPLAction):
             raise TypeError(f"step takes a REPLAction, not a {type(action).__name__}. Write REPLAction(code=...).")
+        if self.client_limits is not None and timeout_s is not None:
+            require_amount("timeout_s", timeout_s)
+            timeout_s = min(timeout_s, self.options.run.episode.sandbox.step_timeout_s)
         return await self._live().step(action, timeout_s=timeout_s)
 
     def fork(self) -> "REPLEnvironment":
@@ -172,6 +184,16 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
     def get_metadata(self) -> EnvironmentMetadata:
         description = "A sandboxed Python REPL for Recursive Language Models"
         return EnvironmentMetadata(name="repl_env", description=description, version=__version__)
+
+    def _answer_type(self, output_type: Any) -> AnswerType:
+        if self.client_limits is None:
+            return AnswerType(output_type)
+        if not isinstance(output_type, dict):
+            raise ConfigError(f"A server takes output_type as a JSON Schema, not as a {type(output_type).__name__}.")
+        try:
+            return AnswerType.untrusted(output_type)
+        except ConfigError as error:
+            raise ConfigError(str(error).replace("A child's", "A client's")) from None
 
     def _adopt(self, episode: Episode, scope: Scope | None) -> None:
         self._episode, self._scope = episode, scope

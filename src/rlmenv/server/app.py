@@ -1,0 +1,111 @@
+"""Build the ASGI apps: one for any environment, and the one that `rlmenv serve` runs."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import AsyncIterator, Callable, Sequence
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import RedirectResponse
+from starlette.routing import Route, WebSocketRoute
+
+from rlmenv.env.options import ClientLimits
+from rlmenv.env.repl import REPLEnvironment
+from rlmenv.options import flatten_options
+from rlmenv.server.access import Gatekeeper
+from rlmenv.server.bodies import json_response, read_body
+from rlmenv.server.failures import Refusal
+from rlmenv.server.options import ServerOptions
+from rlmenv.server.routes import add_episode_routes, add_information_routes, error_response
+from rlmenv.server.rpc import answer_rpc
+from rlmenv.server.service import Service
+from rlmenv.server.task_routes import add_task_routes
+from rlmenv.server.websocket import SocketEndpoint
+from rlmenv.types import REPLAction, REPLObservation, REPLState, State
+
+_PROTOCOL_VERSION = "1.0.0"  # OpenEnv's validator reads the OpenAPI version as that of its HTTP standard.
+_SERVER_OPTIONS = frozenset(field.name for field in dataclasses.fields(ServerOptions))
+
+
+def create_app(
+    env_factory: Callable[[], Any],
+    action_cls: type,
+    observation_cls: type,
+    env_name: str | None = None,
+    max_concurrent_envs: int | None = None,
+    *,
+    state_cls: type = State,
+    **options: Any,
+) -> FastAPI:
+    """Serve an environment, making one for each session. `options` are those of `ServerOptions`.
+
+    By default an environment with `SUPPORTS_CONCURRENT_SESSIONS` gets 128 sessions, and any other gets one.
+    """
+    service = Service(env_factory, action_cls, max_concurrent_envs, ServerOptions(**options))
+    name = env_name or getattr(getattr(env_factory, "func", env_factory), "__name__", "environment")
+    app = _assemble(service, name, {"action": action_cls, "observation": observation_cls, "state": state_cls})
+    add_task_routes(app, name, service.ask_spare)
+    app.router.routes.append(WebSocketRoute("/mcp", SocketEndpoint(service, rpc_only=True)))
+
+    @app.post("/mcp", tags=["Tools"])
+    async def mcp(request: Request) -> Response:
+        """JSON-RPC: `tools/list`, `tools/call`, `openenv/session/create` and `openenv/session/close`."""
+        return json_response(await answer_rpc(service, await read_body(request), None))
+
+    return app
+
+
+def create_repl_app(
+    *,
+    max_sessions: int | None = None,
+    files: Sequence[str] = (),
+    allowed_models: Sequence[str] = (),
+    **options: Any,
+) -> FastAPI:
+    """The REPL environment, with the playground at `/web` and a REPL over `files` for agents at `/mcp`.
+
+    `options` are those of `ServerOptions` and of `REPLEnvironment`. The latter are ceilings for every client.
+    """
+    from rlmenv.server.agent_tools import AgentEndpoint
+    from rlmenv.server.web import playground_routes
+
+    server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
+    limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
+    factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
+    sandbox = factory().options.run.episode.sandbox  # A bad option fails now, rather than in every session.
+    service = Service(factory, REPLAction, max_sessions, server_options)
+    agents = AgentEndpoint(list(files), flatten_options(sandbox), service.sessions.capacity)
+    models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
+    app = _assemble(service, "repl_env", models, agents.lifespan)
+    app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
+    add_task_routes(app, "repl_env", service.ask_spare)
+    return app
+
+
+def _assemble(
+    service: Service,
+    name: str,
+    models: dict[str, Any],
+    alongside: Callable[[], contextlib.AbstractAsyncContextManager[Any]] = contextlib.nullcontext,
+) -> FastAPI:
+    @contextlib.asynccontextmanager
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with alongside():
+            try:
+                yield
+            finally:
+                await service.sessions.close_all()
+
+    async def refuse(_: Request, refusal: Exception) -> Response:
+        return error_response(service, refusal)
+
+    description = "An OpenEnv environment. Clients hold a session on the WebSocket at `/ws`."
+    app = FastAPI(title=name, description=description, version=_PROTOCOL_VERSION, redoc_url=None, lifespan=lifespan)
+    app.state.sessions = service.sessions
+    app.add_middleware(Gatekeeper, options=service.options)
+    app.add_exception_handler(Refusal, refuse)
+    app.router.routes.insert(0, WebSocketRoute("/ws", SocketEndpoint(service)))
+    add_episode_routes(app, service)
+    add_information_routes(app, service, models)
+    return app

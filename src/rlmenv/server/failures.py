@@ -1,0 +1,71 @@
+"""How a failure is worded for a client."""
+
+import logging
+from typing import Any
+
+import pydantic
+
+from rlmenv.env.wire import ErrorCode
+from rlmenv.errors import ConfigError, EpisodeError, InputError, RLMEnvError, describe
+from rlmenv.text import excerpt, one_line, printable
+
+_MAX_MESSAGE_CHARACTERS = 4000
+_STATUS = {ErrorCode.INVALID_JSON: 400, ErrorCode.CAPACITY_REACHED: 503, ErrorCode.FACTORY_ERROR: 500}
+
+_log = logging.getLogger("rlmenv.server")
+
+
+class Refusal(RLMEnvError):
+    """The server turns a request down, with one of OpenEnv's codes and that code's extra fields."""
+
+    def __init__(self, code: ErrorCode, message: str, *, status: int | None = None, **details: Any) -> None:
+        super().__init__(message)
+        self.code = code
+        self.status = status or _STATUS.get(code, 422)
+        self.details = details
+
+    @classmethod
+    def invalid(cls, message: str) -> "Refusal":
+        return cls(ErrorCode.VALIDATION_ERROR, message)
+
+    @classmethod
+    def of_validation(cls, what: str, error: pydantic.ValidationError) -> "Refusal":
+        """The offending input is left out: it may be huge, or a secret."""
+        errors = [
+            {"type": item["type"], "loc": [_short(part) for part in item["loc"]], "msg": item["msg"]}
+            for item in error.errors(include_url=False, include_context=False, include_input=False)[:10]
+        ]
+        problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in errors)
+        return cls(ErrorCode.VALIDATION_ERROR, f"Invalid {what}: {problems}.", errors=errors)
+
+
+def error_data(error: BaseException, secret: object = None) -> dict[str, Any]:
+    """OpenEnv's `message` and `code`, and what our client needs to raise the same type. `secret` is blanked out."""
+    if isinstance(error, Refusal):
+        return {"message": _clean(str(error), secret), "code": error.code, **error.details}
+    if not isinstance(error, RLMEnvError):
+        _log.warning("The environment raised %s", printable(_clean(describe(error), secret)))
+    return {
+        "message": _clean(str(error) or type(error).__name__, secret),
+        "code": ErrorCode.EXECUTION_ERROR,
+        "types": [kind.__name__ for kind in type(error).__mro__[:-2]],
+        "notes": [_clean(str(note), secret) for note in getattr(error, "__notes__", ())],
+    }
+
+
+def http_status(error: BaseException) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    if isinstance(error, EpisodeError):
+        return 409
+    return 422 if isinstance(error, ConfigError | InputError) else 500
+
+
+def _clean(text: str, secret: object) -> str:
+    if isinstance(secret, str) and secret.strip():
+        text = text.replace(secret.strip(), "[token]")
+    return excerpt(text, _MAX_MESSAGE_CHARACTERS)
+
+
+def _short(part: int | str) -> int | str:
+    return one_line(part) if isinstance(part, str) else part

@@ -1,0 +1,80 @@
+"""Run an app with the socket settings that training needs, and stop it without cutting episodes short."""
+
+import asyncio
+import contextlib
+import signal
+import socket
+import time
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from rlmenv.checks import require_amount
+from rlmenv.env.wire import MAX_MESSAGE_BYTES
+from rlmenv.errors import ConfigError
+
+DEFAULT_DRAIN_TIMEOUT_S = 20.0
+
+_PING_INTERVAL_S = 20.0
+_VANISHED_AFTER_MS = 120_000
+_BACKLOG = 2048
+_POLL_S = 0.05
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """A listening socket. Port 0 picks a free one."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(address, family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError, UnicodeError) as error:
+        raise ConfigError(f"Cannot listen on {host} port {port}: {error}. Choose another --host or --port.") from None
+    # Connections inherit these. A client's kernel acknowledges our pings even while its program is blocked, so
+    # only a machine that has really gone runs into the timeout.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    with contextlib.suppress(AttributeError, OSError):
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _VANISHED_AFTER_MS)
+    return listener
+
+
+class Server(uvicorn.Server):
+    """SIGTERM lets the episodes under way finish, for up to `drain_timeout_s`. Ctrl-C or a second signal does not."""
+
+    def __init__(self, app: Any, drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S, **config: Any) -> None:
+        require_amount("drain_timeout_s", drain_timeout_s, allow_zero=True)
+        settings: dict[str, Any] = {
+            "ws": "websockets-sansio",
+            "ws_max_size": MAX_MESSAGE_BYTES,
+            "ws_ping_interval": _PING_INTERVAL_S,
+            "ws_ping_timeout": None,  # A trainer that is generating answers no pings.
+            "ws_per_message_deflate": False,  # It would run on the event loop.
+            "timeout_graceful_shutdown": 2,
+            "backlog": _BACKLOG,
+            "log_config": None,
+            "access_log": False,
+        }
+        super().__init__(uvicorn.Config(app, **settings | config))
+        self._sessions = getattr(app.state, "sessions", None)
+        self._drain_timeout_s = drain_timeout_s
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit or sig == signal.SIGINT:
+            self._drain_timeout_s = 0.0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._sessions is not None:
+            self._sessions.draining = True
+            began = time.monotonic()
+            while self._sessions.has_work and time.monotonic() - began < self._drain_timeout_s:
+                await asyncio.sleep(_POLL_S)
+            await self._sessions.close_all()
+        await super().shutdown(sockets)
+
+
+def run(
+    app: Any, host: str = "127.0.0.1", port: int = 8000, *, drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S
+) -> None:
+    """Serve an app from `create_app` until a signal stops it."""
+    with listen(host, port) as listener:
+        Server(app, drain_timeout_s).run([listener])

@@ -1,0 +1,145 @@
+"""`/ws`: one socket is one session, and every message gets exactly one reply, in order."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+from starlette.datastructures import QueryParams
+from starlette.types import Receive, Scope, Send
+
+from rlmenv.env.wire import ErrorCode, decode, encode
+from rlmenv.server.access import SUBPROTOCOL
+from rlmenv.server.contexts import Offer
+from rlmenv.server.failures import Refusal
+from rlmenv.server.repl_driver import REPLDriver
+from rlmenv.server.rpc import answer_rpc
+from rlmenv.server.service import Service, validated
+from rlmenv.server.sessions import Session
+from rlmenv.text import one_line
+
+_MAX_WAITING_MESSAGES = 8
+_FIELDS = frozenset({"type", "data", "timeout_s"})
+
+
+class SocketEndpoint:
+    """An ASGI app. With `rpc_only`, messages are bare JSON-RPC, as on OpenEnv's `/mcp` socket."""
+
+    def __init__(self, service: Service, *, rpc_only: bool = False) -> None:
+        self._service = service
+        self._rpc_only = rpc_only
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()
+        subprotocol = SUBPROTOCOL if SUBPROTOCOL in scope.get("subprotocols", ()) else None
+        with contextlib.suppress(OSError):  # The client has gone.
+            await send({"type": "websocket.accept", "subprotocol": subprotocol})
+            try:
+                await self._converse(await self._session(scope), receive, send)
+            except Refusal as refusal:
+                error = {"type": "error", "data": self._service.failure(refusal)}
+                await _send_last(send, {"type": "websocket.send", "text": encode(error)})
+            await _send_last(send, {"type": "websocket.close"})
+
+    async def _session(self, scope: Scope) -> Session:
+        session_id = QueryParams(scope["query_string"]).get("session_id")
+        session = self._service.sessions.find(session_id) if session_id else await self._service.sessions.open()
+        if session.attached:
+            raise Refusal(ErrorCode.SESSION_ERROR, "That session already has a socket.")
+        session.attached, session.used_at = True, time.monotonic()
+        return session
+
+    async def _converse(self, session: Session, receive: Receive, send: Send) -> None:
+        """Listening goes on during a step, so that a client's departure ends the step."""
+        waiting: asyncio.Queue[str | bytes] = asyncio.Queue(_MAX_WAITING_MESSAGES)
+        conversation = _Conversation(self._service, session, self._rpc_only)
+        tasks = [asyncio.create_task(_listen(receive, waiting)), asyncio.create_task(conversation.run(waiting, send))]
+        try:
+            await asyncio.wait([*tasks, session.ended], return_when=asyncio.FIRST_COMPLETED)
+            if session.ended.done():
+                raise Refusal(ErrorCode.SESSION_ERROR, session.ended.result())
+        finally:
+            for task in tasks:
+                task.cancel()
+            session.attached = False
+            if not session.outlives_socket:
+                await self._service.sessions.close(session)
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _listen(receive: Receive, waiting: asyncio.Queue[str | bytes]) -> None:
+    while (event := await receive())["type"] == "websocket.receive":
+        await waiting.put(event["bytes"] if event.get("text") is None else event["text"])
+        del event  # An idle session must not keep its last message alive.
+
+
+async def _send_last(send: Send, event: dict[str, Any]) -> None:
+    with contextlib.suppress(RuntimeError):  # The transport has already closed the socket.
+        await send(event)
+
+
+class _Conversation:
+    def __init__(self, service: Service, session: Session, rpc_only: bool) -> None:
+        self._service = service
+        self._session = session
+        self._rpc_only = rpc_only
+
+    async def run(self, waiting: asyncio.Queue[str | bytes], send: Send) -> None:
+        while (reply := await self._reply(await waiting.get())) is not None:
+            await send({"type": "websocket.send", "text": reply})
+
+    async def _reply(self, raw: str | bytes) -> str | None:
+        """`None` ends the conversation."""
+        data = None
+        try:
+            async with self._session as session:
+                driver = session.driver
+                if self._rpc_only:
+                    return encode(await answer_rpc(self._service, raw, session))
+                if isinstance(raw, bytes) and isinstance(driver, REPLDriver) and driver.uploads.expects_piece:
+                    self._service.metrics.uploaded.inc(len(raw))
+                    return encode({"type": "upload", "data": {"missing": await driver.uploads.add(raw)}})
+                kind, data, message = await _read(raw)
+                if kind == "close":
+                    return None
+                kind, reply = await self._answer(kind, data, message)
+                return encode({"type": kind, "data": reply})
+        except Exception as error:
+            return encode({"type": "error", "data": self._service.failure(error, data)})
+
+    async def _answer(self, kind: object, data: dict[str, Any], message: dict[str, Any]) -> tuple[str, Any]:
+        service, session, driver = self._service, self._session, self._session.driver
+        match kind:
+            case "step":
+                if "data" not in message:
+                    raise Refusal.invalid('A step needs its action under "data".')
+                limit = {"timeout_s": message["timeout_s"]} if "timeout_s" in message else {}
+                return "observation", await service.step(session, data, limit)
+            case "reset":
+                return "observation", await service.reset(session, data)
+            case "state":
+                return "state", await driver.state()
+            case "hello":
+                return "hello", {"features": driver.features}
+            case "fork":
+                branch = await service.sessions.open(driver.fork)
+                branch.in_episode = session.in_episode
+                return "session", {"session_id": branch.id}
+            case "upload" if isinstance(driver, REPLDriver):
+                return "upload", {"missing": await driver.uploads.offer(validated(Offer, data, "upload"))}
+            case "mcp":
+                return "mcp", await answer_rpc(service, data, session)
+        name = one_line(kind) if isinstance(kind, str) else "(not text)"
+        raise Refusal(ErrorCode.UNKNOWN_TYPE, f"Unknown message type: {name}. Send reset, step, state or close.")
+
+
+async def _read(raw: str | bytes) -> tuple[object, dict[str, Any], dict[str, Any]]:
+    try:
+        message = await decode(raw)
+    except ValueError as error:
+        raise Refusal(ErrorCode.INVALID_JSON, f"Invalid JSON: {error}") from None
+    if not isinstance(message, dict) or not isinstance(data := message.get("data", {}), dict):
+        raise Refusal.invalid('A message is an object like {"type": "step", "data": {...}}.')
+    if not _FIELDS.issuperset(message) and message.get("type") in ("reset", "step", "state"):
+        raise Refusal.invalid('A message has only "type" and "data". Put its arguments inside "data".')
+    return message.get("type", ""), data, message
