@@ -1,0 +1,5 @@
+"""Turn a trace into one self-contained HTML file."""
+
+from rlmenv.viewer.page import write_view
+
+__all__ = ["write_view"]

@@ -1,0 +1,88 @@
+// The header's totals, and everything about the selected step.
+
+const SHOWN_AT_FIRST = 20_000;
+const BEFORE_MATCH = 2000;
+
+function drawHeader() {
+  const last = roots.findLast((root) => root.kind === "run");
+  const question = last?.texts.find(({ title }) => title === "Task")?.text.slice(0, 1000);
+  document.title = `${trace.name} · rlmenv`;
+  byId("file").textContent = ["rlmenv", trace.name, last?.facts.Model].filter(Boolean).join("  ·  ");
+  byId("question").textContent = byId("question").title = question || "Trace";
+  byId("notices").textContent = trace.notices.join(" ");
+  byId("notices").hidden = trace.notices.length === 0;
+  const ending = last && (last.facts["Stop reason"] ?? "unfinished");
+  const totals = [
+    last && ["Ended", element(`span.${last.status}`, ending)],
+    typeof last?.score?.value === "number" && ["Reward", rounded(last.score.value)],
+    ["Model calls", whole(trace.usage.calls)],
+    ["Tokens", whole(tokensOf(trace.usage))],
+    ["Cost", dollars(trace.usage.cost_usd)],
+    ["Time", duration(roots.reduce((total, root) => total + root.end - root.start, 0))],
+  ];
+  byId("totals").replaceChildren(...pairs(totals.filter(Boolean)));
+}
+
+function drawDetail() {
+  const node = state.selected;
+  const pane = byId("detail");
+  if (!node) return pane.replaceChildren();
+  const cells = node.kind === "turn" ? node.children.filter((child) => child.kind === "cell") : [];
+  const blocks = (owner, folded) => owner.texts.filter((text) => text.folded === folded).map(textBlock);
+  const parts = [
+    element(
+      `div.detail-head.${node.kind}`,
+      element("h2.label", node.label),
+      node.status !== "ok" && element(`span.chip.${node.status}`, node.status),
+      element("code.note", node.id),
+    ),
+    element("dl.facts", ...pairs(factsOf(node))),
+    ...blocks(node, false),
+    node.score && element("div.scores", element("h3", "Reward"), element("ul", scoreItem(node.score))),
+    ...cells.map((cell) => element("div.nested.cell", element("h3.label", cell.label), ...blocks(cell, false))),
+    ...blocks(node, true),
+  ];
+  pane.replaceChildren(...parts.filter(Boolean));
+  pane.scrollTop = 0;
+  pane.querySelector("mark")?.scrollIntoView({ block: "nearest" });
+}
+
+function factsOf({ facts, usage, own_usage: own, start, end }) {
+  const tokens = (used) => `${whole(used.input_tokens)} in, ${whole(used.output_tokens)} out`;
+  const figures = [
+    ["Time", `${duration(end - start)}, from ${duration(start)}`],
+    usage.calls > 1 && ["Model calls", whole(usage.calls)],
+    usage.calls > 0 && ["Tokens", tokens(usage)],
+    usage.calls > 0 && ["Cost", dollars(usage.cost_usd)],
+    own.calls > 0 && own.calls < usage.calls && ["This call alone", `${tokens(own)}; cost ${dollars(own.cost_usd)}`],
+  ];
+  return [...Object.entries(facts), ...figures.filter(Boolean)];
+}
+
+/** A long text shows its start, or the stretch round its first match, until the reader asks for all of it. */
+function textBlock({ title, text, tone, folded }) {
+  const found = state.pattern ? text.search(state.pattern) : -1;
+  const from = found > SHOWN_AT_FIRST - BEFORE_MATCH && text.length > SHOWN_AT_FIRST ? found - BEFORE_MATCH : 0;
+  const body = element("pre", from > 0 && "…", ...marked(text.slice(from, from + SHOWN_AT_FIRST), state.pattern));
+  const block = element(`details.${tone}`, element("summary", title), body);
+  block.open = !folded || found >= 0;
+  if (text.length > SHOWN_AT_FIRST) {
+    const more = block.appendChild(element("button", `Show all ${counted(text.length, "character")}`));
+    more.addEventListener("click", () => {
+      body.replaceChildren(...marked(text, state.pattern));
+      more.remove();
+    });
+  }
+  return block;
+}
+
+function scoreItem({ name, value, status, reason, children }) {
+  const line = element(
+    "div.score",
+    element("span", ...marked(name, state.pattern)),
+    status !== "scored" && element(`span.chip.${status}`, status),
+    value !== null && element("b", rounded(value)),
+  );
+  const why = reason && element("p.note", ...marked(reason, state.pattern));
+  return element("li", line, why, children.length > 0 && element("ul", ...children.map(scoreItem)));
+}

@@ -1,0 +1,50 @@
+// Elements and figures. Everything is built from text nodes, so text can never become markup.
+
+const byId = (id) => document.getElementById(id);
+
+/** `element("p.note", "text", child)`. Children that are null, false or empty are left out. */
+function element(selector, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const made = document.createElement(tag);
+  made.classList.add(...classes.filter(Boolean));
+  made.append(...children.filter(Boolean));
+  return made;
+}
+
+function setAttributes(target, attributes) {
+  for (const [name, value] of Object.entries(attributes)) if (value !== null) target.setAttribute(name, value);
+}
+
+const pairs = (entries) => entries.map(([name, value]) => element("div", element("dt", name), element("dd", value)));
+
+const whole = new Intl.NumberFormat("en").format;
+const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
+const rounded = (value) => String(Number(value.toPrecision(4)));
+const tokensOf = (usage) => usage.input_tokens + usage.output_tokens;
+
+function duration(seconds) {
+  if (seconds < 0.9995) return `${(seconds * 1000).toFixed(seconds && seconds < 0.01 ? 1 : 0)} ms`;
+  if (seconds < 120) return `${seconds.toFixed(seconds < 10 ? 2 : 1)} s`;
+  return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
+}
+
+function dollars(cost) {
+  if (cost === null) return "unknown";
+  if (cost === 0) return "$0";
+  return cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
+}
+
+const MOST_MARKS = 500;
+
+/** `text` as nodes, with each match of `pattern` marked. */
+function marked(text, pattern) {
+  if (!pattern) return [text];
+  const parts = [];
+  let from = 0;
+  for (const match of text.matchAll(new RegExp(pattern, "gi"))) {
+    parts.push(text.slice(from, match.index), element("mark", match[0]));
+    from = match.index + match[0].length;
+    if (parts.length >= 2 * MOST_MARKS) break;
+  }
+  return [...parts, text.slice(from)];
+}
