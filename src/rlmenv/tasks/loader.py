@@ -3,6 +3,7 @@
 import difflib
 import glob
 import os
+import re
 from collections.abc import Mapping
 
 from rlmenv.errors import ConfigError, InputError
@@ -59,11 +60,14 @@ def load_tasks(
     families = [family.strip() for family in head.split(",")]
     if isinstance(source, str) and all(family in FAMILIES for family in families):
         return FamilyTasks(families, settings.with_query(query))
-    if "=" in query and not os.path.lexists(name):
-        name, settings = head, settings.with_query(query)
-    paths = _find_files(name)
-    if settings.sizes or settings.csv:
-        raise ConfigError(f"size and csv are settings of a family. Leave them out for the file {show_name(name)}.")
+    name, query = (head, query) if "=" in query and not os.path.lexists(name) else (name, "")
+    paths, settings = _find_files(name), settings.with_query(query)
+    # The keywords `split` and `seed` pass, so that a caller need not know which kind of source it holds.
+    if settings.sizes or settings.csv or re.search(r"(?:^|&)\s*(?:split|seed)\s*=", query):
+        raise ConfigError(
+            f"size, csv, split and seed are settings of a family, and {show_name(name)} is a file. "
+            "Leave them out, or pick rows by a column, as in where.split=test."
+        )
     return TaskSet.of(show_name(os.path.basename(name)), read_tasks(paths, settings))
 
 
@@ -93,7 +97,7 @@ def _find_files(name: str) -> list[str]:
     if found := [path] if os.path.lexists(path) else sorted(glob.glob(path, recursive=True)):
         return found
     folder, stem = os.path.split(path)
-    nearby = os.listdir(folder or ".") if os.access(folder or ".", os.R_OK) and os.path.isdir(folder or ".") else []
+    nearby = glob.glob("*", root_dir=folder or None) if "\0" not in folder else []
     close = difflib.get_close_matches(stem.partition("?")[0], nearby if folder else [*FAMILIES, *nearby], 1, 0.75)
     hint = f" Did you mean {show_name(os.path.join(folder, close[0]))}?" if close else ""
     raise InputError(f"{show_name(name)} is neither a file nor a task family ({', '.join(FAMILIES)}).{hint}")

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any
 
+from rlmenv.errors import ConfigError
 from rlmenv.rubrics import (
     ExactMatchRubric,
     FuzzyMatchRubric,
@@ -66,3 +67,8 @@ METRICS: Mapping[str, Callable[[], OutcomeRubric]] = MappingProxyType(
         "oolong_real": OolongRealRubric,
     }
 )
+
+
+def require_metric(name: str) -> None:
+    if name not in METRICS:
+        raise ConfigError(f"metric must be one of {', '.join(METRICS)}, not {name!r}.")

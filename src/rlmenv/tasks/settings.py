@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 from rlmenv.checks import require_count
 from rlmenv.errors import ConfigError
-from rlmenv.tasks.metrics import METRICS
+from rlmenv.tasks.metrics import require_metric
 from rlmenv.tasks.sizes import parse_size
 
 Sizes = str | int | Iterable[str | int]
@@ -28,8 +28,8 @@ class Settings:
     def __post_init__(self) -> None:
         require_count("count", self.count, optional=True)
         require_count("seed", self.seed, minimum=0)
-        if self.metric is not None and self.metric not in METRICS:
-            raise ConfigError(f"metric must be one of {', '.join(METRICS)}, not {self.metric!r}.")
+        if self.metric is not None:
+            require_metric(self.metric)
 
     def with_query(self, query: str) -> "Settings":
         """These settings, overridden by text such as `size=1MB&count=50`."""

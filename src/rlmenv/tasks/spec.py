@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlmenv.rubrics import REPLRubric, Rubric
-from rlmenv.tasks.metrics import METRICS
+from rlmenv.tasks.metrics import METRICS, require_metric
 
 
 class ContextSource(Protocol):
@@ -27,6 +27,9 @@ class TaskSpec:
     context_source: ContextSource = field(hash=False)
     metric: str = "exact"
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        require_metric(self.metric)
 
     @property
     def context_key(self) -> str:

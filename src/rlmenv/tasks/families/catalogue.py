@@ -122,12 +122,13 @@ class FamilyTasks(TaskSet):
 def _build(recipe: Recipe, metric: str | None) -> TaskSpec:
     family = _CATALOGUE[recipe.family]
     draft = family.draft(recipe)
-    group, templates = ("unseen", draft.wordings.unseen) if recipe.split == "unseen" else ("seen", draft.wordings.seen)
+    wordings = draft.wordings
+    group, templates = ("unseen", wordings.unseen) if recipe.split == "unseen" else ("seen", wordings.seen)
     number = recipe.draws("wording").below(len(templates))
     first = replace(recipe, split=recipe.side, index=recipe.index - recipe.index % family.tasks_per_context)
     return TaskSpec(
         id=recipe.id,
-        task_prompt=f"{templates[number]} {draft.wordings.ending}".format_map(draft.terms),
+        task_prompt=f"{wordings.opening} {templates[number]} {wordings.ending}".lstrip().format_map(draft.terms),
         expected_answer=draft.answer,
         context_source=GeneratedContext(first),
         metric=metric or draft.metric,

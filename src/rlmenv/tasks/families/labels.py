@@ -1,6 +1,7 @@
 """Aggregation over labels that must be inferred from each line's text."""
 
 from dataclasses import replace
+from functools import partial
 
 from rlmenv.tasks.families.recipe import Draft, Recipe, Wordings
 from rlmenv.tasks.families.survey import INTRODUCTION, YEAR, Survey, surveys
@@ -8,11 +9,7 @@ from rlmenv.tasks.families.survey import INTRODUCTION, YEAR, Survey, surveys
 _NUMBER = "Answer with the number only."
 _LABEL = "Answer with the label only."
 
-
-def _wordings(seen: list[str], unseen: list[str], ending: str) -> Wordings:
-    return Wordings(*(tuple(f"{INTRODUCTION} {text}" for text in group) for group in (seen, unseen)), ending)
-
-
+_wordings = partial(Wordings, opening=INTRODUCTION)
 _WORDINGS = {
     "count": _wordings(
         ['How many lines have the label "{label}"?', 'Count the lines whose text belongs to "{label}".'],

@@ -1,10 +1,9 @@
-"""Counting and aggregation over lines such as `2024-03-05T10:22:31Z level=ERROR service=billing user=u148213 ms=231`."""
+"""Questions about a log of lines such as `2024-03-05T10:22:31Z level=ERROR service=billing user=u148213 ms=231`."""
 
 import functools
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 
-from rlmenv.tasks.families.draws import Draws
 from rlmenv.tasks.families.recipe import Draft, Recipe, Wordings
 from rlmenv.tasks.families.weaving import weave
 

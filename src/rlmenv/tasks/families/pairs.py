@@ -10,15 +10,16 @@ from rlmenv.tasks.families.survey import INTRODUCTION, Survey, surveys
 
 _WORDINGS = Wordings(
     seen=(
-        INTRODUCTION + " List all pairs of two different users in which {rule}.",
-        INTRODUCTION + " Find every pair of two different users such that {rule}.",
-        INTRODUCTION + " For which pairs of two different users is it true that {rule}?",
+        "List all pairs of two different users in which {rule}.",
+        "Find every pair of two different users such that {rule}.",
+        "For which pairs of two different users is it true that {rule}?",
     ),
     unseen=(
-        INTRODUCTION + " Two different users are a match when {rule}. Report all matches.",
-        INTRODUCTION + " I want to introduce two different users whenever {rule}. Which pairs should meet?",
+        "Two different users are a match when {rule}. Report all matches.",
+        "I want to introduce two different users whenever {rule}. Which pairs should meet?",
     ),
     ending="Give each pair once, as (lower user number, higher user number), one pair to a line.",
+    opening=INTRODUCTION,
 )
 _RULES = {
     "both_at_least": 'each user has {least} or more lines with the label "{label}"',

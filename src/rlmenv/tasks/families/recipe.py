@@ -1,7 +1,7 @@
 """What a family is given, and what it gives back."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -49,9 +49,10 @@ class Recipe:
 class Wordings:
     """Templates of one question. The `unseen` ones are kept out of the train and test splits."""
 
-    seen: tuple[str, ...]
-    unseen: tuple[str, ...]
+    seen: Sequence[str]
+    unseen: Sequence[str]
     ending: str
+    opening: str = ""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Open a file of rows, whatever its format, encoding and compression."""
 
 import os
+import re
 import stat
 
 from rlmenv.errors import InputError
@@ -10,6 +11,8 @@ from rlmenv.tasks.files.json_lines import JsonLinesTable
 from rlmenv.tasks.files.parquet import ParquetTable
 from rlmenv.tasks.files.table import Fields, Table
 from rlmenv.tasks.files.text_file import TextFile, reading
+
+_JSON_START = re.compile(r"\{|\[\s*(?:\{|$)")  # An array is JSON too, and is refused as such.
 
 
 def open_table(path: str, fields: Fields) -> Table:
@@ -27,6 +30,6 @@ def open_table(path: str, fields: Fields) -> Table:
         start = next((part.lstrip() for part in iter(lambda: text.readline(1024), "") if part.strip()), "")
     if not start:
         raise InputError(f"{name} is empty. Check the path, or the command that wrote it.")
-    if start.startswith("{") or path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
+    if _JSON_START.match(start) or path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         return JsonLinesTable(file)
     return DelimitedTable.detect(file, fields)

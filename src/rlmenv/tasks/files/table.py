@@ -32,7 +32,7 @@ class Table(Protocol):
 
 
 def plain_name(column: str) -> str:
-    """A column's name without the differences that a spreadsheet's user would not mean: `Task Prompt` is `task_prompt`."""
+    """A column's name without differences of case and spacing: `Task Prompt` is `task_prompt`."""
     return re.sub(r"[\s_-]+", "_", column.replace("\ufeff", "").strip().casefold())
 
 

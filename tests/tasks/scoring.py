@@ -1,0 +1,8 @@
+from rlmenv.types import REPLAction, REPLObservation
+
+
+def score(task, answer):
+    """The reward for ending the task with this answer."""
+    rubric = task.rubric()
+    rubric.set_expected(task.expected_answer)
+    return rubric(REPLAction(), REPLObservation(done=True, metadata={"final_answer": str(answer)}))
