@@ -1,0 +1,135 @@
+"""`evaluate`: from tasks and a model to a summary."""
+
+import contextlib
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ParamSpec, TypeAlias, TypeVar
+
+from rlmenv.checks import require_count
+from rlmenv.concurrency import in_thread, run_blocking
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.eval.contexts import Context
+from rlmenv.eval.engine import make_setup
+from rlmenv.eval.folder import SUMMARY, Folder
+from rlmenv.eval.methods import RLM, parse_methods
+from rlmenv.eval.plan import Job, Plan, Rules
+from rlmenv.eval.player import Player
+from rlmenv.eval.records import EpisodeResult
+from rlmenv.eval.schedule import EvalProgress, Schedule
+from rlmenv.eval.settings import describe_settings
+from rlmenv.eval.summary import EvalSummary, read_summary
+from rlmenv.llm.local import LocalClient
+from rlmenv.rlm.conversation import Setup
+from rlmenv.rlm.model import ModelLike
+from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+
+Tasks: TypeAlias = str | os.PathLike[str] | Iterable[TaskSpec]
+
+_DEFAULT_CONCURRENCY = 8
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+async def evaluate_async(
+    tasks: Tasks,
+    model: ModelLike,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    methods: str | Iterable[str] = RLM,
+    samples: int = 1,
+    concurrency: int | None = None,
+    retries: int = 2,
+    timeout_s: float | None = None,
+    truncate_to: int | None = None,
+    seed: int = 0,
+    rubric: Any = None,
+    traces: bool = True,
+    ray: bool | str = False,
+    on_progress: Callable[[EvalProgress], object] | None = None,
+    **runner_options: Any,
+) -> EvalSummary:
+    """Run `model` on each task and sum up the rewards.
+
+    Args:
+        tasks: Whatever `load_tasks` takes, a `TaskSet`, or `TaskSpec`s.
+        model: Whatever `LocalRLMRunner` takes. `runner_options` go to it too, and its limits hold for each episode.
+        out: The folder for results, traces and the report. One that has results is resumed. With none, nothing is kept.
+        methods: Among "rlm" (the runner as it is set up), "plain", "repl", "depth1", "depth2" and so on.
+        samples: Episodes for each task and method.
+        concurrency: Episodes at once: 8 by default, or 1 with a local model.
+        retries: Further tries for an episode that the infrastructure failed.
+        timeout_s: For each episode. One that reaches it has no reward.
+        truncate_to: The most characters of context that the plain method shows. By default, all that fit.
+        seed: Seeds each episode's REPL.
+        rubric: Replaces every task's own.
+        ray: `True` or a cluster's address, to run the episodes there.
+        on_progress: Called at the start and after each episode. It must be quick.
+
+    Raises:
+        ModelAccessError: The key or the model's name was rejected.
+        EvalStoppedError: Ten episodes in a row ended in an error.
+        ConfigError: An option is invalid, or `out` has other settings or is in use.
+    """
+    rules = Rules(parse_methods(methods), samples, seed, timeout_s, truncate_to, retries, rubric)
+    require_count("concurrency", concurrency, optional=True)
+    if "trace" in runner_options:
+        raise ConfigError("An evaluation names its own traces. Give it a folder as `out`, in place of `trace`.")
+    task_set = await in_thread(_as_task_set, tasks)
+    setup = make_setup(model, runner_options)
+    concurrency = concurrency or (1 if isinstance(setup.model.client, LocalClient) else _DEFAULT_CONCURRENCY)
+
+    with contextlib.ExitStack() as stack:
+        path = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlmenv-eval-")) if out is None else out
+        folder = stack.enter_context(Folder.open(Path(path).expanduser()))
+        await _prepare(setup, on_cluster=bool(ray))
+        await in_thread(lambda: folder.adopt(describe_settings(task_set, setup, rules)))
+        schedule = await in_thread(Schedule, Plan(task_set, rules), folder, on_progress)
+        player = Player(setup, rules, folder.path if traces and out is not None else None)
+        await schedule.run(functools.partial(_play_here, player), concurrency)
+        summary = await in_thread(read_summary, folder.path)
+        if out is None:
+            return replace(summary, folder=None)
+        folder.write(SUMMARY, json.dumps(summary.to_dict(), indent=2).encode() + b"\n")
+        return summary
+
+
+def _blocking(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    @functools.wraps(function, assigned=("__module__", "__doc__"))
+    def evaluate(*args: P.args, **kwargs: P.kwargs) -> T:
+        return run_blocking(function(*args, **kwargs))
+
+    evaluate.__qualname__ = evaluate.__name__
+    return evaluate
+
+
+evaluate = _blocking(evaluate_async)
+
+
+def _as_task_set(tasks: Tasks) -> TaskSet:
+    if isinstance(tasks, str | os.PathLike):
+        return load_tasks(tasks)
+    if not isinstance(tasks, TaskSet):
+        listed = list(tasks) if isinstance(tasks, Iterable) else [None]
+        if not all(isinstance(task, TaskSpec) for task in listed):
+            raise InputError("tasks is a family's name, a task file, a TaskSet or a list of TaskSpec.")
+        tasks = TaskSet.of("tasks", listed)  # type: ignore[arg-type]
+    if not tasks:
+        raise InputError("There are no tasks to evaluate.")
+    return tasks
+
+
+async def _prepare(setup: Setup, *, on_cluster: bool) -> None:
+    """Learn the windows and prices, which are settings. Weights for a cluster load on its nodes only."""
+    for model in filter(None, (setup.model, setup.sub_model)):
+        if not (on_cluster and isinstance(model.client, LocalClient)):
+            await model.client.prepare()
+
+
+async def _play_here(player: Player, job: Job) -> EpisodeResult:
+    return await player.play(job, lambda: in_thread(Context.of, job.task))
