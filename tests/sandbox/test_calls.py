@@ -4,7 +4,7 @@ import time
 import pytest
 
 from rlmenv.errors import ConfigError, SandboxError
-from rlmenv.sandbox import frames
+from rlmenv.sandbox import frames, step
 from rlmenv.sandbox.result import CellStatus
 from tests.sandbox.support import echo, printed
 
@@ -59,6 +59,16 @@ async def test_a_payload_past_the_bound_is_an_ordinary_error(sandbox, monkeypatc
     assert "past the sandbox's limit" in (await sandbox.run("host(1)", on_call=too_much)).exception
     await sandbox.run("import rlmenv.sandbox.frames as frames; frames.MAX_FRAME_BYTES = 2**21")
     assert "past the sandbox's limit" in (await sandbox.run("host('x' * 2**22)", on_call=echo)).exception
+
+
+async def test_open_calls_hold_a_bounded_share_of_the_hosts_memory(sandbox, monkeypatch):
+    monkeypatch.setattr(step, "MAX_OPEN_CALL_BYTES", 1500)
+    code = """
+    from concurrent.futures import ThreadPoolExecutor, as_completed
+    pool = ThreadPoolExecutor(2)
+    next(as_completed([pool.submit(host, "x" * 1000) for _ in range(2)])).exception()
+    """
+    assert "fewer at a time" in await printed(sandbox, code, on_call=lambda _: asyncio.sleep(100))
 
 
 async def test_waiting_for_the_host_does_not_count(sandbox):
@@ -121,24 +131,24 @@ async def test_cancelling_stops_the_cell_and_keeps_the_sandbox(sandbox):
         running.set()
 
     await sandbox.run("x = 1")
-    step = asyncio.create_task(sandbox.run("x = 2; print('lost'); host(1)\nwhile True: pass", on_call=note))
+    run = asyncio.create_task(sandbox.run("x = 2; print('lost'); host(1)\nwhile True: pass", on_call=note))
     await running.wait()
     with pytest.raises(SandboxError, match="still running"):
         await sandbox.run("1")
-    step.cancel()
+    run.cancel()
     with pytest.raises(asyncio.CancelledError):
-        await step
+        await run
     assert await printed(sandbox, "x") == "1"
 
 
 async def test_cancelling_at_any_moment_never_loses_a_finished_step(sandbox):
     for turns in range(40):
         await sandbox.run(f"x = {turns}")
-        step = asyncio.create_task(sandbox.run("y = 1"))
+        run = asyncio.create_task(sandbox.run("y = 1"))
         for _ in range(turns):
             await asyncio.sleep(0)
         time.sleep(turns / 10_000)  # The worker moves on while the host has not looked.
-        step.cancel()
-        await asyncio.wait([step])
+        run.cancel()
+        await asyncio.wait([run])
         await sandbox.run("import os; x = None; os._exit(1)")
         assert await printed(sandbox, "x") == str(turns)

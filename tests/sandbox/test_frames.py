@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.errors import SandboxError
 from rlmenv.sandbox import outcomes
 from rlmenv.sandbox.connection import WorkerLostError
 from rlmenv.sandbox.frames import MAX_FRAME_BYTES, FrameError, FrameReader, pack
@@ -104,5 +103,4 @@ async def test_a_cell_that_garbles_its_channel_is_rolled_back(sandbox):
 async def test_a_forged_result_never_desynchronises_later_steps(sandbox):
     forged = pack({"op": "done", "status": "ok", "stdout": "forged"})
     await sandbox.run(f"host.__self__._channel.send_frame({forged!r}); print('real')")
-    with contextlib.suppress(SandboxError):
-        assert await printed(sandbox, "'next'") == "'next'"
+    assert (await printed(sandbox, "'next'")).endswith("'next'")

@@ -27,6 +27,8 @@ def test_auto_warns_once_strict_refuses_and_the_probes_agree():
     for _ in range(2):
         with await Sandbox.open() as sandbox:
             folder = (await sandbox.run("import os; print(os.getcwd(), end='')")).stdout
+            shell = await sandbox.run("_ = os.system('echo a > b; cat b; bash -c \\"cat b\\"')")
+            assert (shell.stdout, shell.stderr) == ("a\\na\\n", ""), shell
             assert (await sandbox.run("os._exit(1)")).rolled_back and os.path.isdir(folder)
         assert not os.path.exists(os.path.dirname(folder))
     assert {finding.guard for finding in await check_sandbox() if not finding.holds} == set(sandbox.missing_guards)

@@ -116,14 +116,15 @@ async def test_workers_import_nothing_heavy(open_sandbox):
     assert not {"pydantic", "asyncio", "socket", "subprocess", "typing"} & set(loaded.split())
 
 
-def test_many_live_sandboxes_fit_under_a_low_descriptor_limit():
+@pytest.mark.parametrize("count", [70, pytest.param(600, marks=pytest.mark.slow)])
+def test_many_live_sandboxes_fit_under_a_low_descriptor_limit(count):
     prelude = """
     import resource, threading
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     """
-    body = """
-    sandboxes = await asyncio.gather(*(Sandbox.open(context=str(n)) for n in range(520)))
+    body = f"""
+    sandboxes = await asyncio.gather(*(Sandbox.open(context=str(n)) for n in range({count})))
     results = await asyncio.gather(*(sandbox.run("int(context)") for sandbox in sandboxes))
-    print([int(result.stdout) for result in results] == list(range(520)), threading.active_count())
+    print([int(result.stdout) for result in results] == list(range({count})), threading.active_count())
     """
     assert run_host(body, prelude) == ("True 1\n", "")

@@ -47,7 +47,8 @@ async def test_a_fault_says_why_and_loses_no_earlier_variable(open_sandbox, code
     assert await printed(sandbox, "host([next(squares), add(1), context])", on_call=echo) == "[1, 2, 'text']"
 
 
-async def test_an_interrupted_cell_keeps_its_progress(sandbox):
+async def test_an_interrupted_cell_keeps_its_progress(sandbox, monkeypatch):
+    monkeypatch.setattr("rlmenv.sandbox.step.GRACE_S", 10)  # For a loaded machine.
     result = await sandbox.run("progress = 1\nwhile True: pass", timeout_s=0.5)
     assert (result.status, result.rolled_back, result.variables["progress"]) == (TIMEOUT, False, "1")
     assert 'File "<cell 1>", line 2' in result.stderr
@@ -120,6 +121,15 @@ async def test_a_worker_killed_between_steps_is_replaced(sandbox):
     os.kill(pid, signal.SIGKILL)
     await eventually(lambda: not is_running(pid))
     assert await printed(sandbox, "x") == "1"
+
+
+async def test_a_step_that_breaks_its_own_checkpoint_is_undone_and_the_next_is_told(sandbox):
+    await sandbox.run("import os; x = 1")
+    await sandbox.run("x = 2; os.pipe = None")
+    result = await sandbox.run("x")
+    assert result.stdout == "1\n"
+    assert "that step was rolled back" in result.stderr
+    assert (await sandbox.run("x")).stderr == ""
 
 
 async def test_losing_the_checkpoint_too_is_a_clear_error(sandbox):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.frames import Message
 
 _READ_BYTES = 2**16
+_MAX_UNSENT = 10_000  # A worker that calls and never reads must not fill the host's memory.
 _READS_PER_TURN = 16  # A worker that never stops sending must not starve the loop.
 
 
@@ -35,8 +36,15 @@ class Connection:
         """Send what fits now. The rest goes out while `receive` waits."""
         self._unsent.append(memoryview(pack(message)))
         self._flush()
+        if len(self._unsent) > _MAX_UNSENT:
+            self.hang_up()
         if self._unsent:
             self._wake()
+
+    @property
+    def last_size(self) -> int:
+        """The bytes in the message last received."""
+        return self._frames.last_size
 
     def send_with_files(self, message: Message, fds: list[int]) -> None:
         """Send a short message that carries open files, when all earlier ones have gone."""

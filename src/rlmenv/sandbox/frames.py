@@ -36,6 +36,7 @@ class FrameReader:
 
     def __init__(self) -> None:
         self._buffer = bytearray()
+        self.last_size = 0
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
@@ -51,6 +52,7 @@ class FrameReader:
             return None
         body = self._buffer[_HEADER_BYTES:end]
         del self._buffer[:end]
+        self.last_size = size
         try:
             message = _decode(body.decode("utf-8", "surrogatepass"))
         except (ValueError, RecursionError):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import time
 import weakref
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["NO_CONTEXT", "Sandbox"]
 
 _DEFAULT_OPTIONS = SandboxOptions()
+_LOST_STEP_NOTE = "Note: the Python process died just after the previous step, so that step was rolled back.\n"
 _START_ATTEMPTS = 4  # The zygote may have just died, or the holder just been evicted.
 
 
@@ -42,6 +44,8 @@ class Sandbox:
         self._cells = 0
         self._epochs = itertools.count(1)  # Each step and each rollback begins one.
         self._settled_epoch = 0  # The last whose outcome the caller has seen.
+        self._saved_epoch = 0  # The last of which there is surely a checkpoint.
+        self._lost_finished_step = False
         self._idle = False  # Whether the worker has said that its checkpoint is made.
         self._killed = False
         self._finalizer = weakref.finalize(self, branch.close)
@@ -91,38 +95,12 @@ class Sandbox:
         if not isinstance(code, str):
             raise InputError(f"A cell's code must be text, not {type(code).__name__}.")
         limit_s = self.options.step_timeout_s if timeout_s is None else timeout_s
-        began = time.perf_counter()
         with self._branch.in_use():
-            await self._until_idle()
-            self._cells += 1
-            epoch = next(self._epochs)
-            command = {"op": "run", "epoch": epoch, "cell": self._cells, "code": code, "payload": payload}
-            try:
-                self._branch.connection.send(command)
-            except FrameError as error:
-                raise InputError(f"This cell is too large. {error}") from None
-            self._idle = False
-            step = Step(self._branch, limit_s, on_call)
-            try:
-                message = await step.outcome()
-                if message["op"] == "done":
-                    result = outcomes.finished(message, self.options, limit_s, time.perf_counter() - began)
-                    self._settled_epoch = epoch
-                    return result
-                status = CellStatus.MEMORY if message["op"] == "out_of_memory" else CellStatus.CRASHED
-                self._kill()
-            except WorkerLostError:
-                status = CellStatus.CRASHED
-                self._kill()
-            except BaseException:
-                self._kill()
-                raise
-            finally:
-                await step.finish()
-            if step.timed_out and status is CellStatus.CRASHED:
-                status = CellStatus.TIMEOUT
-            hello = await self._roll_back()
-            return outcomes.lost(status, hello, self.options, limit_s, time.perf_counter() - began)
+            result = await self._step({"op": "run", "code": code, "payload": payload}, limit_s, on_call)
+        if self._lost_finished_step:
+            self._lost_finished_step = False
+            return dataclasses.replace(result, stderr=_LOST_STEP_NOTE + result.stderr)
+        return result
 
     async def fork(self) -> Sandbox:
         """A new sandbox with a copy of this one's variables and scratch folder. Either may outlive the other."""
@@ -133,7 +111,7 @@ class Sandbox:
             except (WorkerLostError, OSError) as error:
                 raise SandboxError(f"The sandbox could not be forked: {error}.") from None
         child = Sandbox(branch, self.options, self.missing_guards)
-        child._cells = self._cells
+        child._cells, child._lost_finished_step = self._cells, self._lost_finished_step
         return child
 
     def close(self) -> None:
@@ -157,6 +135,35 @@ class Sandbox:
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
+    async def _step(self, command: Message, limit_s: float, on_call: CallHandler | None) -> CellResult:
+        await self._until_idle()
+        began, epoch = time.perf_counter(), next(self._epochs)
+        try:
+            self._branch.connection.send({**command, "epoch": epoch, "cell": self._cells + 1})
+        except FrameError as error:
+            raise InputError(f"This cell is too large. {error}") from None
+        self._cells += 1
+        self._idle = False
+        step, status = Step(self._branch, limit_s, on_call), CellStatus.CRASHED
+        try:
+            message = await step.outcome()
+            if message["op"] == "done":
+                result = outcomes.finished(message, self.options, limit_s, time.perf_counter() - began)
+                self._settled_epoch = epoch
+                return result
+            if message["op"] == "out_of_memory":
+                status = CellStatus.MEMORY
+        except WorkerLostError:
+            pass
+        finally:
+            if self._settled_epoch != epoch:
+                self._kill()
+            await step.finish()
+        if step.timed_out and status is CellStatus.CRASHED:
+            status = CellStatus.TIMEOUT
+        hello = await self._roll_back()
+        return outcomes.lost(status, hello, self.options, limit_s, time.perf_counter() - began)
+
     async def _until_idle(self) -> None:
         """Wait for the checkpoint of the last step, so that the next one can always be undone."""
         if not self._killed:
@@ -173,7 +180,7 @@ class Sandbox:
     async def _await_checkpoint(self) -> None:
         if not self._idle:
             await self._branch.expect("idle")
-            self._idle = True
+            self._idle, self._saved_epoch = True, self._settled_epoch
         self._branch.connection.require_silence()
 
     def _kill(self) -> None:
@@ -181,15 +188,16 @@ class Sandbox:
         self._branch.kill_worker()
 
     async def _roll_back(self) -> Message:
-        oldest, self._settled_epoch = self._settled_epoch, next(self._epochs)
+        settled, self._settled_epoch = self._settled_epoch, next(self._epochs)
         try:
-            hello = await self._branch.wake_checkpoint(oldest, self._settled_epoch)
+            hello = await self._branch.wake_checkpoint(self._saved_epoch, self._settled_epoch)
         except (WorkerLostError, OSError):
             raise self._give_up("its checkpoint is gone too") from None
         except BaseException:
             self.close()
             raise
         self._killed = False
+        self._lost_finished_step |= hello.get("epoch") == self._saved_epoch != settled
         return hello
 
     def _give_up(self, reason: str) -> SandboxError:

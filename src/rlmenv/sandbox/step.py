@@ -21,6 +21,7 @@ GRACE_S = 0.5
 MIN_WAIT_S = 0.01
 """A call answered sooner counts as running time, so that a loop of such calls still meets the limit."""
 MAX_OPEN_CALLS = 4096
+MAX_OPEN_CALL_BYTES = 2**30
 
 
 class Step:
@@ -32,6 +33,7 @@ class Step:
         self._excused_until = 0.0
         self._timer = self._loop.call_later(limit_s, self._check_clock)
         self._calls: dict[asyncio.Task[None], float] = {}  # When each began, oldest first.
+        self._call_bytes: dict[asyncio.Task[None], int] = {}
         self._handler_error: BaseException | None = None
         self.timed_out = False
 
@@ -56,15 +58,18 @@ class Step:
 
     def _begin_call(self, message: Message) -> None:
         call_id = message.get("id")
-        if not isinstance(call_id, int) or len(self._calls) >= MAX_OPEN_CALLS:
-            raise WorkerLostError("it sent a malformed call, or too many at once")
+        size = self._branch.connection.last_size
+        if not isinstance(call_id, int):
+            raise WorkerLostError("it sent a malformed call")
         if self._on_call is None:
             self._refuse(call_id, "This step has no handler for calls to the host.")
         elif self.timed_out:
             self._refuse(call_id, "This step is out of time.")
+        elif len(self._calls) >= MAX_OPEN_CALLS or size + sum(self._call_bytes.values()) > MAX_OPEN_CALL_BYTES:
+            self._refuse(call_id, "Too many calls to the host, or too large ones, are open. Make fewer at a time.")
         elif self._handler_error is None:
             call = self._loop.create_task(self._answer(self._on_call, call_id, message.get("payload")))
-            self._calls[call] = time.monotonic()
+            self._calls[call], self._call_bytes[call] = time.monotonic(), size
             call.add_done_callback(self._end_call)
 
     async def _answer(self, on_call: CallHandler, call_id: int, payload: Any) -> None:
@@ -88,7 +93,7 @@ class Step:
     def _end_call(self, call: asyncio.Task[None]) -> None:
         if time.monotonic() - self._calls[call] >= MIN_WAIT_S:
             self._excuse_waiting()
-        del self._calls[call]
+        del self._calls[call], self._call_bytes[call]
 
     def _excuse_waiting(self) -> None:
         """Move the deadline by the time since the oldest open call began, counting no moment twice."""

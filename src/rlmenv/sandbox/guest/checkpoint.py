@@ -25,6 +25,8 @@ class Checkpoints:
         self.branch = branch
         self.epoch = 0
         """The host's number for the last step or rollback, by which it rules out a stale checkpoint."""
+        self.restored_epoch = 0
+        """The epoch that the last rollback returned to."""
         self._current: tuple[int, int] | None = None  # Its pid, and the pipe that dismisses it.
         self._dismissed: list[int] = []
         self._woken_with: list[int] = []
@@ -91,7 +93,7 @@ class Checkpoints:
             self._woken_with = descriptors.receive(self._control, WAKE_UP.size)[1]
         except OSError:
             return False
-        self.epoch = WAKE_UP.unpack(message)[1]
+        self.restored_epoch, self.epoch = self.epoch, WAKE_UP.unpack(message)[1]
         for signum in _signal.sigpending():  # They were meant for the lost step.
             _signal.sigwait([signum])
         return bool(self._woken_with)

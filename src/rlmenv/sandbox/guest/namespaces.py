@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import struct
 
@@ -29,12 +28,15 @@ def separate_identity() -> tuple[bool, bool]:
         os.umask(0)  # `os.access` goes by the real uid. The scratch folder is private anyway.
     if not kernel.attempt("unshare", _NEW_USER | _NEW_MOUNTS):
         return False, own_uid
-    with contextlib.suppress(OSError):  # Where a security module refuses this, the mount fails too.
+    counted = own_uid or (counted and _COUNTS_PER_NAMESPACE)
+    try:
         kernel.write_setting("setgroups", "deny")
         # An unmapped real uid shows as nobody. Shells try to drop an effective uid that looks different.
         kernel.write_setting("uid_map", f"{uid or _NOBODY} {uid} 1")
         kernel.write_setting("gid_map", f"{gid} {gid} 1")
-    return True, own_uid or (counted and _COUNTS_PER_NAMESPACE)
+    except OSError:  # A security module allows the namespace, but nothing in it.
+        return False, counted
+    return True, counted
 
 
 def mount_scratch(path: str, size_mb: int) -> bool:

@@ -43,7 +43,7 @@ class Worker:
         while True:
             self._forks = reap(self._forks)
             while (channel := self._checkpoints.renew(self._channel.fileno())) is not None:
-                self._greet(channel, self._interpreter.take_state())
+                self._greet(channel, {**self._interpreter.take_state(), "epoch": self._checkpoints.restored_epoch})
             self._channel.send_frame(_IDLE)
             if not self._channel.has_command():
                 self._rehearse()
