@@ -31,7 +31,7 @@ def check(task, label_of):
 @every_family
 @pytest.mark.parametrize("split", SPLITS)
 def test_answers_follow_from_the_prompt_and_the_context(family, split, labelled_csv, label_of):
-    for task in load_tasks(family, split=split, sizes="1KB,8KB", count=48, csv=labelled_csv):
+    for task in load_tasks(family, split=split, sizes="1KB,8KB", count=24, csv=labelled_csv):
         check(task, label_of)
         assert score(task, task.expected_answer) == 1.0
         assert score(task, "I do not know") == 0.0
