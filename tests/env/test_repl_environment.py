@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from rlmenv import ConfigError, InputError, LocalREPLEnv, REPLAction, REPLEnvironment, Rubric
+from tests.support.scripts import repl
 
 
 def test_options_read_and_set_by_their_flat_names():
@@ -106,3 +107,9 @@ def test_each_episode_and_fork_scores_with_its_own_clone():
             assert (env.rubric.seen, branch.rubric.seen, given.seen) == (["1", "4"], ["1", "2", "3"], [])
         env.reset()
         assert env.execute("5").reward == 1
+
+
+def test_a_local_reset_may_raise_the_depth():
+    with LocalREPLEnv(sub_model=lambda messages: repl("FINAL(len(context))") if messages[1:] else "plain") as env:
+        env.reset(rlm_max_depth=2)
+        assert env.execute("rlm_query('How long?', context='12345')").observation.result.stdout == "'5'\n"

@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+from rlmenv.env.options import ClientLimits
 from tests.support.scripts import repl
 
 
@@ -27,6 +28,7 @@ def test_each_callback_gets_its_kind_of_call(make_env):
         llm_batch_fn=lambda prompts: [f"b{prompt}" for prompt in prompts],
         subcall_fn=lambda prompt, model, context=None: f"r{prompt}{model}{context}",
         subcall_batch_fn=lambda prompts: [f"s{prompt}" for prompt in prompts],
+        client_limits=ClientLimits(models=("m",)),
     )
     code = "print(llm_query('1', 'm'), *llm_batch(['2']), rlm_query('3', context=[4]), *rlm_query_batched(['5']))"
     assert output(env, code) == "q1m b2 r3None[4] s5"
@@ -115,9 +117,9 @@ def test_a_misused_helper_raises_before_any_call(make_env, call):
 
 
 def test_depth_takes_effect_on_each_reset(make_env):
-    env = make_env(sub_model=lambda messages: repl("FINAL(len(context))") if len(messages) > 1 else "plain")
+    env = make_env(rlm_max_depth=2, sub_model=lambda messages: repl("FINAL(len(context))") if messages[1:] else "plain")
     code = "print(rlm_query('How long?', context='12345'))"
-    assert [output(env, code), output(env, code, rlm_max_depth=2), output(env, code)] == ["plain", "5", "plain"]
+    assert [output(env, code), output(env, code, rlm_max_depth=1), output(env, code)] == ["5", "plain", "5"]
 
 
 def test_tools_run_on_the_host(make_env):

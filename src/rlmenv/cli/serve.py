@@ -27,6 +27,9 @@ def serve(
     idle_timeout: Annotated[float | None, typer.Option(help="Seconds a session may be silent. Default: 3600.")] = None,
     drain_timeout: Annotated[float, typer.Option(help="Seconds that episodes get to finish after SIGTERM.")] = 20.0,
     context_cache_mb: Annotated[int | None, typer.Option(help="Megabytes of uploads kept. Default: 2048.")] = None,
+    tasks: Annotated[
+        str | None, typer.Option(help="A task file, or a family such as 'needle?size=1MB', for reset(task_id=...).")
+    ] = None,
     files: Annotated[list[str] | None, typer.Option(help="A file, folder or glob for agents at /mcp.")] = None,
     model: Annotated[
         str | None,
@@ -89,6 +92,7 @@ def serve(
             max_sessions=max_sessions,
             idle_timeout_s=idle_timeout,
             context_cache_mb=context_cache_mb,
+            tasks=tasks,
             files=files,
             sub_model=sub_model,
             allowed_models=allow_model,

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import RedirectResponse
@@ -12,7 +12,6 @@ from starlette.routing import Route, WebSocketRoute
 
 from rlmenv.env.options import ClientLimits
 from rlmenv.env.repl import REPLEnvironment
-from rlmenv.options import flatten_options
 from rlmenv.server.access import Gatekeeper
 from rlmenv.server.bodies import json_response, read_body
 from rlmenv.server.failures import Refusal
@@ -23,6 +22,9 @@ from rlmenv.server.service import Service
 from rlmenv.server.task_routes import add_task_routes
 from rlmenv.server.websocket import SocketEndpoint
 from rlmenv.types import REPLAction, REPLObservation, REPLState, State
+
+if TYPE_CHECKING:
+    from rlmenv.server.catalogue import TaskSource
 
 _PROTOCOL_VERSION = "1.0.0"  # OpenEnv's validator reads the OpenAPI version as that of its HTTP standard.
 _SERVER_OPTIONS = frozenset(field.name for field in dataclasses.fields(ServerOptions))
@@ -59,27 +61,35 @@ def create_app(
 def create_repl_app(
     *,
     max_sessions: int | None = None,
+    tasks: "TaskSource | None" = None,
     files: Sequence[str] = (),
     allowed_models: Sequence[str] = (),
     **options: Any,
 ) -> FastAPI:
     """The REPL environment, with the playground at `/web` and a REPL over `files` for agents at `/mcp`.
 
+    `tasks` is what `load_tasks` takes, a `TaskSet`, or one for each split's name.
     `options` are those of `ServerOptions` and of `REPLEnvironment`. The latter are ceilings for every client.
     """
     from rlmenv.server.agent_tools import AgentEndpoint
+    from rlmenv.server.catalogue import Catalogue
     from rlmenv.server.web import playground_routes
 
     server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
     limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
     factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
-    sandbox = factory().options.run.episode.sandbox  # A bad option fails now, rather than in every session.
-    service = Service(factory, REPLAction, max_sessions, server_options)
-    agents = AgentEndpoint(list(files), flatten_options(sandbox), service.sessions.capacity)
+    factory()  # A bad option fails now, rather than in every session.
+    catalogue = None if tasks is None else Catalogue(tasks)
+    service = Service(factory, REPLAction, max_sessions, server_options, catalogue)
+    agents = AgentEndpoint(
+        list(files), options, service.sessions.capacity, idle_timeout_s=server_options.idle_timeout_s
+    )
+    # An agent is a client too: its cells may name only the models on offer.
+    agents._pool.subcalls = agents._pool.subcalls.after_client_reset(None, None, limits.models)
     models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
     app = _assemble(service, "repl_env", models, agents.lifespan)
     app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
-    add_task_routes(app, "repl_env", service.ask_spare)
+    add_task_routes(app, "repl_env", catalogue.ask if catalogue else service.ask_spare)
     return app
 
 

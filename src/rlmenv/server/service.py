@@ -3,7 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pydantic
 
@@ -19,6 +19,10 @@ from rlmenv.server.options import DEFAULT_MAX_SESSIONS, ServerOptions
 from rlmenv.server.repl_driver import REPLDriver
 from rlmenv.server.sessions import Session, Sessions
 from rlmenv.server.threads import SessionThread
+from rlmenv.server.uploads import Uploads
+
+if TYPE_CHECKING:
+    from rlmenv.server.catalogue import Catalogue
 
 _BESIDE_OBSERVATION = {"reward", "done"}
 
@@ -30,15 +34,22 @@ class _ResetBasics(pydantic.BaseModel):
 
 class Service:
     def __init__(
-        self, factory: Callable[[], Any], action_cls: Any, capacity: int | None, options: ServerOptions
+        self,
+        factory: Callable[[], Any],
+        action_cls: Any,
+        capacity: int | None,
+        options: ServerOptions,
+        tasks: "Catalogue | None" = None,
     ) -> None:
         if not callable(factory):
             raise TypeError(f"Pass the environment's class or a factory, not a {type(factory).__name__} instance.")
         self.options = options
         self.metrics = Metrics()
-        self.store = ContextStore(options.context_cache_mb * 2**20)
+        store = ContextStore(options.context_cache_mb * 2**20)
         self.sessions = Sessions(self._build, _capacity(factory, capacity), options.idle_timeout_s, self.metrics)
-        self.metrics.cached.set_function(lambda: self.store.size)
+        self.metrics.cached.set_function(lambda: store.size)
+        self._uploads = Uploads(store)
+        self._tasks = tasks
         self._factory = factory
         self._action_cls = action_cls
 
@@ -87,7 +98,7 @@ class Service:
         if not isinstance(env, REPLEnvironment):
             return Driver(env, thread)
         thread.release()
-        return REPLDriver(env, self.store)
+        return REPLDriver(env, self._uploads, self._tasks)
 
 
 def validated(model: Any, data: object, what: str) -> Any:

@@ -10,12 +10,12 @@ from starlette.types import Receive, Scope, Send
 
 from rlmenv.env.wire import ErrorCode, decode, encode
 from rlmenv.server.access import SUBPROTOCOL
-from rlmenv.server.contexts import Offer
 from rlmenv.server.failures import Refusal
 from rlmenv.server.repl_driver import REPLDriver
 from rlmenv.server.rpc import answer_rpc
 from rlmenv.server.service import Service, validated
 from rlmenv.server.sessions import Session
+from rlmenv.server.uploads import Offer
 from rlmenv.text import one_line
 
 _MAX_WAITING_MESSAGES = 8
@@ -55,7 +55,8 @@ class SocketEndpoint:
         conversation = _Conversation(self._service, session, self._rpc_only)
         tasks = [asyncio.create_task(_listen(receive, waiting)), asyncio.create_task(conversation.run(waiting, send))]
         try:
-            await asyncio.wait([*tasks, session.ended], return_when=asyncio.FIRST_COMPLETED)
+            endings: list[asyncio.Future[Any]] = [*tasks, session.ended]
+            await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if session.ended.done():
                 raise Refusal(ErrorCode.SESSION_ERROR, session.ended.result())
         finally:
@@ -96,9 +97,9 @@ class _Conversation:
                 driver = session.driver
                 if self._rpc_only:
                     return encode(await answer_rpc(self._service, raw, session))
-                if isinstance(raw, bytes) and isinstance(driver, REPLDriver) and driver.uploads.expects_piece:
+                if isinstance(raw, bytes) and isinstance(driver, REPLDriver) and driver.receiver.expects_piece:
                     self._service.metrics.uploaded.inc(len(raw))
-                    return encode({"type": "upload", "data": {"missing": await driver.uploads.add(raw)}})
+                    return encode({"type": "upload", "data": {"missing": await driver.receiver.add(raw)}})
                 kind, data, message = await _read(raw)
                 if kind == "close":
                     return None
@@ -126,7 +127,7 @@ class _Conversation:
                 branch.in_episode = session.in_episode
                 return "session", {"session_id": branch.id}
             case "upload" if isinstance(driver, REPLDriver):
-                return "upload", {"missing": await driver.uploads.offer(validated(Offer, data, "upload"))}
+                return "upload", {"missing": await driver.receiver.offer(validated(Offer, data, "upload"))}
             case "mcp":
                 return "mcp", await answer_rpc(service, data, session)
         name = one_line(kind) if isinstance(kind, str) else "(not text)"
