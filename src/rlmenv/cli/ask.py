@@ -8,7 +8,7 @@ from rlmenv.cli import flags
 
 
 def ask(
-    question: Annotated[str, typer.Argument(help="What you want to know.")],
+    question: Annotated[str, typer.Argument(help="What you want to know.", show_default=False)] = "",
     paths: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs. Default: standard input.")] = None,
     model: flags.Model = None,
     sub_model: flags.SubModel = None,
@@ -16,6 +16,10 @@ def ask(
     expect: Annotated[str | None, typer.Option(help="The right answer, to get a reward.")] = None,
     schema: Annotated[str | None, typer.Option(help="A JSON Schema for the answer: a file, or the JSON.")] = None,
     interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Take follow-up questions.")] = False,
+    trace: Annotated[str | None, typer.Option(metavar="FILE", help="Record the run in this new file.")] = None,
+    resume: Annotated[
+        str | None, typer.Option(metavar="TRACE", help="Go on with a recorded run. It needs no question or paths.")
+    ] = None,
     as_json: flags.Json = False,
     quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
     encoding: Annotated[str | None, typer.Option(help="The input's text encoding. Default: detected.")] = None,
@@ -50,6 +54,8 @@ def ask(
         expect=expect,
         schema=schema,
         interactive=interactive,
+        trace=trace,
+        resume=resume,
         as_json=as_json,
         quiet=quiet,
         loading=flags.given(encoding=encoding, html=html, max_bytes=max_bytes),

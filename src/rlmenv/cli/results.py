@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from typing import Any
 
 from rlmenv.cli.failures import say
 from rlmenv.rlm.result import RLMRunResult
@@ -15,12 +16,12 @@ def show_result(result: RLMRunResult, *, as_json: bool, quiet: bool, expected: o
             "final_answer": result.final_answer,
             "output": result.output,
             "stop_reason": result.stop_reason,
-            "usage": dataclasses.asdict(result.usage) | {"total_tokens": result.usage.total_tokens},
+            "usage": usage_record(result.usage),
             "reward": result.reward,
             "iterations": result.iterations,
             "error": result.error,
         }
-        print(json.dumps(record).replace("\x7f", "\\u007f"), flush=True)
+        print_json(record)
     elif result.final_answer is not None:
         print(printable(result.final_answer), flush=True)
     if result.stop_reason is StopReason.FORCED:
@@ -29,6 +30,14 @@ def show_result(result: RLMRunResult, *, as_json: bool, quiet: bool, expected: o
         say(f"Reward: {result.reward:g} (expected {one_line(str(expected))})")
     if not quiet and result.final_answer is not None:
         say(f"Turns: {result.iterations}. {describe_usage(result.usage)}")
+
+
+def print_json(record: dict[str, Any]) -> None:
+    print(json.dumps(record).replace("\x7f", "\\u007f"), flush=True)
+
+
+def usage_record(usage: Usage) -> dict[str, Any]:
+    return dataclasses.asdict(usage) | {"total_tokens": usage.total_tokens}
 
 
 def describe_usage(usage: Usage) -> str:

@@ -122,7 +122,7 @@ class CellRequests:
             elif call.id not in reused:
                 self._paid.append((call, result))
         if values := {call: results[call] for call in keys if not isinstance(results[call], SubcallError)}:
-            if set_aside := self._recall.set_aside_answer(self._cell):
+            if set_aside := self._recall.set_aside_answer(self._cell, values):
                 self._emit(set_aside)
             self._emit(SubcallsAnswered(id=self._cell, parent=None, values=values))
         ordered = (results[call.id] for call in calls)

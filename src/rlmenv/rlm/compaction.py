@@ -1,5 +1,7 @@
 """Shorten a history that nears the model's window. The whole of it stays readable in the REPL."""
 
+import contextlib
+
 from rlmenv.episode.cells import Cells
 from rlmenv.episode.guest.repl import RESERVED_NAMES
 from rlmenv.errors import BudgetExceededError, ContextWindowError
@@ -8,7 +10,7 @@ from rlmenv.rlm.history import History
 from rlmenv.rlm.scope import Scope
 from rlmenv.text import excerpt
 from rlmenv.trace.events import HistoryCompacted, Purpose
-from rlmenv.trace.recall import SECOND_ATTEMPT
+from rlmenv.trace.ids import SECOND_ATTEMPT
 from rlmenv.types import Message
 
 HISTORY_VARIABLE = "chat_history"
@@ -75,27 +77,20 @@ async def compact(
 
 
 async def _take_notes(scope: Scope, history: History, turn: str, again: bool) -> str:
-    first, second = f"{turn}.notes", f"{turn}{SECOND_ATTEMPT}.notes"
-    if paid := scope.recall.reply(second) or scope.recall.reply(first):
-        return paid.text.strip()
+    if turn in scope.recall.notes or scope.recall.reply(turn):
+        return scope.recall.notes.get(turn, "").strip()
     budget = scope.ledger.budget.max_llm_calls
-    last_call = budget is not None and budget - scope.ledger.spent.calls < 2
-    if scope.model.client.small or last_call or scope.recall.reply(turn):
-        return ""
-    messages = [*history.visible[:-1], _user(_ASK_FOR_NOTES)]
-    call = Call(
-        second if again else first,
-        scope.id,
-        Purpose.SUMMARY,
-        scope.model,
-        messages,
-        history.kept_messages,
-        history.kept_tokens,
-    )
-    try:
-        return (await call_model(scope, call)).text.strip()
-    except (ContextWindowError, BudgetExceededError):
-        return ""
+    name = f"{turn}{SECOND_ATTEMPT if again else ''}.notes"
+    # If even the request for notes is too long, it is sent once more without the last exchange.
+    attempts = (name, -1, (history.kept_messages, history.kept_tokens)), (f"{name}2", -3, (0, 0))
+    for call_id, end, kept in attempts:
+        if scope.model.client.small or (budget is not None and budget - scope.ledger.spent.calls < 2):
+            break
+        messages = [*history.visible[:end], _user(_ASK_FOR_NOTES)]
+        with contextlib.suppress(ContextWindowError, BudgetExceededError):
+            reply = await call_model(scope, Call(call_id, scope.id, Purpose.SUMMARY, scope.model, messages, *kept))
+            return reply.text.strip()
+    return ""
 
 
 def _user(text: str) -> Message:

@@ -1,6 +1,9 @@
 """A run's messages: all of them for the record, and the part that the model still sees."""
 
+from collections.abc import Iterable
+
 from rlmenv.llm.base import Reply
+from rlmenv.trace.events import CallFinished, CallStarted
 from rlmenv.types import Message
 
 _TEMPLATE_TOKENS = 8  # What a chat template may add around a reply when it is sent back.
@@ -31,6 +34,19 @@ class History:
         self.visible.append(message)
         self.kept_messages = len(self.visible)
         self.kept_tokens = reply.input_tokens + reply.output_tokens + _TEMPLATE_TOKENS
+
+    def restore(self, turns: Iterable[tuple[CallStarted, CallFinished | None]]) -> None:
+        """Add recorded turns, as the model saw them."""
+        for call, reply in turns:
+            self.visible = self.visible[: call.kept_messages] + call.new_messages
+            self.kept_messages, self.kept_tokens = 0, 0
+            if not self.transcript:
+                self.transcript, self.preamble_length = self.visible[:-1], len(self.visible) - 1
+            elif self.transcript[-1].get("role") == "user":
+                self.transcript.pop()
+            self.transcript += self.visible[-1:]
+            if reply is not None:
+                self.hear(Reply(reply.text, reply.usage.input_tokens, reply.usage.output_tokens))
 
     def replace_turns(self, messages: list[Message]) -> None:
         """Show the model `messages` in place of everything after the preamble."""

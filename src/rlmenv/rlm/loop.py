@@ -24,7 +24,7 @@ from rlmenv.rlm.scope import Scope
 from rlmenv.rlm.subcalls import Subcalls
 from rlmenv.rubrics import Rubric
 from rlmenv.trace.events import Purpose, RunFinished, RunStarted
-from rlmenv.trace.recall import SECOND_ATTEMPT
+from rlmenv.trace.ids import SECOND_ATTEMPT
 from rlmenv.types import REPLObservation, StopReason
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,9 +43,7 @@ class Observer:
             self._running[event.id] = event
             self._notify(self._watchers.on_subcall_start, event.depth, event.model, event.task_prompt[:_PREVIEW])
         elif isinstance(event, RunFinished) and (start := self._running.pop(event.id, None)):
-            answer = event.final_answer and event.final_answer[:_PREVIEW]
-            trace = ChildTrace(event.depth, event.duration_s, start.task_prompt[:_PREVIEW], answer, event.error)
-            self.child_traces.append(trace)
+            self.child_traces.append(_child_trace(start, event))
             self._notify(self._watchers.on_subcall_complete, event.depth, start.model, event.duration_s, event.error)
 
     async def flush(self) -> None:
@@ -71,3 +69,15 @@ class Observer:
                     _log.exception("The callback %r raised. The run goes on.", callback)
         finally:
             self._delivery = None
+
+
+def child_traces_in(events: Iterable[Event], run: str) -> list[ChildTrace]:
+    """The descendants of `run` in a trace, where a resumed run finds those that ended before it was resumed."""
+    below = [event for event in events if event.id.startswith(f"{run}.")]
+    starts = {event.id: event for event in below if isinstance(event, RunStarted)}
+    return [_child_trace(starts[end.id], end) for end in below if isinstance(end, RunFinished) and end.id in starts]
+
+
+def _child_trace(start: RunStarted, end: RunFinished) -> ChildTrace:
+    answer = end.final_answer and end.final_answer[:_PREVIEW]
+    return ChildTrace(end.depth, end.duration_s, start.task_prompt[:_PREVIEW], answer, end.error)

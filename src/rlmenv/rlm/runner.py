@@ -1,15 +1,18 @@
 """The public face of the loop. It turns flat keywords into the engine's frozen options."""
 
+import itertools
+import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
 from rlmenv.budget import Budget
 from rlmenv.checks import require_count
-from rlmenv.concurrency import run_blocking
+from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.tools import Tools
+from rlmenv.errors import ConfigError
 from rlmenv.options import FlatOptions, flatten_options, with_options
 from rlmenv.rlm.backends import BackendLimits, LocalChildRLMBackend, MeteredChat, RecursiveBackend, subcalls_through
 from rlmenv.rlm.conversation import Conversation, Setup
@@ -17,11 +20,15 @@ from rlmenv.rlm.model import PROVIDER_PREFIXES, Model, ModelLike, PriceLike
 from rlmenv.rlm.observers import Watchers
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT
+from rlmenv.rlm.recorded import FROM_TRACE, Recorded, recorded_context
+from rlmenv.rlm.recording import Reopened
 from rlmenv.rlm.result import RLMRunResult
 from rlmenv.rlm.scope import Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.text import one_line
 from rlmenv.trace.events import Event
 from rlmenv.trace.plain import PlainLog
+from rlmenv.trace.reader import Trace, as_trace
 from rlmenv.trace.writer import TraceFile, TraceLike
 
 
@@ -133,8 +140,50 @@ class LocalRLMRunner(FlatOptions):
         self, context: Any, *, model: str | None = None, seed: int | None = None, trace: TraceLike | None = None
     ) -> Conversation:
         """Open `context` for several questions that share variables and history."""
+        trace = self.trace if trace is None else trace
+        target = trace if isinstance(trace, TraceFile | None) else TraceFile(trace)
+        return Conversation(self._setup(model), context, seed, target)
+
+    def resume(
+        self, trace: str | os.PathLike[str] | Trace, *, context: Any = FROM_TRACE, **question: Any
+    ) -> RLMRunResult:
+        """Finish the last question of `trace`, repeating no model call that it holds, and record the rest there.
+
+        This runner's models, tools and limits apply, and its budget counts what was spent before. `context` is for a
+        trace that neither holds nor names its input. `question` takes `timeout_s`, `expected_answer`, `output_type`.
+        """
+        with self.reopen(trace, context=context) as conversation:
+            return conversation.resume(**question)
+
+    async def resume_async(
+        self, trace: str | os.PathLike[str] | Trace, *, context: Any = FROM_TRACE, **question: Any
+    ) -> RLMRunResult:
+        """`resume`, for async callers."""
+        with await in_thread(self.reopen, trace, context=context) as conversation:
+            return await conversation.resume_async(**question)
+
+    def reopen(
+        self,
+        trace: str | os.PathLike[str] | Trace,
+        *,
+        context: Any = FROM_TRACE,
+        model: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
+    ) -> Conversation:
+        """The conversation in `trace`, to `resume` its last question or to `ask` more. `metadata` replaces its own."""
+        trace = as_trace(trace)
+        recorded = Recorded.of(trace)
+        if missing := recorded.tools.keys() - {tool.name for tool in self.options.episode.tools}:
+            raise ConfigError(
+                f"The recorded run had tools that this one lacks: {one_line(', '.join(sorted(missing)))}. "
+                "Resume it from Python, with LocalRLMRunner(model, tools=[...]).resume(trace)."
+            )
+        context = recorded_context(trace, context)
+        return Conversation(self._setup(model), context, recorded.seed, Reopened(trace, metadata))
+
+    def _setup(self, model: str | None) -> Setup:
         custom = self.backend_factory != self._default_backend_factory
-        setup = Setup(
+        return Setup(
             self.options,
             self._model.called(model),
             self._sub_model,
@@ -144,8 +193,6 @@ class LocalRLMRunner(FlatOptions):
             sinks=(PlainLog(sys.stderr.write),) if self.verbose else (),
             make_subcalls=self._custom_subcalls if custom else None,
         )
-        trace = self.trace if trace is None else trace
-        return Conversation(setup, context, seed, trace if isinstance(trace, TraceFile | None) else TraceFile(trace))
 
     def _choose_sub_model(
         self, sub_model: ModelLike | None, base_url: str | None, price: PriceLike | None, window: int | None
@@ -162,9 +209,11 @@ class LocalRLMRunner(FlatOptions):
         return Model.of(sub_model, "sub_model", base_url=base_url, price=price, context_window=window)
 
     def _custom_subcalls(self, scope: Scope) -> SubcallHandler:
-        options = scope.options
+        options, chat = scope.options, MeteredChat(scope)
+        # A backend numbers its calls in any order, so a resumed run must not take one for a recorded call.
+        chat.numbers = itertools.count(scope.recall.last_number(f"{scope.id}.b") + 1)
         backend = self.backend_factory(
-            MeteredChat(scope),
+            chat,
             system_prompt=options.system_prompt or RLM_SYSTEM_PROMPT,
             max_iterations=options.max_iterations,
             max_depth=options.max_depth,

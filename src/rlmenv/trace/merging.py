@@ -1,12 +1,10 @@
 """Make one run of a trace that was resumed. A resume appends, so it repeats or overrules some earlier events."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from rlmenv.trace import events as ev
-
-SET_ASIDE = "~"
-"""In an id, it marks an attempt that a later one replaced. What that attempt cost still counts."""
+from rlmenv.trace.ids import SET_ASIDE
 
 _REPEATED = (ev.RunStarted, ev.CellStarted, ev.CellFinished, ev.StepFinished, ev.HistoryCompacted)
 
@@ -25,6 +23,7 @@ def _still_standing(earlier: list[ev.Event], later: list[ev.Event], mark: str) -
     reopened = {event.id for event in later if isinstance(event, ev.RunStarted)}
     called = {event.id for event in later if isinstance(event, ev.CallStarted)}
     retried = {call for event in later if isinstance(event, ev.SubcallsRequested) for call in event.keys}
+    changed = {event.parent for event in earlier if isinstance(event, ev.SubcallFailed) and event.id in retried}
     turns = [event.id for event in later if isinstance(event, ev.TurnSetAside)]
     for event in earlier:
         if turn := next((turn for turn in turns if f"{event.id}.".startswith(f"{turn}.")), None):
@@ -35,13 +34,13 @@ def _still_standing(earlier: list[ev.Event], later: list[ev.Event], mark: str) -
         elif isinstance(event, ev.SubcallsRequested) and not retried.isdisjoint(event.keys):
             keys = {call: key for call, key in event.keys.items() if call not in retried}
             yield replace(event, count=len(keys), keys=keys)
-        elif not _is_overruled(event, reopened, retried):
+        elif not _is_overruled(event, reopened, retried, changed):
             yield event
 
 
-def _is_overruled(event: ev.Event, reopened: set[str], retried: set[str]) -> bool:
-    if isinstance(event, ev.StepFinished):
-        return event.parent in reopened  # The step with which a run gave up belongs to no turn.
+def _is_overruled(event: ev.Event, reopened: set[str], retried: set[str], changed: set[str | None]) -> bool:
+    if isinstance(event, ev.CellFinished | ev.StepFinished):
+        return event.id in changed or event.parent in reopened  # Only the step of giving up lies right under a run.
     if isinstance(event, ev.RunFinished):
         return event.id in reopened
     return isinstance(event, ev.SubcallFailed) and event.id in retried
@@ -49,7 +48,7 @@ def _is_overruled(event: ev.Event, reopened: set[str], retried: set[str]) -> boo
 
 def _without_repeats(events: list[ev.Event]) -> list[ev.Event]:
     """A repeated event keeps its first place and timing, and takes its latest content."""
-    merged: dict[Hashable, ev.Event] = {}
+    merged: dict[object, ev.Event] = {}
     for index, event in enumerate(events):
         key = (type(event), event.id, getattr(event, "turn", None)) if isinstance(event, _REPEATED) else index
         if (first := merged.get(key)) is not None:

@@ -14,6 +14,7 @@ from rlmenv.errors import InputError
 from rlmenv.trace.contexts import untag
 from rlmenv.trace.events import CallFinished, Event, Resumed, RunFinished, RunStarted
 from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION
+from rlmenv.trace.ids import SET_ASIDE
 from rlmenv.trace.merging import merge_attempts
 from rlmenv.types import Usage
 
@@ -56,6 +57,11 @@ class Trace:
         """Every call of every question."""
         return sum((event.usage for event in self.events if isinstance(event, CallFinished)), Usage())
 
+    def usage_of(self, id: str) -> Usage:
+        """Every call under a run, a turn or a cell."""
+        calls = (event for event in self.events if isinstance(event, CallFinished))
+        return sum((call.usage for call in calls if f"{call.id}.".startswith((f"{id}.", id + SET_ASIDE))), Usage())
+
     def ending(self, run: str) -> RunFinished | None:
         """How the run with this id ended, if it did."""
         return next(
@@ -93,6 +99,10 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
     roots = [event for event in events if isinstance(event, RunStarted | RunFinished) and event.parent is None]
     cut_off = torn or not roots or isinstance(roots[-1], RunStarted)
     return Trace(header["version"], header, events, cut_off, path, whole_bytes)
+
+
+def as_trace(trace: str | os.PathLike[str] | Trace) -> Trace:
+    return trace if isinstance(trace, Trace) else read_trace(trace)
 
 
 def _open(path: Path) -> BinaryIO:

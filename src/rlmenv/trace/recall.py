@@ -3,15 +3,14 @@
 import hashlib
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from rlmenv.errors import SubcallError
 from rlmenv.trace import events as ev
-from rlmenv.trace.merging import SET_ASIDE
+from rlmenv.trace.ids import SECOND_ATTEMPT, SET_ASIDE, lineage, place_of
 from rlmenv.types import Usage
 
-SECOND_ATTEMPT = ".a2"
 BATCH_LIMIT = "max_children_per_batch exceeded"
 
 
@@ -28,11 +27,15 @@ class Recall:
     Attributes:
         traced: Whether there is a trace at all. An untraced run hashes nothing.
         outcomes: What each sub-call gave its cell: a value or a `SubcallError`.
+        requested: Every sub-call that a cell asked for, whether or not it has an outcome.
+        notes: The summary that was written before a turn, by that turn.
     """
 
     def __init__(self, events: Iterable[ev.Event] | None = None) -> None:
         self.traced = events is not None
         self.outcomes: dict[str, Any] = {}
+        self.requested: set[str] = set()
+        self.notes: dict[str, str] = {}
         self.runs: dict[str, ev.RunStarted] = {}
         self.compactions: dict[str, ev.HistoryCompacted] = {}
         self._replies: dict[str, ev.CallFinished] = {}
@@ -85,11 +88,11 @@ class Recall:
         calls = self._tools.get((cell, content_key(name, args, kwargs))) if self._tools else None
         return calls.popleft() if calls else None
 
-    def set_aside_answer(self, cell: str) -> ev.TurnSetAside | None:
-        """Forget a later turn that answered in view of what this cell gave before."""
-        run, place = _place(cell)
+    def set_aside_answer(self, cell: str, answered: Iterable[str]) -> ev.TurnSetAside | None:
+        """If one of these sub-calls had failed, forget the later turn that gave its answer in view of that."""
+        run = place_of(cell)[0]
         turn = self._answering_turns.get(run)
-        if turn is None or cell.startswith(f"{turn}.") or self._last_purchases.get(run, place) > place:
+        if turn is None or cell.startswith(f"{turn}.") or self.outcomes.keys().isdisjoint(answered):
             return None
         del self._answering_turns[run]
         self._replies.pop(turn, None)
@@ -100,12 +103,12 @@ class Recall:
         """A failure is tried again unless a later cell has paid for something, which a new outcome would waste."""
         if not isinstance(outcome := self.outcomes[call], SubcallError):
             return True
-        run, place = _place(call.rpartition(".")[0])
+        run, place = place_of(call.rpartition(".")[0])
         return BATCH_LIMIT in outcome or self._last_purchases.get(run, place) > place
 
     def _learn(self, event: ev.Event) -> None:
         if isinstance(event, ev.CallFinished):
-            for run in _lineage(event.id):
+            for run in lineage(event.id):
                 self._spent[run] += event.usage
                 self._known_costs[run] += event.usage.cost_usd or 0.0
         if SET_ASIDE in event.id:
@@ -114,6 +117,8 @@ class Recall:
         match event:
             case ev.RunStarted():
                 self.runs[event.id] = event
+            case ev.CallFinished(error=None, purpose=ev.Purpose.SUMMARY):
+                self.notes[event.id.rpartition(".")[0].removesuffix(SECOND_ATTEMPT)] = event.text
             case ev.CallFinished(error=None):
                 is_turn = event.purpose is ev.Purpose.TURN
                 self._replies[event.id.removesuffix(SECOND_ATTEMPT) if is_turn else event.id] = event
@@ -121,6 +126,7 @@ class Recall:
             case ev.SubcallsRequested():
                 for call, key in event.keys.items():
                     self._count(call)
+                    self.requested.add(call)
                     self._unclaimed[event.id][key].append(call)
             case ev.SubcallsAnswered():
                 self.outcomes |= event.values
@@ -141,20 +147,6 @@ class Recall:
             self._numbers[prefix] = max(self.last_number(prefix), int(id[len(prefix) :]))
 
     def _note_purchase(self, id: str) -> None:
-        for ancestor in (*_lineage(id), id):
-            run, place = _place(ancestor)
+        for ancestor in (*lineage(id), id):
+            run, place = place_of(ancestor)
             self._last_purchases[run] = max(self._last_purchases.get(run, place), place)
-
-
-def _lineage(id: str) -> Iterator[str]:
-    """Every id that `id` lies under."""
-    while id := id.rpartition(".")[0]:
-        yield id
-
-
-def _place(cell: str) -> tuple[str, tuple[int, int]]:
-    """A cell's run, and its turn and number there. Any other id has no run."""
-    run, _, rest = cell.rpartition(".t")
-    turn, _, number = rest.partition(".c")
-    is_cell = turn.isdecimal() and number.isdecimal() and len(rest) < 20
-    return (run, (int(turn), int(number))) if is_cell else ("", (0, 0))

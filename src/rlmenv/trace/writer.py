@@ -95,17 +95,11 @@ class TraceWriter:
 
     @classmethod
     def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], secrets: Iterable[str]) -> Self:
-        """Begin a new file, which only its owner can read."""
+        """Begin a new file."""
         path, described = target.new_path(), target.describe(context)
         header = {"format": FORMAT, "version": VERSION, "rlmenv": __version__, "created": time.time(), **settings}
         header |= {"context": described, "metadata": dict(target.metadata)}
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))  # noqa: SIM115
-        except OSError as error:
-            problem = f"The trace {path} cannot be created ({error.strerror}). Choose another path."
-            raise (_exists(path) if os.path.lexists(path) else ConfigError(problem)) from None
-        writer = cls(path, file, secrets)
+        writer = cls(path, create_private(path), secrets)
         try:
             writer._write(writer._encode(header), b"\n")
             if described["stored"]:
@@ -178,6 +172,16 @@ class TraceWriter:
                     f"The trace {self.path} cannot be written ({self._failure}), so the run was stopped. "
                     "Free some space, then resume it."
                 )
+
+
+def create_private(path: Path) -> BinaryIO:
+    """Open a new, unbuffered file that only its owner can read."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        return open(path, "xb", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600))
+    except OSError as error:
+        problem = f"The trace {path} cannot be created ({error.strerror}). Choose another path."
+        raise (_exists(path) if os.path.lexists(path) else ConfigError(problem)) from None
 
 
 def _plain(value: Any) -> Any:

@@ -1,0 +1,64 @@
+"""`rlmenv replay`: run a trace's code again with no model, or score it again."""
+
+import dataclasses
+from typing import Annotated
+
+import typer
+
+from rlmenv.cli import flags
+from rlmenv.cli.failures import FAILED, say
+from rlmenv.text import excerpt, printable
+
+
+def replay(
+    trace: Annotated[str, typer.Argument(help="A file written by --trace.")],
+    paths: Annotated[list[str] | None, typer.Argument(help="The input, if it has moved.")] = None,
+    rubric: Annotated[str | None, typer.Option(help="Score it again: FILE.py:NAME, MODULE:NAME or a built-in.")] = None,
+    expect: Annotated[str | None, typer.Option(help="Score it again, with this as the right answer.")] = None,
+    score_only: Annotated[bool, typer.Option("--score-only", help="Run no code, and need no input.")] = False,
+    as_json: flags.Json = False,
+    step_timeout_s: flags.StepTimeout = None,
+    memory_limit_mb: flags.MemoryLimit = None,
+    isolation: flags.Isolation = None,
+    readable_paths: flags.ReadablePaths = None,
+) -> None:
+    """Run a trace's code again with no model, and report the first place where it diverges."""
+    from rlmenv.cli.results import print_json, usage_record
+    from rlmenv.cli.resuming import say_what_is_withheld
+    from rlmenv.replay import Replay, replay_trace, rescore_trace
+    from rlmenv.rlm.recorded import FROM_TRACE, Recorded
+    from rlmenv.rubrics.loading import load_rubric
+    from rlmenv.trace.reader import read_trace
+
+    opened = read_trace(trace)
+    recorded = Recorded.of(opened)
+    scorer = None if rubric is None else load_rubric(rubric)
+    if score_only:
+        found = Replay.as_recorded(opened)
+    else:
+        sandbox = flags.given(
+            step_timeout_s=step_timeout_s,
+            memory_limit_mb=memory_limit_mb,
+            isolation=isolation,
+            readable_paths=readable_paths or None,
+        )
+        say_what_is_withheld(recorded, sandbox)
+        found = replay_trace(opened, context=recorded.load(*paths) if paths else FROM_TRACE, **sandbox)
+        if found.divergence is None:
+            say(f"The replay matches the trace. Cells run: {found.cells:,}. Model calls: 0.")
+        else:
+            code = f"\nThe cell:\n{excerpt(found.divergence.code, 2000)}" if found.divergence.code else ""
+            say(f"rlmenv: the replay diverges at {found.divergence}{code}")
+
+    if found.matches and (score_only or rubric is not None or expect is not None):
+        rescored = rescore_trace(opened, scorer, expected_answer=expect)
+        found = dataclasses.replace(found, reward=rescored.reward)
+        say(str(rescored.score or "The run was stopped before its last step, so it has no reward."))
+    if found.matches and found.final_answer is None:
+        say(f"The recorded run has no answer ({found.stop_reason or 'the trace is cut off'}).")
+
+    if as_json:
+        print_json(dataclasses.asdict(found) | {"usage": usage_record(found.usage), "matches": found.matches})
+    elif found.final_answer is not None:
+        print(printable(found.final_answer))
+    raise typer.Exit(FAILED if found.final_answer is None else 0)

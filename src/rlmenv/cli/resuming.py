@@ -1,0 +1,140 @@
+"""`ask --trace` and `ask --resume`. A trace suggests an endpoint or a looser sandbox; only the user chooses one."""
+
+import dataclasses
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+import typer
+from pydantic import TypeAdapter, ValidationError
+
+from rlmenv.cli.failures import say
+from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.results import describe_usage
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.rlm.conversation import Conversation
+from rlmenv.rlm.model import PROVIDER_PREFIXES
+from rlmenv.rlm.recorded import FROM_TRACE, Recorded, can_be_read_again, recorded_context
+from rlmenv.rlm.runner import LocalRLMRunner
+from rlmenv.text import one_line
+from rlmenv.trace.credentials import HIDDEN
+from rlmenv.trace.reader import read_trace
+from rlmenv.trace.writer import TraceFile, create_private
+from rlmenv.types import StopReason
+
+_MODELS = "ask_models"
+_ENDPOINT_FLAGS = ("model", "sub_model", "base_url")
+_SANDBOX_FLAGS = {
+    "step_timeout_s": "--step-timeout",
+    "memory_limit_mb": "--memory-limit-mb",
+    "isolation": "--isolation",
+    "readable_paths": "--allow-read",
+}
+
+
+def new_trace(path: str, paths: list[str], loading: dict[str, Any], models: ModelFlags) -> TraceFile:
+    """Files are referred to. What came through a pipe is stored, since it cannot be read again."""
+    named = paths if all(map(can_be_read_again, paths)) else []
+    trace = TraceFile(path, paths=named, loading=loading, metadata=_metadata(models))
+    trace.new_path()  # An existing file is refused before the input is read.
+    return trace
+
+
+def say_how_to_resume(trace: Path | None, reason: StopReason | None = None) -> None:
+    if trace is not None:
+        limit = " with a higher limit" if reason in (StopReason.BUDGET, StopReason.MAX_ITERATIONS) else ""
+        say(f"To go on without paying again, run this{limit}: rlmenv ask --resume {shlex.quote(str(trace))}")
+
+
+def say_what_is_withheld(recorded: Recorded, given: dict[str, Any]) -> None:
+    """Name the recorded sandbox options that apply only if the user repeats them."""
+    words: list[str] = []
+    for name, value in recorded.loose_options().items():
+        for item in (value if isinstance(value, list) else [value]) if name not in given else ():
+            words += [_SANDBOX_FLAGS[name], str(item)] if name in _SANDBOX_FLAGS else []
+    if words:
+        say(f"The recorded run had a looser sandbox. To allow that again, add: {one_line(shlex.join(words), 1000)}")
+
+
+class Resumption:
+    """Joins a trace's settings with the flags that the user gave, which come first."""
+
+    def __init__(self, path: str) -> None:
+        self._trace = read_trace(path)
+        self._recorded = Recorded.of(self._trace)
+        self.question = self._trace.questions[-1]
+        self.spent = self._trace.usage_of(self.question.id)
+
+    def limits(self, given: dict[str, Any]) -> dict[str, Any]:
+        say_what_is_withheld(self._recorded, given)
+        return self._recorded.safe_options() | given
+
+    def context(self, arguments: list[str]) -> Any:
+        """`arguments` are paths to which the input has moved. The first command's question may stay before them."""
+        if arguments and any(arguments[0] == question.task_prompt for question in self._trace.questions):
+            arguments = arguments[1:]
+        elif arguments and " " in arguments[0] and not os.path.exists(arguments[0]):
+            raise InputError("--resume goes on with the recorded question. To ask more after it, add --interactive.")
+        context = recorded_context(self._trace, self._recorded.load(*arguments) if arguments else FROM_TRACE)
+        source = ", ".join(arguments or self._recorded.context.paths) or "the text in the trace"
+        say(f"Resuming {one_line(self.question.task_prompt)!r} on {one_line(source, 1000)}.")
+        say(f"Spent so far: {describe_usage(self.spent)}")
+        return context
+
+    def models(self, given: ModelFlags) -> ModelFlags:
+        """The recorded flags fill in for missing ones, once the user has seen and chosen where the input goes."""
+        try:
+            recorded = TypeAdapter(ModelFlags).validate_python(self._recorded.metadata.get(_MODELS))
+        except ValidationError:
+            if not given.model:
+                raise ConfigError("This trace does not say where its model runs. Name one with --model.") from None
+            return given
+        if given.model and given.model != recorded.model:
+            say(f"The run began with {one_line(recorded.model or 'the local model')}, and goes on with {given.model}.")
+            return given
+        flags = dataclasses.replace(recorded, **{name: value for name, value in vars(given).items() if value})
+        taken = {name for name in _ENDPOINT_FLAGS if getattr(flags, name) and not getattr(given, name)}
+        if given.model and not given.model.startswith("local:") and not _names_provider(flags.sub_model):
+            taken.discard("sub_model")  # It is at the endpoint that the user chose.
+        if taken:
+            _confirm(flags)
+        return flags
+
+    def reopen(self, runner: LocalRLMRunner, context: Any, models: ModelFlags, copy_to: str | None) -> Conversation:
+        """With `copy_to`, the run goes on in a copy, and the trace stays as it is."""
+        trace = self._trace
+        if copy_to is not None and os.path.realpath(copy_to) != os.path.realpath(trace.path):
+            path = TraceFile(copy_to).new_path()
+            try:
+                create_private(path).close()
+                shutil.copyfile(trace.path, path)
+            except OSError as error:
+                path.unlink(missing_ok=True)
+                raise ConfigError(f"The trace cannot be copied to {path} ({error.strerror}).") from None
+            trace = read_trace(path)
+        return runner.reopen(trace, context=context, metadata=self._recorded.metadata | _metadata(models))
+
+
+def _names_provider(spec: str | None) -> bool:
+    return (spec or "").startswith(PROVIDER_PREFIXES)
+
+
+def _confirm(flags: ModelFlags) -> None:
+    chosen = [(f"--{name.replace('_', '-')}", value) for name in _ENDPOINT_FLAGS if (value := getattr(flags, name))]
+    words = " ".join(shlex.join(word for pair in chosen for word in pair).split())
+    if HIDDEN not in words and sys.stdin.isatty() and sys.stderr.isatty():
+        say(f"The trace names: {words}\nYour input would go there, with your key for that provider.")
+        if typer.confirm("Go on?", err=True):
+            return
+    raise ConfigError(
+        f"Nothing was sent: a trace cannot choose where your input and your key go. To use its model, add: {words}"
+    )
+
+
+def _metadata(models: ModelFlags) -> dict[str, Any]:
+    address, has_query, _ = (models.base_url or "").partition("#")[0].partition("?")
+    base_url = address + (f"?{HIDDEN}" if has_query else "")
+    return {_MODELS: vars(models) | {"base_url": base_url if base_url and "@" not in base_url else None}}

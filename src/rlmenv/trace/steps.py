@@ -1,0 +1,50 @@
+"""A run's events, put back together as its steps and its turns."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from rlmenv.trace import events as ev
+from rlmenv.trace.ids import SET_ASIDE, place_of
+
+
+@dataclass(frozen=True)
+class Step:
+    """One action and what came of it. It has no `code` if it is an answer in prose, or the end of a run with none."""
+
+    outcome: ev.StepFinished
+    code: str = ""
+    stdout: str = ""
+    stderr: str = ""
+    success: bool = True
+    duration_s: float = 0.0
+
+    @property
+    def id(self) -> str:
+        return self.outcome.id
+
+
+def steps_by_run(events: Iterable[ev.Event]) -> dict[str, list[Step]]:
+    """Each run's steps in order, up to the first cell that did not finish."""
+    standing = [event for event in events if SET_ASIDE not in event.id]
+    codes = {event.id: event.code for event in standing if isinstance(event, ev.CellStarted)}
+    cells = {event.id: event for event in standing if isinstance(event, ev.CellFinished)}
+    outcomes = {event.id: event for event in standing if isinstance(event, ev.StepFinished)}
+    steps: dict[str, list[Step]] = {}
+    broken_off = set()
+    for id in sorted(codes.keys() | outcomes.keys(), key=lambda id: (id.endswith(".end"), place_of(id))):
+        run = place_of(id)[0] or id.removesuffix(".end")
+        if id not in outcomes or (id in codes and id not in cells):
+            broken_off.add(run)
+        elif run not in broken_off:
+            cell = cells.get(id)
+            ran = (codes.get(id, ""), cell.stdout, cell.stderr, cell.success, cell.duration_s) if cell else None
+            steps.setdefault(run, []).append(Step(outcomes[id], *ran) if ran else Step(outcomes[id]))
+    return steps
+
+
+def turns_of(run: str, events: list[ev.Event]) -> Iterator[tuple[ev.CallStarted, ev.CallFinished | None]]:
+    """The run's turns in order, each with its reply if it got one."""
+    replies = {event.id: event for event in events if isinstance(event, ev.CallFinished) and event.error is None}
+    for call in (event for event in events if isinstance(event, ev.CallStarted) and event.parent == run):
+        if call.purpose is ev.Purpose.TURN and SET_ASIDE not in call.id:
+            yield call, replies.get(call.id)
