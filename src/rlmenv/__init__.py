@@ -71,6 +71,7 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.options import SandboxOptions
     from rlmenv.sandbox.session import Sandbox
     from rlmenv.server.app import create_app
+    from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
     from rlmenv.types import (
         Action,
         CodeBlockResult,
@@ -154,6 +155,8 @@ __all__ = [
     "StepResult",
     "StopReason",
     "SubcallError",
+    "TaskSet",
+    "TaskSpec",
     "TokenF1Rubric",
     "TrajectoryRubric",
     "Usage",
@@ -168,6 +171,7 @@ __all__ = [
     "format_observations",
     "load_context",
     "load_model",
+    "load_tasks",
 ]
 
 _HOMES = {
@@ -205,6 +209,7 @@ _HOMES = {
     "sandbox.options": "SandboxOptions",
     "sandbox.session": "Sandbox",
     "server.app": "create_app",
+    "tasks": "TaskSet TaskSpec load_tasks",
     "types": (
         "Action CodeBlockResult Observation Price REPLAction REPLObservation REPLState State StepResult "
         "StopReason Usage"
