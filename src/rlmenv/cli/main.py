@@ -9,6 +9,7 @@ from rlmenv import __version__
 from rlmenv.cli.ask import ask
 from rlmenv.cli.audit import audit
 from rlmenv.cli.doctor import doctor
+from rlmenv.cli.eval import evaluate
 from rlmenv.cli.failures import exit_status, report
 from rlmenv.cli.mcp import mcp
 from rlmenv.cli.replay import replay
@@ -18,7 +19,7 @@ from rlmenv.errors import RLMEnvError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (ask, serve, mcp, replay, view, audit, doctor):
+for command in (ask, serve, mcp, evaluate, replay, view, audit, doctor):
     app.command(command.__module__.rpartition(".")[2])(command)
 
 
