@@ -12,15 +12,17 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 from rlmenv.checks import require_count
 from rlmenv.concurrency import in_thread, run_blocking
-from rlmenv.errors import ConfigError, InputError
+from rlmenv.errors import ConfigError, InputError, ModelAccessError
+from rlmenv.eval.cluster import Cluster
 from rlmenv.eval.contexts import Context
 from rlmenv.eval.engine import make_setup
-from rlmenv.eval.folder import SUMMARY, Folder
+from rlmenv.eval.folder import REPORT, SUMMARY, Folder
 from rlmenv.eval.methods import RLM, parse_methods
 from rlmenv.eval.plan import Job, Plan, Rules
 from rlmenv.eval.player import Player
 from rlmenv.eval.records import EpisodeResult
-from rlmenv.eval.schedule import EvalProgress, Schedule
+from rlmenv.eval.report import render_report
+from rlmenv.eval.schedule import EvalProgress, EvalStoppedError, Schedule
 from rlmenv.eval.settings import describe_settings
 from rlmenv.eval.summary import EvalSummary, read_summary
 from rlmenv.llm.local import LocalClient
@@ -89,14 +91,23 @@ async def evaluate_async(
         folder = stack.enter_context(Folder.open(Path(path).expanduser()))
         await _prepare(setup, on_cluster=bool(ray))
         await in_thread(lambda: folder.adopt(describe_settings(task_set, setup, rules)))
-        schedule = await in_thread(Schedule, Plan(task_set, rules), folder, on_progress)
-        player = Player(setup, rules, folder.path if traces and out is not None else None)
-        await schedule.run(functools.partial(_play_here, player), concurrency)
-        summary = await in_thread(read_summary, folder.path)
+        plan = Plan(task_set, rules)
+        schedule = await in_thread(Schedule, plan, folder, on_progress)
+        traces = traces and out is not None
+        try:
+            if ray and schedule.remaining:
+                async with Cluster.open(None if ray is True else ray, setup, rules, plan, folder, traces=traces) as on:
+                    await schedule.run(on.play, concurrency)
+            else:
+                player = Player(setup, rules, folder.path if traces else None)
+                await schedule.run(functools.partial(_play_here, player), concurrency)
+        except (EvalStoppedError, ModelAccessError):
+            if out is not None:
+                await in_thread(_publish, folder)
+            raise
         if out is None:
-            return replace(summary, folder=None)
-        folder.write(SUMMARY, json.dumps(summary.to_dict(), indent=2).encode() + b"\n")
-        return summary
+            return replace(await in_thread(read_summary, folder.path), folder=None)
+        return await in_thread(_publish, folder)
 
 
 def _blocking(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
@@ -133,3 +144,10 @@ async def _prepare(setup: Setup, *, on_cluster: bool) -> None:
 
 async def _play_here(player: Player, job: Job) -> EpisodeResult:
     return await player.play(job, lambda: in_thread(Context.of, job.task))
+
+
+def _publish(folder: Folder) -> EvalSummary:
+    summary = read_summary(folder.path)
+    folder.write(SUMMARY, json.dumps(summary.to_dict(), indent=2).encode() + b"\n")
+    folder.write(REPORT, render_report(folder.path, summary).encode())
+    return summary

@@ -76,12 +76,13 @@ class Folder:
             while line:
                 line = line[self._file.write(line) :]
 
-    def write(self, name: str, content: bytes) -> None:
+    def write(self, name: str, content: bytes, *, mode: int = 0o666) -> None:
         """Replace a file whole, or not at all."""
         path = self.path / name
         draft = path.with_name(f".{path.name}.part")
         with self._writing():
             path.parent.mkdir(parents=True, exist_ok=True)
+            draft.touch(mode)
             draft.write_bytes(content)
             draft.replace(path)
 
