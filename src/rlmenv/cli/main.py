@@ -10,16 +10,18 @@ from rlmenv.cli.ask import ask
 from rlmenv.cli.audit import audit
 from rlmenv.cli.doctor import doctor
 from rlmenv.cli.eval import evaluate
+from rlmenv.cli.export import export
 from rlmenv.cli.failures import exit_status, report
 from rlmenv.cli.mcp import mcp
 from rlmenv.cli.replay import replay
 from rlmenv.cli.serve import serve
+from rlmenv.cli.train import train
 from rlmenv.cli.view import view
 from rlmenv.errors import RLMEnvError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for command in (ask, serve, mcp, evaluate, replay, view, audit, doctor):
+for command in (ask, serve, mcp, evaluate, replay, view, export, train, audit, doctor):
     app.command(command.__module__.rpartition(".")[2])(command)
 
 
