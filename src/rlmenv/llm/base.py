@@ -57,6 +57,7 @@ class LLMClient:
         price: What tokens cost, where known.
         may_report_cost: Whether replies might carry their own cost.
         small: Whether the model does better with the compact prompt.
+        briefing: The form of prompt that the model was trained on, if it declares one: "full", "compact" or "bare".
     """
 
     model: str = ""
@@ -65,6 +66,7 @@ class LLMClient:
     price: Price | None = None
     may_report_cost: bool = False
     small: bool = False
+    briefing: str | None = None
 
     def __init__(self, endpoint: str = "", port: int | None = None) -> None:
         self.endpoint = endpoint

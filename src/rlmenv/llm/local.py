@@ -10,7 +10,7 @@ from rlmenv.checks import require_amount, require_count
 from rlmenv.concurrency import Limiter, in_thread
 from rlmenv.errors import ConfigError, ContextWindowError, ModelAccessError, ModelError, describe
 from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, LLMClient, Reply, byte_ceiling
-from rlmenv.llm.local_files import require_local_extra, resolve_source
+from rlmenv.llm.local_files import declared_briefing, require_local_extra, resolve_source
 from rlmenv.llm.local_model import Job, LocalModel, fetch
 from rlmenv.llm.messages import alternate
 from rlmenv.llm.reasoning import split_reasoning
@@ -50,6 +50,7 @@ class LocalClient(LLMClient):
         self.max_tokens: int = max_tokens
         self.context_window = context_window
         self.price = price or Price(0, 0)
+        self.briefing = declared_briefing(self._source)
         self._device, self._dtype = device, dtype
         self._loaded: LocalModel | None = None
         self._loading = Limiter(1)
@@ -110,6 +111,7 @@ class LocalClient(LLMClient):
                     raise _load_error(self.model, error) from error
                 self.context_window = min(filter(None, (self.context_window, loaded.context_window)), default=None)
                 self.small = loaded.parameters < SMALL_MODEL_PARAMETERS
+                self.briefing = declared_briefing(self._source)  # A hub model's config has only now arrived.
                 self._loaded = loaded
             return self._loaded
 

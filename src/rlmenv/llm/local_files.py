@@ -7,6 +7,8 @@ from pathlib import Path
 
 from rlmenv.errors import ConfigError
 
+BRIEFING_KEY = "rlmenv_briefing"
+
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
 
@@ -32,6 +34,20 @@ def resolve_source(model: str) -> str:
     if not model or model.startswith((".", "~", "/")) or model.count("/") > 1 or os.path.exists(folder):
         raise ConfigError(f"{model!r} is neither a model folder nor a Hugging Face id such as OWNER/NAME.")
     return model
+
+
+def declared_briefing(source: str) -> str | None:
+    """What the model's config.json, if it is on this machine, says of the prompts that it was trained on."""
+    path: object = os.path.join(source, "config.json")
+    try:
+        if not os.path.isdir(source):
+            from huggingface_hub import try_to_load_from_cache
+
+            path = try_to_load_from_cache(source, "config.json")
+        declared = json.loads(Path(path).read_bytes()).get(BRIEFING_KEY) if isinstance(path, str) else None
+    except (OSError, ValueError, AttributeError, ImportError):
+        return None  # Loading the model will say what is wrong.
+    return None if declared is None else str(declared)
 
 
 def is_downloaded(source: str) -> bool:

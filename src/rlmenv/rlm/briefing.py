@@ -1,6 +1,7 @@
 """What the loop tells the model, at the length that the model can use."""
 
 from rlmenv.episode.episode import Episode
+from rlmenv.errors import ConfigError
 from rlmenv.rlm import prompts
 from rlmenv.rlm.messages import OUT_OF_TURNS, describe_context
 from rlmenv.rlm.scope import Scope
@@ -79,7 +80,30 @@ class CompactBriefing(Briefing):
         return f"{excerpt(outcome, 2400)}\n\n{warning}{ending}"
 
 
+class BareBriefing(CompactBriefing):
+    """The form for models that were trained on the protocol: no examples and no reminders."""
+
+    def preamble(self) -> list[Message]:
+        return [self._system(prompts.RLM_SYSTEM_PROMPT_BARE)]
+
+    def feedback(self, outcome: str, turns_left: int) -> str:
+        return excerpt(outcome, 2400) + ("" if turns_left else f"\n\n{OUT_OF_TURNS}")
+
+
+BRIEFINGS = {"full": Briefing, "compact": CompactBriefing, "bare": BareBriefing}
+
+_BY_PROMPT = {prompts.RLM_SYSTEM_PROMPT_COMPACT: CompactBriefing, prompts.RLM_SYSTEM_PROMPT_BARE: BareBriefing}
+
+
 def briefing_for(scope: Scope, episode: Episode) -> Briefing:
-    prompt = scope.options.system_prompt
-    compact = scope.model.client.small if prompt is None else prompt == prompts.RLM_SYSTEM_PROMPT_COMPACT
-    return (CompactBriefing if compact else Briefing)(scope, episode)
+    """The form that the user's system prompt belongs to, or that the model declares, or that suits its size."""
+    if (prompt := scope.options.system_prompt) is not None:
+        return _BY_PROMPT.get(prompt, Briefing)(scope, episode)
+    client = scope.model.client
+    name = client.briefing or ("compact" if client.small else "full")
+    if name not in BRIEFINGS:
+        raise ConfigError(
+            f"{scope.model.label} declares the briefing {excerpt(name, 80)!r}. Set rlmenv_briefing in its config.json "
+            f"to one of {', '.join(BRIEFINGS)}, or remove it."
+        )
+    return BRIEFINGS[name](scope, episode)

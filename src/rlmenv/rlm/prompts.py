@@ -1,4 +1,4 @@
-"""The built-in system prompts: a full one, and a compact one with worked examples for small models."""
+"""The built-in system prompts: full, compact with worked examples for small models, and bare for trained ones."""
 
 from rlmenv.types import Message
 
@@ -60,6 +60,8 @@ You answer questions about a long text by writing Python. The text is in the str
 Reply with one short ```python block.
 To count or measure, compute from `context` and call FINAL.
 For who, what, where or when, first print find_passages(...). Read the output, then call FINAL with the fact."""
+
+RLM_SYSTEM_PROMPT_BARE = "Answer by running Python on `context`. End with FINAL."
 
 
 def _exchange(user: str, code: str) -> list[Message]:

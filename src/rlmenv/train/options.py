@@ -1,0 +1,51 @@
+"""How `rlmenv train` is set up."""
+
+from dataclasses import dataclass
+
+from rlmenv.checks import require_amount, require_count
+
+
+@dataclass(frozen=True)
+class TrainOptions:
+    """The defaults suit a model of about 135M parameters on a CPU.
+
+    Attributes:
+        tasks: A source for `load_tasks`. A family trains on its train split, and is tested on the other two.
+        test_tasks: Tasks to test on instead. Tasks from a file need them, or `test_count=0`.
+        data: Chat JSON Lines for the warm start, in place of the scripted solvers'.
+        train_size, test_size: The sizes of a family's contexts.
+        test_count: Tasks in each test set.
+        baseline_tokens: The window that the plain model is given. 0 leaves that baseline out.
+        max_iterations, max_tokens: The turns of an episode and the length of a reply, in training and in tests.
+        save_every: Steps between checkpoints.
+        report_to: transformers' names of trackers, such as "tensorboard".
+    """
+
+    tasks: str = "needle,count"
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    test_tasks: str | None = None
+    data: str | None = None
+    train_size: str = "20KB"
+    test_size: str = "1MB"
+    test_count: int = 100
+    baseline_tokens: int = 1024
+    warm_start_episodes: int = 200
+    warm_start_rate: float = 2e-4
+    grpo_steps: int = 16
+    grpo_rate: float = 1e-5
+    group_size: int = 4
+    tasks_per_step: int = 6
+    max_iterations: int = 2
+    max_tokens: int = 64
+    seed: int = 0
+    save_every: int = 25
+    report_to: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("test_count", "baseline_tokens", "warm_start_episodes", "grpo_steps", "seed"):
+            require_count(name, getattr(self, name), minimum=0)
+        for name in ("tasks_per_step", "max_iterations", "max_tokens", "save_every"):
+            require_count(name, getattr(self, name))
+        require_count("group_size", self.group_size, minimum=2)
+        require_amount("warm_start_rate", self.warm_start_rate)
+        require_amount("grpo_rate", self.grpo_rate)

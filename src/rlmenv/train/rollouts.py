@@ -1,0 +1,188 @@
+"""TRL's `rollout_func`: the real model loop, with the model under training as its client."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from random import Random
+from typing import Any
+
+from rlmenv.checks import require_count
+from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
+from rlmenv.errors import ConfigError, ContextWindowError, InputError, describe
+from rlmenv.eval.engine import make_setup
+from rlmenv.eval.outages import PERMANENT, Attempt, require_scored
+from rlmenv.llm.base import LLMClient, Reply
+from rlmenv.llm.factory import load_model
+from rlmenv.rlm.conversation import Conversation
+from rlmenv.rubrics.score import ScoreError
+from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.train.extra import require_train_extra
+from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes
+from rlmenv.train.policy import Policy, reply_of
+from rlmenv.train.sampling import Sampler
+from rlmenv.train.transcript import Transcript
+from rlmenv.types import Message
+
+_PLAIN_SAMPLING = {"use_vllm": False, "top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """One episode: its ids, how it ended, and the failure that left it unscored, if one did."""
+
+    transcript: Transcript
+    outcome: Outcome
+    error: Exception | None = None
+
+
+class RLMRollouts:
+    """Gives `GRPOTrainer` its `rollout_func` (this object), `reward_funcs` (`reward`) and `dataset()`.
+
+    `tasks` is a `TaskSet`, or a source for `load_tasks`, of which a family's train split is used. `max_tokens` bounds
+    one reply, and `batch_size` the replies sampled at once. `options` are those of `LocalRLMRunner`; the rubric is
+    each task's own unless they name one.
+    """
+
+    def __init__(
+        self,
+        tasks: TaskSet | str | os.PathLike[str],
+        *,
+        max_iterations: int = 4,
+        max_llm_calls: int | None = 32,
+        max_tokens: int = 256,
+        batch_size: int = 32,
+        **options: Any,
+    ) -> None:
+        require_count("max_tokens", max_tokens)
+        require_count("batch_size", batch_size)
+        self.tasks = tasks if isinstance(tasks, TaskSet) else load_tasks(tasks, split="train")
+        self._max_tokens, self._batch_size = max_tokens, batch_size
+        self._options = {"max_iterations": max_iterations, "max_llm_calls": max_llm_calls, **options}
+        if "trace" in options:
+            raise ConfigError("Rollouts are not traced. Leave `trace` out, and watch them with `on_event`.")
+        if isinstance(sub_model := options.get("sub_model"), str):  # One client for all episodes, not one each.
+            self._options["sub_model"] = load_model(sub_model, base_url=self._options.pop("base_url", None))
+        for name in ("rubric", "sub_model"):
+            if self._options.get(name, ...) is None:
+                del self._options[name]
+        make_setup(LLMClient(), self._options)  # A bad option fails here, not after the model has loaded.
+
+    def dataset(self) -> Any:
+        """One row for each task. TRL hands a `rollout_func` nothing but prompts, so each prompt is a task's id."""
+        require_train_extra()
+        from datasets import Dataset
+
+        return Dataset.from_dict({"prompt": [task.id for task in self.tasks]})
+
+    def __call__(self, prompts: Sequence[str], trainer: Any) -> dict[str, list[Any]]:
+        """Play one episode for each prompt with the trainer's model."""
+        import torch
+        from trl.models import unwrap_model_for_generation
+
+        arguments = trainer.args
+        if changed := [
+            name for name, plain in _PLAIN_SAMPLING.items() if getattr(arguments, name) not in (plain, None)
+        ]:
+            raise ConfigError(
+                f"RLMRollouts samples by temperature alone. Leave {', '.join(changed)} out of GRPOConfig."
+            )
+        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
+        seed = int(torch.randint(2**62, ()))  # From the stream that a checkpoint restores.
+        with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model:
+            was_training = model.training
+            try:
+                sampler = Sampler(model.eval(), tokenizer, arguments.temperature)
+                rollouts = self.play(prompts, sampler, seed=seed, max_completion_length=arguments.max_completion_length)
+            finally:
+                model.train(was_training)
+        transcripts = [rollout.transcript for rollout in rollouts]
+        filler = sampler.end_tokens[:1]  # TRL needs a token even of an episode that failed before its first reply.
+        return {
+            "prompt_ids": [transcript.prompt_ids or filler for transcript in transcripts],
+            "completion_ids": [transcript.completion_ids or filler for transcript in transcripts],
+            "logprobs": [transcript.logprobs or [0.0] for transcript in transcripts],
+            "env_mask": [transcript.mask or [0] for transcript in transcripts],
+            "outcome": [rollout.outcome for rollout in rollouts],
+        }
+
+    def reward(self, outcome: Sequence[Outcome], log_metric: LogMetric, **_: Any) -> list[float | None]:
+        """The rubric's reward for each episode, or `None` for one that could not be scored. Logs the components."""
+        log_outcomes(outcome, log_metric)
+        return [ending.reward for ending in outcome]
+
+    def play(
+        self, task_ids: Sequence[str], sampler: Sampler, *, seed: int = 0, max_completion_length: int | None = None
+    ) -> list[Rollout]:
+        """Play an episode for each id, all at once. Raises if every one of them fails."""
+        if not all(isinstance(task_id, str) for task_id in task_ids):
+            raise InputError("Each prompt must be a task's id. Give GRPOTrainer train_dataset=rollouts.dataset().")
+        tasks = [self.tasks.get(task_id) for task_id in task_ids]
+        with Policy(sampler, max_tokens=self._max_tokens, batch_size=self._batch_size, seed=seed) as policy:
+            recorders = [_Recorder(policy, Random(f"{seed}/{n}"), max_completion_length) for n in range(len(tasks))]
+            rollouts = run_blocking(self._play_all(tasks, recorders))
+        errors = [rollout.error for rollout in rollouts if rollout.error is not None]
+        if errors and len(errors) == len(rollouts):
+            raise errors[0]
+        return rollouts
+
+    async def _play_all(self, tasks: list[TaskSpec], recorders: list["_Recorder"]) -> list[Rollout]:
+        distinct = {task.context_key: task for task in tasks}
+        contexts = {key: await in_thread(task.load_context) for key, task in distinct.items()}
+        return await gather_or_cancel(
+            self._play(task, contexts[task.context_key], recorder)
+            for task, recorder in zip(tasks, recorders, strict=True)
+        )
+
+    async def _play(self, task: TaskSpec, context: Any, recorder: "_Recorder") -> Rollout:
+        setup = make_setup(recorder, {"rubric": task.rubric(), "sub_model": recorder.policy} | self._options)
+        attempt = Attempt(setup)
+        setup = replace(setup, sinks=(*setup.sinks, attempt))
+        try:
+            async with attempt.watching():
+                with Conversation(setup, context, recorder.random.getrandbits(32)) as conversation:
+                    result = await conversation.ask_async(task.task_prompt, expected_answer=task.expected_answer)
+            require_scored(result.score)
+            if result.score is None or result.reward is None:
+                raise ScoreError(f"The rubric gave no score for {task.id}. Does the task have an expected answer?")
+        except PERMANENT:
+            raise
+        except Exception as error:
+            return Rollout(recorder.transcript, Outcome.unscored(task.id, describe(error)), error)
+        scores = {name: part.value for name, part in result.score.walk()}
+        answered = result.final_answer is not None
+        return Rollout(recorder.transcript, Outcome(result.reward, scores, answered, result.iterations))
+
+
+class _Recorder(LLMClient):
+    """The root model of one episode. It states no window, since compaction would rewrite the ids being recorded."""
+
+    def __init__(self, policy: Policy, random: Random, max_completion_length: int | None) -> None:
+        super().__init__("local")
+        self.policy, self.random = policy, random
+        self.transcript = Transcript(policy.sampler.encoder, policy.sampler.end_tokens)
+        self.model, self.max_tokens, self.price = policy.model, policy.max_tokens, policy.price
+        self.small, self.briefing = policy.small, policy.briefing
+        self._max_completion_length = max_completion_length
+        self._is_full = False
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        model: str | None = None,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+    ) -> Reply:
+        prompt = self.transcript.prompt_for(messages)
+        longest = min([max_tokens or self.policy.max_tokens, *self._room_after(prompt)])
+        self._is_full |= longest < 1  # For good: the shorter history that the loop offers next is not the recorded one.
+        if self._is_full:
+            raise ContextWindowError("The episode has filled max_completion_length, or the model's window.")
+        draw = await self.policy.draw(prompt, longest, stop, self.random)
+        self.transcript.add(prompt, draw.ids, draw.logprobs)
+        return reply_of(draw)
+
+    def _room_after(self, prompt: list[int]) -> list[int]:
+        opening = len(self.transcript.prompt_ids or prompt)
+        ends = [self.policy.context_window, self._max_completion_length and opening + self._max_completion_length]
+        return [end - len(prompt) for end in ends if end]
