@@ -143,10 +143,11 @@ async def test_a_lost_process_is_reported_and_replaced():
 
 
 async def test_subcalls_use_the_operators_model_within_its_limit():
-    options = {"llm_query_fn": str.upper, "max_llm_calls": 1}
-    async with serving(AgentEndpoint([], options, 1)) as url, agent(url) as session:
+    options = {"llm_query_fn": lambda prompt, model=None: f"{model}: {prompt}", "max_llm_calls": 2}
+    async with serving(AgentEndpoint([], options, 1, allowed_models=["cheap"])) as url, agent(url) as session:
         assert "llm_query(prompt)" in (await session.list_tools()).tools[0].description
-        assert await run(session, "llm_query('hi')") == "'HI'"
+        assert (await run(session, "llm_query('hi', model='dear')")).startswith(("'Error: ", '"Error: '))
+        assert await run(session, "llm_query('hi'), llm_query('hi', model='cheap')") == "('None: hi', 'cheap: hi')"
         assert "max_llm_calls" in await run(session, "llm_query('again')")
 
 

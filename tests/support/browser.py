@@ -12,8 +12,6 @@ import os
 import shutil
 from pathlib import Path
 
-import pytest
-
 from rlmenv.concurrency import run_blocking
 
 NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
@@ -77,18 +75,22 @@ def find_chromium():
 
 
 @functools.cache
-def chromium():
+def _window():
+    """Pages share it, since each new one costs Chromium several processes. Our pages store nothing."""
     if (path := find_chromium()) is None:
         raise FileNotFoundError("Chromium was not found. Run scripts/ensure_browser.py, or set RLMENV_CHROMIUM.")
     browser = _playwright().chromium.launch(executable_path=path, args=FLAGS)
     atexit.register(browser.close)
-    return browser
+    window = browser.new_context(viewport={"width": 1440, "height": 860})
+    window.new_page()  # Keeps the window open between tests.
+    return window
 
 
 @contextlib.contextmanager
-def open_page(**options):
+def open_page(color_scheme="light"):
     """A page that must raise no error, break no content security policy and run no injected markup."""
-    page = chromium().new_page(**{"viewport": {"width": 1440, "height": 860}, **options})
+    page = _window().new_page()
+    page.emulate_media(color_scheme=color_scheme)
     page.set_default_timeout(PATIENCE_MS)
     problems = []
     page.on("pageerror", lambda error: problems.append(str(error)))
@@ -99,9 +101,3 @@ def open_page(**options):
         assert problems == []
     finally:
         page.close()
-
-
-@pytest.fixture
-def page():
-    with open_page() as opened:
-        yield opened

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from rlmenv.trace import events as ev
-from rlmenv.trace.merging import SET_ASIDE
+from rlmenv.trace.ids import SET_ASIDE
 from rlmenv.viewer.nodes import Kind, Node
 
 ATTEMPT = re.compile(rf"(\.a\d+)?({SET_ASIDE}\d+)*$")

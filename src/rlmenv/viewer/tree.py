@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from rlmenv.trace import events as ev
-from rlmenv.trace.merging import SET_ASIDE
+from rlmenv.trace.ids import SET_ASIDE
 from rlmenv.viewer import steps
 from rlmenv.viewer.nodes import Node
 

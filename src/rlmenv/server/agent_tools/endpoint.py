@@ -28,6 +28,7 @@ class AgentEndpoint:
         paths: Files, folders or globs. They are read here, once.
         options: Keyword options of `REPLEnvironment`. Those that shape only an episode have no effect.
         max_sessions: How many REPLs may be alive at once.
+        allowed_models: The models, besides the operator's own, that a sub-call may name.
         idle_timeout_s: How long a session lasts after its last request.
     """
 
@@ -37,10 +38,11 @@ class AgentEndpoint:
         options: Mapping[str, Any] | None = None,
         max_sessions: int = 64,
         *,
+        allowed_models: Sequence[str] = (),
         idle_timeout_s: float = 3600.0,
     ) -> None:
         require_amount("idle_timeout_s", idle_timeout_s)
-        self._pool = ReplPool(paths, options, max_sessions)
+        self._pool = ReplPool(paths, options, max_sessions, allowed_models=allowed_models)
         self._idle_timeout_s = idle_timeout_s
         self._serving = False
         self._sdk: asyncio.Future[ASGIApp] | None = None

@@ -30,6 +30,8 @@ class ReplPool:
         paths: Sequence[Source] | None,
         options: Mapping[str, Any] | None,
         max_sessions: int,
+        *,
+        allowed_models: Sequence[str] = (),
         on_notice: Callable[[str], None] | None = None,
     ) -> None:
         require_count("max_sessions", max_sessions)
@@ -39,7 +41,8 @@ class ReplPool:
         self.options = with_options(EnvOptions(), flat | {"tools": flat.get("tools") or ()})
         self.context = load_context(list(paths), on_notice=on_notice) if paths else ""
         model = None if sub_model is None else Model.of(sub_model, "sub_model", price=sub_price)
-        self.subcalls = SubcallSource.of(model, *callbacks)
+        # An agent is a client with no token of its own, so its cells may name only the models on offer.
+        self.subcalls = SubcallSource.of(model, *callbacks).after_client_reset(None, None, tuple(allowed_models))
         self.max_sessions = max_sessions
         self.live = 0
 

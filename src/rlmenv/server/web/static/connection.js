@@ -1,6 +1,7 @@
 // One session on the server's WebSocket, with one request in flight at a time.
 
 const ADDRESS = new URL("ws", document.baseURI);
+const TOO_LARGE = 1009;
 
 export class TokenNeeded extends Error {}
 export class SessionLost extends Error {}
@@ -9,6 +10,7 @@ export class Connection {
   #socket;
   #waiting = null;
   #reason = "";
+  #hasEpisode = false;
   #onLost;
 
   /** `onLost(error)` hears of a session that ends while no request is waiting. */
@@ -52,19 +54,22 @@ export class Connection {
   #receive({ type, data }) {
     const waiting = this.#waiting;
     this.#waiting = null;
-    if (type !== "error") waiting?.resolve(data);
-    else if (waiting) waiting.reject(new Error(data.message));
-    else this.#reason = data.message;
+    this.#reason = type === "error" ? data.message : ""; // A server that ends a session says why just before.
+    this.#hasEpisode ||= type !== "error";
+    if (type === "error") waiting?.reject(new Error(data.message));
+    else waiting?.resolve(data);
   }
 
   #closed(event) {
-    this.#reason ||= event.code === 1009 ? "The request was larger than the server accepts." : event.reason;
+    if (event.code === TOO_LARGE) this.#reason = "The request was larger than the server accepts.";
+    else if (!event.wasClean) this.#reason = "The connection to the server broke.";
     if (this.#waiting) this.#waiting.reject(this.#lost());
     else this.#onLost(this.#lost());
   }
 
   #lost() {
-    return new SessionLost(`The session has ended, and its variables are gone. ${this.#reason}`.trim());
+    const loss = this.#hasEpisode ? " The session has ended, and its variables are gone." : "";
+    return new SessionLost((this.#reason || "The server closed the connection.") + loss);
   }
 }
 

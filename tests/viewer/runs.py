@@ -1,0 +1,63 @@
+"""Real traces from scripted models."""
+
+import asyncio
+import json
+import re
+
+from rlmenv import CodeExecutionRubric, ExactMatchRubric, LocalRLMRunner, Price, REPLRubric
+from rlmenv.viewer import write_view
+from tests.support.scripts import is_subcall, repl, task_of
+
+QUESTION = "Which port has the damaged crate?"
+WIDTH = 4
+
+
+def weigh(crate, unit="kg"):
+    return {"crate": crate, unit: 61}
+
+
+def record_tour(path, text="Bergen"):
+    """A run with one of everything: a failing cell, a parallel batch, a failed call, a child and a tool."""
+    together = asyncio.Barrier(WIDTH)
+    root_turns = [
+        "First a look at the data.\n" + repl("print(context)\nmissing_name"),
+        repl(f"notes = llm_query_batched([f'part {{n}}' for n in range({WIDTH})])\nprint(len(notes))"),
+        repl("print(weigh(7, unit='lb'))\nport = rlm_query('Name the port.', context=context)"),
+        repl("FINAL(port)"),
+    ]
+
+    async def model(messages):
+        if is_subcall(messages):
+            if messages[0]["content"].startswith("part"):
+                await together.wait()
+            if messages[0]["content"] == "part 2":
+                raise RuntimeError("the needle of an error")
+            return f"{text} in {messages[0]['content']}"
+        if task_of(messages) == "Name the port.":
+            return repl("llm_query('check')\nFINAL(context)")
+        return root_turns[sum(message["role"] == "assistant" for message in messages)]
+
+    rubric = REPLRubric(ExactMatchRubric(), CodeExecutionRubric())
+    runner = LocalRLMRunner(model, price=Price(100, 400), tools=[weigh], rubric=rubric, max_batch_workers=WIDTH)
+    return runner.run(text, f"{QUESTION} {text}", expected_answer=text, trace=path)
+
+
+def record_batches(path, cells, calls):
+    """`cells` turns, each with a batch of `calls` sub-calls, and so about `2 * cells * calls` events."""
+
+    async def model(messages):
+        if is_subcall(messages):
+            await asyncio.sleep(0)  # So that calls overlap.
+            return f"Nothing of note in {messages[0]['content'][:40]}."
+        turn = sum(message["role"] == "assistant" for message in messages)
+        batch = f"notes = llm_query_batched([f'piece {turn}-{{n}}; ' + context for n in range({calls})])"
+        return repl(batch if turn < cells else "FINAL(len(notes))")
+
+    runner = LocalRLMRunner(model, price=Price(1, 4), max_llm_calls=None, max_iterations=cells + 1)
+    return runner.run("lorem ipsum " * 80, "Read every piece.", trace=path)
+
+
+def page_data(trace):
+    """What `write_view` hands to the page's script."""
+    page = write_view(trace).read_text()
+    return json.loads(re.search(r'<script id="trace" type="application/json">(.*?)</script>', page)[1])

@@ -1,0 +1,151 @@
+"""What `write_view` puts in the page, and where it writes it."""
+
+import json
+import shutil
+from dataclasses import asdict
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlmenv import LocalRLMRunner
+from rlmenv.errors import InputError
+from rlmenv.trace import events as ev
+from rlmenv.trace.reader import read_trace
+from rlmenv.types import Usage
+from rlmenv.viewer import data, write_view
+from rlmenv.viewer.tree import build_tree, depth_first
+from tests.support.command import rlmenv
+from tests.support.scripts import Script, repl
+from tests.viewer.runs import page_data
+
+
+@pytest.fixture
+def trace(tour, tmp_path):
+    return shutil.copy(tour[0], tmp_path / "run.jsonl")
+
+
+def started(id, parent, time, purpose=ev.Purpose.TURN):
+    return ev.CallStarted(id=id, parent=parent, time=time, purpose=purpose, model="m", kept_messages=0, new_messages=[])
+
+
+def finished(id, parent, time, purpose=ev.Purpose.TURN, **fields):
+    usage = Usage(1, 10, 1, 0.5)
+    return ev.CallFinished(id=id, parent=parent, time=time, purpose=purpose, usage=usage, duration_s=1, **fields)
+
+
+def question(id, time):
+    shape = {"context_type": "str", "context_length": 1}
+    return ev.RunStarted(id=id, parent=None, time=time, depth=0, model="m", task_prompt="?", **shape)
+
+
+def outline(events):
+    return [(node.label, parent, node.status, node.start, node.end) for node, parent in depth_first(build_tree(events))]
+
+
+def test_every_run_shows_the_usage_that_it_reported(tour):
+    nodes = {node["id"]: node for node in page_data(tour[0])["nodes"]}
+    endings = [event for event in read_trace(tour[0]).events if isinstance(event, ev.RunFinished)]
+    assert [ending.id for ending in endings] == ["q1.t3.c1.s1", "q1"]
+    for ending in endings:
+        assert nodes[ending.id]["usage"] == pytest.approx(asdict(ending.usage))
+    assert [id for id, node in nodes.items() if node["status"] != "ok"] == ["q1.t1.c1", "q1.t2.c1.s3"]
+    assert nodes["q1.t3.c1.f1"]["preview"] == "weigh(7, unit='lb')"
+
+
+def test_a_trace_cut_at_any_event_has_a_whole_tree(tour):
+    events = read_trace(tour[0]).events
+    for count in range(1, len(events)):
+        [root] = build_tree(events[:count])
+        assert root.status == "unfinished"
+        assert root.usage.calls == sum(isinstance(event, ev.CallFinished) for event in events[:count])
+        assert all(root.start <= node.start <= node.end <= root.end for node, _ in depth_first([root]))
+
+
+def test_a_resume_keeps_the_lost_attempt_and_leaves_out_the_pause():
+    events = [
+        *(question("q1", 100), started("q1.t1~1", "q1", 101)),
+        *(ev.Resumed(id="q1", parent=None, time=9000, settings={}), started("q1.t1", "q1", 9001)),
+        finished("q1.t1", "q1", 9003),
+    ]
+    assert outline(events) == [
+        ("Question 1", None, "unfinished", 0, 4),
+        ("Turn 1 (before a resume)", 0, "unfinished", 1, 1),
+        ("Resumed", 0, "ok", 1, 1),
+        ("Turn 1", 0, "ok", 2, 4),
+    ]
+
+
+def test_a_resumed_run_reads_as_one_and_adds_up(tmp_path):
+    script = Script(repl("notes = llm_query_batched(list('abcdef'))"), repl("FINAL(len(notes))"))
+    first = LocalRLMRunner(script, max_llm_calls=4, max_batch_workers=1).run("x", "?", trace=tmp_path / "run.jsonl")
+    assert first.usage.calls == 4
+    result = LocalRLMRunner(Script(repl("FINAL(len(notes))"))).resume(tmp_path / "run.jsonl")
+    shown = page_data(tmp_path / "run.jsonl")
+    assert shown["usage"] == shown["nodes"][0]["usage"] == asdict(result.usage)
+    calls = [(node["preview"], node["status"]) for node in shown["nodes"] if node["label"].startswith("Sub-call")]
+    assert calls == [(f"echo:{letter}", "ok") for letter in "abcdef"]
+    assert [node["label"] for node in shown["nodes"]].count("Resumed") == 1 and shown["nodes"][0]["status"] == "ok"
+
+
+def test_cells_belong_to_a_turns_retry_and_subcalls_show_without_a_model_call():
+    events = [
+        *(question("q1", 0), started("q1.t1", "q1", 0), finished("q1.t1", "q1", 1, error="too long")),
+        *(started("q1.t1.a2", "q1", 1), finished("q1.t1.a2", "q1", 2)),
+        ev.CellStarted(id="q1.t1.c1", parent="q1.t1", time=2, code="..."),
+        ev.SubcallFailed(id="q1.t1.c1.s10", parent="q1.t1.c1", time=3, error="Error: max_llm_calls"),
+        ev.SubcallsAnswered(id="q1.t1.c1", parent=None, time=4, values={"q1.t1.c1.s9": "from a callback"}),
+    ]
+    assert outline(events)[1:] == [
+        ("Turn 1", 0, "failed", 0, 1),
+        ("Turn 1 (retry)", 0, "ok", 1, 4),
+        ("Cell 1", 2, "unfinished", 2, 4),
+        ("Sub-call 9", 3, "ok", 4, 4),
+        ("Sub-call 10", 3, "failed", 3, 3),
+    ]
+
+
+@given(st.lists(st.integers(0, 10**7), max_size=30), st.integers(10**4, 10**8))
+def test_long_texts_are_cut_no_more_than_they_must_be(lengths, room):
+    longest = data._longest_that_fits(lengths, room)
+    assert sum(min(length, longest) for length in lengths) <= room
+    assert longest == max(lengths, default=0) or sum(min(length, longest + 1) for length in lengths) > room
+
+
+def test_the_page_says_when_it_left_text_out(trace, monkeypatch):
+    assert page_data(trace)["notices"] == []
+    monkeypatch.setattr(data, "MAX_TEXT_CHARACTERS", 3000)
+    shown = page_data(trace)
+    assert "Search skips the rest" in shown["notices"][0] and "characters omitted" in json.dumps(shown["nodes"])
+
+
+def test_the_page_goes_beside_the_trace_as_private_as_it_is(trace, tmp_path):
+    trace.chmod(0o600)
+    assert write_view(trace) == write_view(str(trace)) == tmp_path / "run.html"
+    assert (tmp_path / "run.html").stat().st_mode & 0o777 == 0o600
+    assert write_view(trace, f"{tmp_path}/pages/") == tmp_path / "pages/run.html"
+    assert sorted(path.name for path in tmp_path.rglob("*")) == ["pages", "run.html", "run.html", "run.jsonl"]
+
+
+def test_nothing_of_the_users_is_overwritten(trace, tmp_path):
+    recorded = trace.read_bytes()
+    (tmp_path / "run.html").write_text("my report")
+    with pytest.raises(InputError, match="not an earlier view"):
+        write_view(trace)
+    with pytest.raises(InputError, match="overwrite the trace"):
+        write_view(trace, trace)
+    with pytest.raises(InputError, match="cannot be written"):
+        write_view(trace, trace / "page.html")
+    assert ((tmp_path / "run.html").read_text(), trace.read_bytes()) == ("my report", recorded)
+
+
+def test_the_command_prints_the_path_and_opens_it(trace, tmp_path):
+    browser = tmp_path / "browser"
+    browser.write_text('#!/bin/sh\nprintf %s "$1" > opened\n')
+    browser.chmod(0o700)
+    done = rlmenv("view", trace.name, "--out", "a page.html", cwd=tmp_path, BROWSER=str(browser))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "a page.html\n", "")
+    assert (tmp_path / "opened").read_text() == (tmp_path / "a page.html").resolve().as_uri()
+
+    refused = rlmenv("view", "a page.html", "--no-open", cwd=tmp_path)
+    assert refused.returncode == 2 and "not an rlmenv trace" in refused.stderr
