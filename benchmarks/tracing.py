@@ -1,0 +1,90 @@
+"""What recording adds to a run against a model that answers at once, as a ratio to the same run untraced.
+
+    python -m benchmarks.tracing
+
+Exits with 1 if it adds more than 10% to any workload but the last, which shows the floor: there a call costs nothing
+at all, not even a thread or a socket.
+"""
+
+import os
+import platform
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from rlmenv import LocalRLMRunner, load_model
+from rlmenv.trace.writer import TraceFile
+from tests.support.model_server import ModelServer
+
+LIMIT = 1.10
+ROUNDS = 21
+CONTEXT = "".join(f"{number:07} The quick brown fox jumps over the dog.\n" for number in range(20_000))  # 0.96 MB
+
+BATCH = "notes = llm_query_batched([context[at : at + 4800] for at in range(0, len(context), 4800)])"
+CHILDREN = "parts = rlm_query_batched(['part'] * 4, contexts=[context[:9000]] * 4)"
+LOOKING = [f"print(context[{turn}000:][:500])" for turn in range(1, 20)]
+TREE = [*LOOKING[:5], BATCH, CHILDREN]
+
+
+def scripted(cells):
+    def reply(messages):
+        if len(messages) == 1:
+            return "Nothing of note in this part."
+        mine = LOOKING[:2] if "Task: part" in messages[1]["content"] else cells
+        return f"```repl\n{[*mine, 'FINAL(1)'][len(messages) // 2 - 1]}\n```"
+
+    return reply
+
+
+def coroutine(function):
+    async def reply(messages):
+        return function(messages)
+
+    return reply
+
+
+def compare(name, model, folder, *, stored=False):
+    runner = LocalRLMRunner(model)
+
+    def seconds(trace):
+        started = time.perf_counter()
+        result = runner.run(CONTEXT, "Read it.", trace=trace)
+        elapsed = time.perf_counter() - started
+        assert result.final_answer == "1"
+        if result.trace_path:
+            result.trace_path.unlink()
+        return elapsed
+
+    trace = TraceFile(folder, source=None if stored else "benchmark")
+    seconds(trace)
+    rounds = []
+    for number in range(ROUNDS):  # In turn and in both orders, so that load hits both.
+        times = {target is trace: seconds(target) for target in ((None, trace) if number % 2 else (trace, None))}
+        rounds.append((times[False], times[True]))
+    plain, traced = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
+    ratio = statistics.median(traced / plain for plain, traced in rounds)
+    print(f"{name:58} {plain:7.1f} ms untraced {traced:7.1f} ms traced   ratio {ratio:.2f}", flush=True)
+    return ratio
+
+
+def main():
+    print(f"Python {platform.python_version()}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+    tree = scripted(TREE)
+    with tempfile.TemporaryDirectory() as name, ModelServer(lambda request: tree(request.messages)) as server:
+        folder = Path(name)
+        ratios = [
+            compare("20 turns, function", scripted(LOOKING), folder),
+            compare(
+                "8 turns, 200 sub-calls, 4 children, loopback HTTP", load_model("m", base_url=server.base_url), folder
+            ),
+            compare("The same, function", tree, folder),
+            compare("The same, function, with the context stored", tree, folder, stored=True),
+        ]
+        compare("The same, async function", coroutine(tree), folder)
+    return int(max(ratios) > LIMIT)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

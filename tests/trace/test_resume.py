@@ -1,0 +1,192 @@
+import asyncio
+
+import pytest
+
+from rlmenv import ConfigError, ContextWindowError, DirectLMBackend, InputError, LocalRLMRunner, ModelUnavailableError
+from rlmenv.replay import replay_trace
+from rlmenv.trace import events as ev
+from rlmenv.trace.reader import read_trace
+from tests.support.scripts import Script, repl
+from tests.trace.support import TREE, TREE_ANSWER, TREE_CALLS, TREE_CONTEXT, Plan, of_kind, read_whole
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.jsonl"
+
+
+def run_into_outage(plan, path, context="", **options):
+    with pytest.raises(ModelUnavailableError):
+        LocalRLMRunner(plan, **options).run(context, "root", trace=path)
+    plan.down.clear()
+
+
+def finished_calls(path):
+    return sum(call.error is None for call in of_kind(read_trace(path), ev.CallFinished))
+
+
+def cut(path, share):
+    data = path.read_bytes()
+    start = data.index(b"\n", data.index(b"run_started")) + 1
+    path.write_bytes(data[: start + int((len(data) - start) * share)])
+
+
+@pytest.mark.parametrize("share", [0, 0.22, 0.3, 0.55, 0.7, 0.8, 0.99])
+def test_a_run_cut_off_twice_pays_only_for_what_the_file_lacks(path, share):
+    LocalRLMRunner(Plan(**TREE), price=(1, 3)).run(TREE_CONTEXT, "root", expected_answer=TREE_ANSWER, trace=path)
+    for kept in (share, 0.8):
+        cut(path, kept)
+        plan, held = Plan(**TREE), finished_calls(path)
+        result = LocalRLMRunner(plan, price=(1, 3), max_children_total=2).resume(path)
+        assert (result.final_answer, result.reward, len(result.child_traces)) == (TREE_ANSWER, 1.0, 2)
+        assert held + len(plan.answered) == result.usage.calls == len(TREE_CALLS)
+        assert read_whole(path).usage == result.usage
+    assert replay_trace(path).final_answer == TREE_ANSWER
+
+
+def test_the_failures_of_an_outage_are_tried_again(path):
+    plan = Plan(down=["y", "kid two:2", "root:3"], **TREE)
+    run_into_outage(plan, path, TREE_CONTEXT)
+    assert replay_trace(path).matches
+    result = LocalRLMRunner(plan).resume(path)
+    assert (result.final_answer, sorted(plan.answered)) == (TREE_ANSWER, TREE_CALLS)
+    assert result.usage.calls == len(TREE_CALLS) + 3 and not of_kind(read_whole(path), ev.SubcallFailed)
+    assert replay_trace(path).matches
+
+
+def test_a_failure_that_the_model_has_worked_around_stands(path):
+    cells = ["r = llm_query_batched(['a', 'b'])", "s = llm_query('again ' + r[1][:5])", "FINAL(s)"]
+    plan = Plan(down=["b", "root:3"], root=cells)
+    run_into_outage(plan, path)
+    plan.answered.clear()
+    assert (LocalRLMRunner(plan).resume(path).final_answer, plan.answered) == ("AGAIN ERROR", ["root:3"])
+
+
+def test_a_larger_budget_counts_what_was_spent_and_replaces_a_guess(path):
+    def model(messages):
+        if messages[0]["role"] == "user":
+            bought.append(messages[0]["content"])
+            return "ok"
+        if len(messages) == 2:
+            return repl("r = llm_query_batched(list('abcdef'))")
+        return "FINAL(a guess)" if "failed" in messages[-1]["content"] else repl("FINAL(r.count('ok'))")
+
+    bought = []
+    assert LocalRLMRunner(model, max_llm_calls=4).run("", "q", trace=path).final_answer == "a guess"
+    assert replay_trace(path).final_answer == "a guess"
+    same = LocalRLMRunner(model, max_llm_calls=4).resume(path)
+    assert (same.final_answer, same.usage.calls) == ("a guess", 4)
+    more = LocalRLMRunner(model, max_llm_calls=7).resume(path)
+    assert (more.final_answer, more.usage.calls, len(bought)) == ("a guess", 7, 4)
+    enough = LocalRLMRunner(model, max_llm_calls=10).resume(path)
+    assert (enough.final_answer, enough.usage.calls, sorted(bought)) == ("6", 10, list("abcdef"))
+    assert read_whole(path).usage == enough.usage and replay_trace(path).final_answer == "6"
+    assert LocalRLMRunner(pytest.fail).resume(path).final_answer == "6"
+
+
+def test_a_resume_does_not_get_around_the_limit_on_a_batch(path):
+    plan = Plan(root=["FINAL(rlm_query_batched(['kid a', 'kid b'], contexts=[1, 2])[1])"], kid=["FINAL(1)"])
+    LocalRLMRunner(plan, max_children_per_batch=1).run("", "root", trace=path)
+    assert "max_children_per_batch" in LocalRLMRunner(pytest.fail, max_children_per_batch=1).resume(path).final_answer
+
+
+def test_output_that_changes_and_another_prompt_cost_no_finished_turn(path):
+    plan = Plan(down=["root:3"], root=["import time\nprint(time.time_ns(), object())", "x = 6", "FINAL(x * 7)"])
+    run_into_outage(plan, path)
+    assert LocalRLMRunner(plan, system_prompt="New wording.").resume(path).final_answer == "42"
+    assert plan.answered == ["root:1", "root:2", "root:3"]
+    assert of_kind(read_whole(path), ev.CallStarted)[-1].new_messages == plan.prompts["root:3"]
+
+
+def test_subcalls_in_another_order_get_their_own_replies(path):
+    code = (
+        "import random\nfrom concurrent.futures import ThreadPoolExecutor\n"
+        "words = random.SystemRandom().sample('abcdefghij', 10)\n"
+        "replies = dict(zip(words, ThreadPoolExecutor(4).map(llm_query, words)))"
+    )
+    plan = Plan(down=["root:2"], root=[code, "FINAL(''.join(replies[word] for word in sorted(words)))"])
+    run_into_outage(plan, path)
+    assert LocalRLMRunner(plan).resume(path).final_answer == "ABCDEFGHIJ"
+    assert len(plan.answered) == 12 and replay_trace(path).matches
+
+
+def test_a_tool_is_not_run_again(path):
+    def send(text):
+        sent.append(text)
+        return len(sent)
+
+    sent, plan = [], Plan(down=["root:2"], root=["ids = [send('a'), send('a')]", "FINAL(ids + [send('a')])"])
+    run_into_outage(plan, path, tools=[send])
+    with pytest.raises(ConfigError, match="tools that this one lacks: send"):
+        LocalRLMRunner(plan).resume(path)
+    assert LocalRLMRunner(plan, tools=[send]).resume(path).final_answer == "[1, 2, 3]"
+    assert replay_trace(path).final_answer == "[1, 2, 3]" and len(sent) == 3
+
+
+def test_a_custom_backend_is_not_asked_again(path):
+    options = {"backend_factory": lambda chat, **_: DirectLMBackend(chat)}
+    plan = Plan(down=["b", "root:2"], root=["r = llm_query_batched(['a', 'b'])", "FINAL(''.join(r))"])
+    run_into_outage(plan, path, **options)
+    assert LocalRLMRunner(plan, **options).resume(path).final_answer == "AB"
+    assert sorted(plan.answered) == ["a", "b", "root:1", "root:2"] and replay_trace(path).matches
+
+
+def test_a_conversation_comes_back_with_its_variables_and_history(path):
+    script = Script(repl("x = llm_query('a')\nFINAL(1)"), repl("x += '!'"), repl("y = 2"))
+    with LocalRLMRunner(script, max_llm_calls=3, max_iterations=9).conversation({1: (2,)}, trace=path) as conversation:
+        conversation.ask("First?")
+        assert conversation.ask("Second?").stop_reason == "budget"
+        before = conversation.ask("Third?", output_type=list[str])
+    script = Script(repl("FINAL([x, str(context)])"), repl("FINAL(y)"))
+    with LocalRLMRunner(script).reopen(path) as conversation:
+        third, fourth = conversation.resume(), conversation.ask("Fourth?")
+    assert (third.output, third.usage.calls, fourth.final_answer) == (["echo:a!", "{1: (2,)}"], 4, "2")
+    assert script.turns[0][:9] == before.messages[:9] and len(script.turns[0]) == len(before.messages)
+    assert [run.id for run in read_whole(path).questions] == ["q1", "q2", "q3", "q4"] and not script.subcalls
+    assert replay_trace(path).matches
+
+
+@pytest.mark.parametrize("window", [3000, None], ids=["known", "found by a refusal"])
+def test_a_compacted_history_is_rebuilt_for_nothing(path, window):
+    def model(messages):
+        if sum(len(message["content"]) for message in messages) > 12_000:
+            raise ContextWindowError("Too long.")
+        if "Write brief notes" in messages[-1]["content"]:
+            return "Notes."
+        return repl("print('x' * 2500)\nif 'chat_history' in dir():\n    FINAL(len(chat_history))")
+
+    first = LocalRLMRunner(model, context_window=window).run("", "q", trace=path)
+    again = LocalRLMRunner(pytest.fail, context_window=window).resume(path)
+    assert first.stop_reason == "final" and (again.final_answer, again.usage) == (first.final_answer, first.usage)
+    assert replay_trace(path).final_answer == first.final_answer
+
+
+def test_a_cancelled_run_resumes_but_not_while_it_is_being_written(path):
+    async def scenario():
+        plan, waiting = Plan(root=["FINAL(llm_query_batched(['a', 'b']))"]), asyncio.Event()
+
+        async def hangs(messages):
+            if messages[-1]["content"] == "b":
+                waiting.set()
+                await asyncio.Event().wait()
+            return await plan(messages)
+
+        run = asyncio.create_task(LocalRLMRunner(hangs).run_async("", "root", trace=path))
+        await waiting.wait()
+        with pytest.raises(ConfigError, match="still writing"):
+            await LocalRLMRunner(plan).resume_async(path)
+        run.cancel()
+        await asyncio.wait([run])
+        assert read_whole(path).ending("q1").stop_reason == "cancelled"
+        return (await LocalRLMRunner(plan).resume_async(path)).final_answer, plan.answered
+
+    assert asyncio.run(scenario()) == ("['A', 'B']", ["root:1", "a", "b"])
+    read_whole(path)
+
+
+def test_another_input_is_refused(path):
+    LocalRLMRunner(Plan(root=["FINAL(1)"])).run("one", "root", trace=path)
+    before = path.read_bytes()
+    with pytest.raises(InputError, match="The input has changed"):
+        LocalRLMRunner(pytest.fail).resume(path, context="two")
+    assert path.read_bytes() == before
