@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import time
 from contextlib import asynccontextmanager
 
 import httpx
@@ -162,16 +163,14 @@ async def test_repls_are_bounded_and_end_with_their_sessions():
         assert await run(waiting, "1") == "1"
 
 
-async def test_a_vanished_agents_repl_is_reclaimed():
-    opened = []
-    endpoint = AgentEndpoint(
-        [], {"tools": {"count": lambda: opened.append(endpoint.live_sessions)}}, 1, idle_timeout_s=1
-    )
+async def test_a_vanished_agents_repl_is_reclaimed(monkeypatch):
+    endpoint = AgentEndpoint([], {}, 1, idle_timeout_s=600)
     async with serving(endpoint) as url:
         async with agent(url, says_goodbye=False) as session:
-            await run(session, "count()")
+            await run(session, "1")
+        assert endpoint.live_sessions == 1
+        monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: time.monotonic() + 601)
         await until(lambda: endpoint.live_sessions == 0)
-    assert opened == [1]
 
 
 async def test_stopping_the_server_ends_every_repl():

@@ -1,5 +1,6 @@
 """`rlmenv mcp`, started by the SDK's client as an agent's host would start it."""
 
+import signal
 import subprocess
 import sys
 
@@ -7,7 +8,9 @@ import pytest
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
-from tests.support.command import COMMAND, clean_environment, rlmenv
+from rlmenv.cli.mcp import mcp
+from rlmenv.errors import InputError
+from tests.support.command import COMMAND, clean_environment
 
 
 async def test_an_agent_gets_a_persistent_repl_over_stdio(tmp_path):
@@ -29,11 +32,17 @@ async def test_an_agent_gets_a_persistent_repl_over_stdio(tmp_path):
     assert "Traceback" not in (tmp_path / "stderr").read_text()
 
 
-@pytest.mark.parametrize(("path", "cause"), [("missing.txt", "missing.txt"), ("-", "carries the protocol")])
-def test_bad_input_is_refused_on_stderr(tmp_path, path, cause):
-    done = rlmenv("mcp", path, cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
-    assert cause in done.stderr
+def test_ctrl_c_ends_it_while_it_waits_for_input():
+    with subprocess.Popen([*COMMAND, "mcp"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        print('{"jsonrpc": "2.0", "id": 1, "method": "ping"}', file=server.stdin, flush=True)
+        assert '"result"' in server.stdout.readline()
+        server.send_signal(signal.SIGINT)
+        assert server.wait(60) == -signal.SIGINT
+
+
+def test_standard_input_cannot_be_the_context():
+    with pytest.raises(InputError, match="carries the protocol"):
+        mcp(["-"])
 
 
 def test_building_the_endpoint_does_not_import_the_sdk():

@@ -1,7 +1,8 @@
 """`rlmenv mcp`."""
 
-import asyncio
 import os
+import signal
+import sys
 from typing import Annotated
 
 import typer
@@ -23,6 +24,8 @@ def mcp(
     readable_paths: flags.ReadablePaths = None,
 ) -> None:
     """Give an agent a sandboxed Python REPL over these files, as an MCP server on standard input and output."""
+    import asyncio
+
     from rlmenv.llm.factory import load_model
     from rlmenv.server.agent_tools.repls import ReplPool
 
@@ -43,4 +46,8 @@ def mcp(
 
     from rlmenv.server.agent_tools.sdk import serve_stdio  # Last, so that bad input is refused quickly.
 
+    if sys.stdin.isatty():
+        say("Waiting for an MCP client on standard input. An agent's host should start this command; Ctrl-C ends it.")
+    # The SDK's read of standard input cannot be cancelled, so Ctrl-C would hang. The sandbox ends with this process.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     asyncio.run(serve_stdio(pool))
