@@ -1,10 +1,13 @@
 """`rlmenv serve`: its arguments."""
 
+import os
 from typing import Annotated, Any
 
 import typer
 
 from rlmenv.cli import flags
+
+_NO_MODEL = "Sub-calls need a client's hf_token. For a model of its own, set HF_TOKEN or --model PROVIDER:NAME."
 
 
 def _setting(variable: str, text: str) -> Any:
@@ -82,6 +85,8 @@ def serve(
         raise ConfigError(
             f"Anyone who can reach {host} could run code here. Set --token (or RLMENV_TOKEN), or pass --no-auth."
         )
+    if model:
+        os.environ["LLM_MODEL"] = model  # It is also what a client's token alone selects.
     sub_model = _operators_model(model, base_url, price, context_window, max_tokens)
     app = create_repl_app(
         **flags.given(
@@ -117,7 +122,7 @@ def serve(
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")
-        say(f"Sub-calls go to {sub_model.model}." if sub_model else "No --model: sub-calls need a client's hf_token.")
+        say(f"Sub-calls go to {sub_model.model}." if sub_model else _NO_MODEL)
         server.run([listener])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections import deque
 from typing import Any
 
@@ -25,6 +26,7 @@ class Channel:
         self.turn = asyncio.Lock()
         """Held across messages that belong together."""
         self._socket = socket
+        self._process = os.getpid()
         self._awaited: deque[asyncio.Future[dict[str, Any] | None]] = deque()
         self._farewell: dict[str, Any] | None = None
         self._lost: str | None = None
@@ -47,6 +49,12 @@ class Channel:
             raise
         return channel
 
+    @property
+    def is_lost(self) -> bool:
+        if self._process != os.getpid():
+            self._lost = "it belongs to the process that this one was forked from"
+        return self._lost is not None
+
     async def request(self, message: str | bytes) -> dict[str, Any]:
         """The reply's data, or the error that it describes."""
         reply = await self._exchange(message)
@@ -59,7 +67,9 @@ class Channel:
 
     async def close(self) -> None:
         """Returns once the server has freed the session, unless a request is still out."""
-        self._lost = self._lost or "the client was closed"
+        if self.is_lost:
+            return
+        self._lost = "the client was closed"
         try:
             with contextlib.suppress(ConnectionClosed, TimeoutError):
                 async with asyncio.timeout(_CLOSE_WAIT_S):
@@ -74,7 +84,7 @@ class Channel:
         self._socket.transport.abort()
 
     async def _exchange(self, message: str | bytes) -> dict[str, Any] | None:
-        if self._lost is not None:
+        if self.is_lost:
             return None
         reply: asyncio.Future[dict[str, Any] | None] = asyncio.get_running_loop().create_future()
         self._awaited.append(reply)
@@ -138,7 +148,3 @@ class Channel:
             f"The session is lost, and its episode with it: {reason}. Call connect() and reset() to start another.",
             ErrorCode.SESSION_ERROR.value,
         )
-
-    @property
-    def is_lost(self) -> bool:
-        return self._lost is not None

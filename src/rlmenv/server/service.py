@@ -1,6 +1,7 @@
 """What the server does, whichever transport asks."""
 
 import functools
+import inspect
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -63,7 +64,8 @@ class Service:
 
     async def step(self, session: Session, action: object, arguments: dict[str, Any]) -> dict[str, Any]:
         began = time.perf_counter()
-        result = _result(session, await session.driver.step(validated(self._action_cls, action, "action"), arguments))
+        action = validated(self._class_of(action), action, "action")
+        result = _result(session, await session.driver.step(action, arguments))
         self.metrics.step_seconds.observe(time.perf_counter() - began)
         if result["done"]:
             self.metrics.finished.inc()
@@ -83,6 +85,13 @@ class Service:
         data = error_data(error, arguments.get("hf_token") if isinstance(arguments, dict) else None)
         self.metrics.errors.labels(data["code"].value).inc()
         return data
+
+    def _class_of(self, action: object) -> Any:
+        """OpenEnv's tool environments declare `CallToolAction`, and also take its sibling that lists the tools."""
+        kind = self._action_cls
+        if kind.__name__ == "CallToolAction" and isinstance(action, dict) and action.get("type") == "list_tools":
+            return getattr(inspect.getmodule(kind), "ListToolsAction", kind)
+        return kind
 
     async def _build(self) -> Driver:
         thread = SessionThread()

@@ -1,0 +1,185 @@
+"""The client's own behaviour. `tests/env` runs the REPL's whole suite through it."""
+
+import asyncio
+import gc
+import json
+import socket as sockets
+import subprocess
+import sys
+import threading
+import time
+
+import pydantic
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rlmenv import ConfigError, EnvClient, EpisodeError, LocalREPLEnv, REPLEnv, create_app
+from rlmenv.client import ServerError, SessionLostError, channel
+from rlmenv.env.wire import decode_blocking, tagged
+from rlmenv.server.app import create_repl_app
+from tests.server.parts import Add, Counter, Total, metric
+from tests.support.serving import serving, wait_until
+
+
+@pytest.fixture(scope="module")
+def url():
+    with serving(create_repl_app()) as url:
+        yield url
+
+
+def test_local_and_remote_episodes_are_equal(url):
+    def play(env):
+        steps = [env.reset({"a": ["é", 1.5]}, "Sum.", expected_answer=("x", 1), seed=1, episode_id="e")]
+        steps += [env.execute(code) for code in ("import random; x = random.random(); x", "1 / 0", "FINAL(('x', 1))")]
+        for step in steps:
+            step.observation.result.execution_time = 0.0
+        return steps, env.state().model_dump(exclude={"total_execution_time"})
+
+    with LocalREPLEnv() as local, REPLEnv(url).sync() as remote:
+        assert play(local) == play(remote)
+
+
+def test_one_client_works_across_event_loops_and_blocking_calls(url):
+    env = REPLEnv(url.removeprefix("http://") + "/")
+    asyncio.run(env.reset("abc"))
+    asyncio.run(env.execute("x = 1"))
+    with env.sync() as blocking:
+        assert blocking.get_variable("x").observation.result.stdout == "1\n"
+    with pytest.raises(TypeError, match=r"\.sync\(\)"), env:
+        pass
+
+
+async def test_calls_made_together_each_get_their_own_reply(url):
+    async with REPLEnv(url) as env:
+        await env.reset()
+        steps = await asyncio.gather(*(env.execute(str(number)) for number in range(8)))
+        assert [step.observation.result.stdout for step in steps] == [f"{number}\n" for number in range(8)]
+
+
+async def test_the_reply_to_an_abandoned_call_goes_to_no_other():
+    release = threading.Event()
+    with serving(create_repl_app(tools={"wait": release.wait})) as url:
+        async with REPLEnv(url) as env:
+            await env.reset()
+            env._message_timeout_s = 0.1
+            with pytest.raises(TimeoutError, match="message_timeout_s"):
+                await env.execute("wait(); 'late'")
+            env._message_timeout_s = None
+            release.set()
+            assert (await env.execute("'next'")).observation.result.stdout == "'next'\n"
+
+
+async def test_a_blocked_caller_keeps_its_session_even_where_pings_must_be_answered():
+    with serving(create_app(Counter, Add, Total), ws_ping_interval=0.01, ws_ping_timeout=1.0) as url:
+        async with EnvClient(url) as client:
+            await client.reset(start=1)
+            time.sleep(1.2)
+            assert (await client.step(Add(amount=1))).observation["total"] == 2
+
+
+def test_a_lost_session_stays_lost_until_connect(url):
+    with REPLEnv(url).sync() as env:
+        env.reset("first")
+        env.async_client._channel._socket.transport.get_extra_info("socket").shutdown(sockets.SHUT_RDWR)
+        for call in (env.state, env.reset, lambda: env.execute("1")):
+            with pytest.raises(SessionLostError, match=r"connect\(\)"):
+                call()
+        with pytest.raises(EpisodeError, match="reset"):
+            env.connect().execute("1")
+
+
+def test_a_frozen_server_is_given_up(monkeypatch):
+    thaw = threading.Event()
+
+    class Freezing(Counter):
+        async def step_async(self, action):
+            thaw.wait()
+            return Total()
+
+    monkeypatch.setattr(channel, "_PROBE_INTERVAL_S", 0.05)
+    with serving(create_app(Freezing, Add, Total)) as url:
+        try:
+            with pytest.raises(SessionLostError, match="answered nothing"), EnvClient(url).sync() as client:
+                client.step({})
+        finally:
+            thaw.set()
+
+
+def test_a_client_that_is_dropped_frees_its_session():
+    with serving(create_app(Counter, Add, Total)) as url:
+        EnvClient(url).sync().reset()
+        wait_until(lambda: gc.collect() >= 0 and metric(url, "sessions_active") == 0)
+
+
+def test_an_error_keeps_its_nearest_known_type_and_its_notes():
+    class OutOfInkError(LookupError):
+        pass
+
+    def broken(action, observation):
+        raise {"a": OutOfInkError, "b": Exception}[action.final_answer]("dry")
+
+    with serving(create_repl_app(rubric=broken)) as url, REPLEnv(url).sync() as env:
+        for answer, kind in (("a", LookupError), ("b", ServerError)):
+            env.reset()
+            with pytest.raises(kind, match="dry") as raised:
+                env.submit_final_answer(answer)
+            assert "could not be scored" in raised.value.__notes__[-1]
+
+
+def test_a_python_output_type_travels_as_its_schema(url):
+    class Row(pydantic.BaseModel):
+        count: int
+
+    with REPLEnv(url).sync() as env:
+        env.reset(output_type=list[Row])
+        assert [env.execute(f"FINAL([{{'count': {value}}}])").done for value in ("'x'", 1)] == [False, True]
+
+
+@pytest.mark.parametrize("base_url", ["", "ftp://localhost", "http://user:secret@localhost", "http://localhost:port"])
+def test_a_bad_url_fails_at_once(base_url):
+    with pytest.raises(ConfigError, match="base_url") as raised:
+        REPLEnv(base_url)
+    assert "secret" not in str(raised.value)
+
+
+def test_no_server_is_a_clear_error():
+    with sockets.socket() as ours:
+        ours.bind(("127.0.0.1", 0))
+        with pytest.raises(ConnectionError, match="Is the server running"):
+            REPLEnv(f"127.0.0.1:{ours.getsockname()[1]}").sync().reset()
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "é", "\ud800", "\0dict"])
+
+
+@given(
+    st.recursive(
+        SCALARS,
+        lambda inner: st.lists(inner, max_size=3) | st.tuples(inner) | st.dictionaries(SCALARS, inner, max_size=2),
+        max_leaves=8,
+    )
+)
+def test_tagged_values_come_back_exactly(value):
+    assert repr(decode_blocking(json.dumps(tagged(value), allow_nan=False))) == repr(value)
+
+
+@pytest.mark.slow
+def test_a_forked_process_cannot_disturb_its_parents_session(url):
+    program = """
+import os, sys
+from rlmenv import REPLEnv
+from rlmenv.client import SessionLostError
+with REPLEnv(sys.argv[1]).sync() as env:
+    env.reset("parent")
+    if os.fork() == 0:
+        try:
+            env.execute("FINAL('child')")
+        except SessionLostError:
+            env.close()
+            print(env.reset("child").observation.context_preview, flush=True)
+        os._exit(0)
+    os.wait()
+    print(env.execute("FINAL(context)").metadata["final_answer"])
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, url], text=True, timeout=100) == "child\nparent\n"

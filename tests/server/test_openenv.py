@@ -1,0 +1,96 @@
+"""Against the real `openenv` package, in both directions. Importing it takes several seconds."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from rlmenv import EnvClient, REPLAction, REPLEnv, REPLEnvironment, REPLObservation, create_app
+from rlmenv.client import CapacityError, ServerError
+from tests.server.parts import ask, http, say, socket_to
+from tests.support.serving import serve_command
+
+
+async def test_openenvs_client_plays_an_episode(serve):
+    from openenv.core.generic_client import GenericEnvClient
+
+    url = serve(max_sessions=1, token="t")
+    async with GenericEnvClient(url, headers={"Authorization": "Bearer t"}) as client:
+        assert (await client.reset(context="abc", expected_answer="3")).observation["context_length"] == 3
+        with pytest.raises(RuntimeError, match="VALIDATION_ERROR"):
+            await client.step({"cell": "1"})
+        step = await client.step({"code": "FINAL(len(context))"})
+        assert (step.reward, step.done, step.metadata["scores"]["outcome"]) == (1.0, True, 1.0)
+        assert (await client.state())["final_answer"] == "3"
+        with pytest.raises(RuntimeError, match=r"MAX_CONCURRENT_ENVS.*CAPACITY_REACHED"):
+            async with GenericEnvClient(url, headers={"Authorization": "Bearer t"}) as second:
+                await second.reset()
+
+
+def test_openenvs_validator_passes_both_apps(repl_url, counter_url):
+    from openenv.cli._validation import validate_running_environment
+
+    for url in (repl_url, counter_url):
+        assert validate_running_environment(url, timeout_s=60)["summary"]["failed_criteria"] == []
+
+
+@pytest.mark.slow
+def test_openenv_validate_passes_rlmenv_serve():
+    with serve_command() as server:
+        command = [sys.executable, "-m", "openenv.cli", "validate", "--url", server.url, "--timeout", "60"]
+        assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["passed"]
+
+
+def test_our_environment_and_client_work_with_openenvs_server(serve):
+    from openenv.core.env_server import create_app as their_create_app
+
+    url = serve(their_create_app(REPLEnvironment, REPLAction, REPLObservation, max_concurrent_envs=1))
+    assert http("GET", f"{url}/metadata").json()["name"] == "repl_env"
+    with REPLEnv(url).sync() as env:
+        env.reset("x" * 200_000, expected_answer=200_000)
+        for extension in (env.fork, lambda: env.execute("1", timeout_s=1)):
+            with pytest.raises(ServerError, match="has no"):
+                extension()
+        with pytest.raises(CapacityError):
+            REPLEnv(url).sync().connect()
+        step = env.execute("FINAL(len(context))")
+        assert (step.reward, step.observation.metadata["stop_reason"], env.state().iteration) == (1.0, "final", 1)
+
+
+def test_we_serve_openenvs_environments_and_their_tools(serve):
+    from fastmcp import FastMCP
+    from openenv.core.env_server import Observation, State
+    from openenv.core.env_server.mcp_environment import MCPEnvironment
+    from openenv.core.env_server.mcp_types import CallToolAction, CallToolObservation
+
+    def double(x: int) -> int:
+        return 2 * x
+
+    class Doubler(MCPEnvironment):
+        SUPPORTS_CONCURRENT_SESSIONS = True
+        state = State()
+
+        def __init__(self):
+            super().__init__(FastMCP("doubler", tools=[double]))
+
+        def reset(self, **kwargs):
+            return Observation(reward=0.5)
+
+        def _step_impl(self, action, timeout_s=None, **kwargs):
+            return Observation()
+
+        def list_splits(self):
+            return ["dev"]
+
+    url = serve(create_app(Doubler, CallToolAction, CallToolObservation))
+    call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": "double", "arguments": {"x": 4}}}
+    assert http("POST", f"{url}/mcp", json=call).json()["result"]["data"] == 8
+    assert http("GET", f"{url}/doubler/splits").json() == [{"name": "dev", "type": "validation"}]
+    with socket_to(url, "/mcp") as bare, socket_to(url) as socket, EnvClient(url).sync() as client:
+        assert say(bare, call | {"method": "tools/list"})["result"]["tools"][0]["name"] == "double"
+        assert ask(socket, "mcp", **call)["result"]["data"] == 8
+        assert client.reset().reward == 0.5
+        assert client.step({"type": "list_tools"}).observation["tools"][0]["name"] == "double"
+        doubled = client.step(CallToolAction(tool_name="double", arguments={"x": 5}))
+        assert doubled.observation["result"]["data"] == 10

@@ -1,0 +1,101 @@
+"""Capacity, and the life and end of a session."""
+
+import asyncio
+import json
+import socket as sockets
+import threading
+
+import pytest
+
+from rlmenv import EnvClient, REPLEnv, create_app
+from rlmenv.client import CapacityError, SessionLostError
+from rlmenv.server import sessions
+from tests.server.parts import Add, Counter, Total, ask, http, metric, socket_to
+from tests.support.serving import wait_until
+
+
+async def test_the_default_capacity_holds_a_group_of_64_with_its_own_rewards(repl_url):
+    group = [REPLEnv(repl_url) for _ in range(64)]
+    await asyncio.gather(*(env.reset(str(n), expected_answer=n - n % 2) for n, env in enumerate(group)))
+    assert metric(repl_url, "sessions_active") == 64
+    assert [step.reward for step in await asyncio.gather(*(env.execute("FINAL(context)") for env in group))] == [
+        1,
+        0,
+    ] * 32
+    await asyncio.gather(*(env.close() for env in group))
+    assert (metric(repl_url, "sessions_active"), metric(repl_url, "episodes_finished_total")) == (0, 64)
+
+
+def test_at_capacity_the_error_names_the_setting_and_a_retry_works(serve):
+    url = serve(max_sessions=1)
+    first, second = REPLEnv(url).sync(), REPLEnv(url).sync()
+    first.reset()
+    for refused in (second.reset, first.fork):
+        with pytest.raises(CapacityError, match=r"--max-sessions \(MAX_CONCURRENT_ENVS"):
+            refused()
+    assert http("GET", f"{url}/metadata").is_success and first.execute("1").observation.result.success
+    first.close()
+    assert not second.reset().done
+    second.close()
+
+
+def test_a_client_that_hangs_up_can_come_straight_back(serve):
+    url = serve(create_app(Counter, Add, Total, max_concurrent_envs=1))
+    for _ in range(10):
+        with socket_to(url) as socket:
+            assert ask(socket, "step", amount=2)["reward"] == 1.0
+
+
+def test_a_vanished_client_is_reclaimed_mid_step_while_others_go_on(serve):
+    running, cancelled = threading.Event(), threading.Event()
+
+    async def block():
+        running.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            cancelled.set()
+
+    url = serve(tools=[block])
+    with socket_to(url) as stuck, REPLEnv(url).sync() as neighbour:
+        ask(stuck, "reset")
+        stuck.send(json.dumps({"type": "step", "data": {"code": "block()"}}))
+        assert running.wait(60)
+        neighbour.reset(expected_answer="1")
+        assert (neighbour.execute("FINAL(1)").reward, http("GET", f"{url}/health").status_code) == (1.0, 200)
+        stuck.socket.shutdown(sockets.SHUT_RDWR)
+        assert cancelled.wait(60)
+        wait_until(lambda: metric(url, "sessions_active") == 1)
+
+
+def test_a_blocking_environment_that_is_stuck_is_closed_all_the_same(serve, monkeypatch):
+    monkeypatch.setattr("rlmenv.server.driver._STUCK_AFTER_S", 0.05)
+    made = []
+    url = serve(create_app(lambda: made.append(Counter()) or made[-1], Add, Total))
+    with socket_to(url) as stuck:
+        stuck.send('{"type": "step", "data": {"hang": true}}')
+        env = wait_until(lambda: next((env for env in made if env.hanging.is_set()), None))
+        with socket_to(url) as neighbour:
+            assert ask(neighbour, "step", amount=2)["reward"] == 1.0
+    assert env.closed.wait(60)
+
+
+def test_a_silent_session_is_reclaimed_and_its_client_is_told_why(serve):
+    url = serve(create_app(Counter, Add, Total, idle_timeout_s=0.3))
+    client = EnvClient(url).sync()
+    with pytest.raises(SessionLostError, match="--idle-timeout"):
+        client.connect()
+        wait_until(lambda: metric(url, "sessions_active") == 0)
+        client.state()
+    client.close()
+
+
+def test_a_fork_that_nobody_claims_is_reclaimed(serve, monkeypatch):
+    url = serve()
+    with socket_to(url) as socket:
+        ask(socket, "reset")
+        monkeypatch.setattr(sessions, "_UNCLAIMED_S", 0.05)
+        branch = ask(socket, "fork")["session_id"]
+        wait_until(lambda: metric(url, "sessions_active") == 1)
+        with socket_to(url, f"/ws?session_id={branch}") as late:
+            assert json.loads(late.recv(60))["data"]["code"] == "SESSION_ERROR"
