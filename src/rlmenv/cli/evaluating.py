@@ -44,7 +44,7 @@ class Request:
 def run_request(request: Request) -> int:
     """Returns the exit status. Whatever can be checked without a model is checked first."""
     source, address = _source_and_address(request)
-    options = request.options | _method_options(request) | {"ray": address or request.ray}
+    options: dict[str, Any] = request.options | _method_options(request) | {"ray": address or request.ray}
     tasks = load_tasks(source, columns=_parse_columns(request.columns), **request.loading)
     out = request.out or Path(
         "evals", f"{time.strftime('%Y%m%d-%H%M')}-{plain_name(tasks.name)}-{secrets.token_hex(2)}"

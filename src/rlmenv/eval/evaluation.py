@@ -129,7 +129,7 @@ def _as_task_set(tasks: Tasks) -> TaskSet:
         listed = list(tasks) if isinstance(tasks, Iterable) else [None]
         if not all(isinstance(task, TaskSpec) for task in listed):
             raise InputError("tasks is a family's name, a task file, a TaskSet or a list of TaskSpec.")
-        tasks = TaskSet.of("tasks", listed)  # type: ignore[arg-type]
+        tasks = TaskSet.of("tasks", listed)
     if not tasks:
         raise InputError("There are no tasks to evaluate.")
     return tasks

@@ -55,7 +55,7 @@ class Attempt:
         is_invented_model = isinstance(error, ModelAccessError) and call.id in self._calls_to_others
         if self._outage is None and not is_about_the_prompt and not is_invented_model:
             self._outage = error
-            if "." in call.parent:  # The root's own call raises unaided.
+            if "." in (call.parent or ""):  # The root's own call raises unaided.
                 self._deadline.reschedule(0)
 
 

@@ -2,17 +2,20 @@
 
 import asyncio
 import contextlib
-import functools
 import importlib
 import logging
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
+from unittest import mock
 
 from rlmenv.concurrency import in_thread
 from rlmenv.errors import ConfigError, describe
 from rlmenv.text import one_line
+
+_LOCAL = "local"
+_ALONE = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # The second holds on Linux too.
 
 
 @contextlib.asynccontextmanager
@@ -25,26 +28,40 @@ async def connect(address: str | None) -> AsyncIterator[Any]:
     if ray.is_initialized():
         yield ray
         return
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # The processes of a cluster that we start end with the thread that started them, so this one stays.
     with ThreadPoolExecutor(1, thread_name_prefix="rlmenv-ray") as thread:
-
-        async def call(function: Callable[[], Any]) -> None:
-            await asyncio.wrap_future(thread.submit(function))
-
         try:
-            await call(functools.partial(_join, ray, address))
+            await asyncio.wrap_future(thread.submit(_join, ray, address or os.environ.get("RAY_ADDRESS") or _LOCAL))
             yield ray
         finally:
-            await call(ray.shutdown)
+            await asyncio.wrap_future(thread.submit(ray.shutdown))
 
 
-def _join(ray: Any, address: str | None) -> None:
-    own_cluster = {"include_dashboard": False} if address in (None, "local") else {}
+@contextlib.contextmanager
+def loopback_only() -> Iterator[None]:
+    """Nodes that start within this listen on 127.0.0.1, and contact nothing beyond it.
+
+    Ray has no option for either. Even with its dashboard and usage statistics off, it starts the dashboard's process,
+    which asks the clouds' metadata addresses where it is running.
+    """
+    with (
+        mock.patch.dict(os.environ, _ALONE),
+        mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),
+        mock.patch("ray._private.services.start_api_server", return_value=("", None)),
+    ):
+        yield
+
+
+def _join(ray: Any, address: str) -> None:
+    quiet = {"logging_level": logging.ERROR, "log_to_driver": False}
     try:
-        ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False, **own_cluster)
+        if address == _LOCAL:
+            with loopback_only():
+                ray.init(_LOCAL, include_dashboard=False, **quiet)
+        else:
+            ray.init(address, **quiet)
     except Exception as error:
         raise ConfigError(
-            f"Cannot join the Ray cluster{f' at {address}' if address else ''} ({one_line(describe(error), 200)}). "
-            "Check the address that `ray start --head` printed."
+            f"Cannot use the Ray cluster at {address!r} ({one_line(describe(error), 200)}). "
+            "Give the address that `ray start --head` printed."
         ) from error

@@ -51,7 +51,7 @@ class Cluster:
     async def open(
         cls, address: str | None, setup: Setup, rules: Rules, plan: Plan, folder: Folder, *, traces: bool
     ) -> AsyncIterator[Self]:
-        users = await in_thread(Counter, (job.task.context_key for job in plan.missing()))
+        users = await in_thread(lambda: Counter(job.task.context_key for job in plan.missing()))
         async with connect(address) as ray:
             try:
                 pickled = ray.cloudpickle.dumps((setup, rules))

@@ -77,7 +77,7 @@ def _cost_chart(summary: EvalSummary) -> tuple[str, str]:
 
     def point(size: int, figures: Figures) -> Point | None:
         spread: Spread | None = figures.cost_usd if priced else figures.tokens
-        return spread and Point(size, spread.mean, spread.mean, spread.mean, label(spread.mean))
+        return None if spread is None else Point(size, spread.mean, spread.mean, spread.mean, label(spread.mean))
 
     return title, line_chart(f"{title}, by context size", _series(summary, point), label)
 

@@ -1,0 +1,77 @@
+import asyncio
+import json
+import subprocess
+import time
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from rlmenv.cli.eval import evaluate
+from rlmenv.errors import ConfigError, InputError
+from tests.eval.support import SOLUTION, number_of, results_in, write_tasks
+from tests.support.command import COMMAND, clean_environment
+from tests.support.model_server import ModelServer, Response
+
+app = typer.Typer()
+app.command()(evaluate)
+
+
+def run(server, *arguments):
+    arguments = [*map(str, arguments), "--model", "m", "--base-url", server.base_url]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_the_comparison_is_one_command(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with ModelServer("FINAL(0)") as server:
+        done = run(server, "needle", "--size", "1KB,2KB", "--count", 2, "--compare", "--truncate-to", "1KB")
+    [folder] = (tmp_path / "evals").iterdir()
+    assert done.exit_code == 0 and done.stdout.split()[:4] == ["plain", "repl", "depth1", "depth2"]
+    assert "In all: 8 episodes" in done.stdout and f"Report: evals/{folder.name}/report.html" in done.stderr
+
+
+def test_errors_reach_the_json_and_the_exit_status(tmp_path, out):
+    with ModelServer([SOLUTION, Response("bad \x1b[2J prompt", status=400)]) as server:
+        done = run(server, write_tasks(tmp_path, 2), "--out", out, "--json", "--retries", 0)
+    summary = json.loads(done.stdout)
+    assert (done.exit_code, summary["mean_reward"], summary["episodes"], summary["errors"]) == (1, 1, 2, 1)
+    assert "Left out of the mean: 1 error" in done.stderr and "\x1b" not in done.stderr
+
+
+def test_a_rejected_key_is_one_line(tmp_path, out):
+    with ModelServer(Response("Incorrect API key", status=401)) as server:
+        done = run(server, write_tasks(tmp_path, 50), "--out", out, "--quiet", "--concurrency", 1)
+    [line] = done.stderr.splitlines()
+    assert (done.exit_code, done.stdout, len(server.requests)) == (1, "", 1) and "rejected the key" in line
+
+
+@pytest.mark.parametrize(
+    "arguments", [["count"], ["--compare", "--methods", "rlm"], ["--column", "question"], ["--ray", "count"]]
+)
+def test_bad_usage_calls_no_model(out, arguments):
+    with ModelServer() as server, pytest.raises((ConfigError, InputError)):
+        run(server, "needle", "--out", out, *arguments)
+    assert not server.requests and not out.exists()
+
+
+def test_a_rerun_after_a_kill_does_only_what_is_missing(tmp_path, out):
+    stalled = True
+
+    async def reply(request):
+        if stalled and number_of(request.messages) >= 3:
+            await asyncio.Event().wait()
+        return SOLUTION
+
+    arguments = [write_tasks(tmp_path, 6), "--out", out, "--concurrency", 2, "--json"]
+    with ModelServer(reply) as server:
+        command = [*COMMAND, "eval", *map(str, arguments), "--model", "m", "--base-url", server.base_url]
+        with subprocess.Popen(command, env=clean_environment(), stderr=subprocess.DEVNULL) as process:
+            while len(server.requests) < 5 and process.poll() is None:
+                time.sleep(0.02)
+            process.kill()
+        stalled = False
+        done = run(server, *arguments)
+    assert sorted(number_of(request.messages) for request in server.requests[5:]) == [3, 4, 5]
+    assert "3 of 6 episodes already done" in done.stderr
+    assert [result.reward for result in results_in(out)] == [1] * 6

@@ -1,0 +1,156 @@
+"""A real cluster of two nodes, on loopback only."""
+
+import asyncio
+import json
+import os
+import threading
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rlmenv.errors import ModelAccessError
+from rlmenv.eval import evaluate
+from rlmenv.eval.cluster.connection import loopback_only
+from rlmenv.tasks import TaskSpec
+from rlmenv.trace.reader import read_trace
+from tests.eval.support import SOLUTION, number_of, results_in, write_tasks
+from tests.support.command import rlmenv
+from tests.support.model_server import ModelServer, Response
+from tests.support.scripts import repl
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    import ray
+    from ray.cluster_utils import Cluster
+
+    with pytest.MonkeyPatch.context() as patch, loopback_only():
+        patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+        cluster = Cluster(shutdown_at_exit=False)
+        try:
+            cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
+            cluster.add_node(node_ip_address="127.0.0.1")
+            ray.init(cluster.address, log_to_driver=False)
+            yield cluster
+        finally:
+            ray.shutdown()
+            cluster.shutdown()
+
+
+def node_id():
+    import ray
+
+    return ray.get_runtime_context().get_node_id()
+
+
+def comparable(folder):
+    return [replace(result, duration_s=0.0) for result in results_in(folder)]
+
+
+def test_results_equal_the_local_ones(cluster, tmp_path):
+    def reply(request):
+        odd = number_of(request.messages) % 2
+        return repl("import random\nFINAL(random.random())") if odd else SOLUTION
+
+    tasks = write_tasks(tmp_path, 6)
+    with ModelServer(reply) as server:
+        options = {"base_url": server.base_url, "samples": 2, "methods": "plain,repl,depth2", "price": (1, 2)}
+        here = evaluate(tasks, "m", out=tmp_path / "here", **options)
+        there = evaluate(tasks, "m", out=tmp_path / "there", ray=True, **options)
+    assert comparable(tmp_path / "there") == comparable(tmp_path / "here")
+    assert (there.episodes, there.by_method["repl"].mean_reward, there.usage) == (36, 0.5, here.usage)
+    for result in results_in(tmp_path / "there"):
+        assert read_trace(tmp_path / "there" / result.trace).events[-1].final_answer == result.final_answer
+
+
+def test_the_cluster_listens_on_loopback_only(cluster):
+    listening = {
+        connection.laddr.ip
+        for process in psutil.Process().children(recursive=True)
+        if process.name().startswith(("raylet", "gcs_server"))
+        for connection in process.net_connections("tcp")
+        if connection.status == psutil.CONN_LISTEN
+    }
+    assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+
+def arrive(log):
+    with open(log, "a") as file:
+        print(node_id(), file=file)
+    return "1 2 3"
+
+
+class NotedText(str):
+    """Notes each node on which it is unpickled."""
+
+    def __reduce_ex__(self, protocol):
+        return arrive, (self.log,)
+
+
+@dataclass(frozen=True)
+class NotedSource:
+    key: str
+    folder: Path
+
+    def load(self):
+        with open(self.folder / "loads", "a") as file:
+            print(self.key, os.getpid(), file=file)
+        text = NotedText("1 2 3")
+        text.log = str(self.folder / self.key)
+        return text
+
+
+def test_a_context_is_loaded_once_and_sent_once_to_each_node(cluster, tmp_path):
+    async def slow_solver(messages):
+        await asyncio.sleep(0.05)
+        return SOLUTION
+
+    tasks = [TaskSpec(f"t{n}", "Add up.", "6", NotedSource("ab"[n // 12], tmp_path)) for n in range(24)]
+    assert evaluate(tasks, slow_solver, ray=True, concurrency=4).mean_reward == 1
+    assert sorted((tmp_path / "loads").read_text().splitlines()) == [f"a {os.getpid()}", f"b {os.getpid()}"]
+    for key in "ab":
+        assert list(Counter((tmp_path / key).read_text().split()).values()) == [1, 1]
+
+
+def test_a_rejected_key_stops_the_cluster_with_one_line(cluster, tmp_path):
+    with ModelServer(Response("Incorrect API key", status=401)) as server, pytest.raises(ModelAccessError) as caught:
+        evaluate(write_tasks(tmp_path, 50), "m", base_url=server.base_url, ray=True, concurrency=2)
+    assert "rejected the key" in str(caught.value) and "\n" not in str(caught.value)
+    assert len(server.requests) <= 2
+
+
+def test_killing_a_node_loses_and_repeats_nothing(cluster, tmp_path, out):
+    killed = threading.Event()
+
+    def kill():
+        cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        killed.set()
+
+    async def reply(request):
+        if len(server.requests) == 12:  # By now all four episodes in flight are waiting here, on both nodes.
+            threading.Thread(target=kill).start()
+        while len(server.requests) > 8 and not killed.is_set():
+            await asyncio.sleep(0.05)
+        return SOLUTION
+
+    with ModelServer(reply) as server:
+        summary = evaluate(write_tasks(tmp_path, 30), "m", base_url=server.base_url, out=out, ray=True, concurrency=4)
+    lines = [json.loads(line) for line in (out / "results.jsonl").read_text().splitlines()]
+    assert sorted(line["position"] for line in lines) == list(range(30))
+    assert (summary.mean_reward, summary.scored, summary.errors) == (1, 30, 0)
+    assert summary.failed_attempts >= 1
+    assert all((out / line["trace"]).exists() for line in lines)
+
+
+def test_the_command_starts_a_cluster_of_its_own(tmp_path, out):
+    with ModelServer(SOLUTION) as server:
+        arguments = ["--model", "m", "--base-url", server.base_url, "--out", out, "--json", "--ray"]
+        done = rlmenv("eval", write_tasks(tmp_path), *arguments, HOME=str(tmp_path), RAY_ADDRESS="")
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["mean_reward"] == 1
