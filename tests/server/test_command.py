@@ -71,20 +71,13 @@ def test_the_operators_model_answers_and_no_token_is_logged():
 @pytest.mark.slow
 def test_a_vanished_clients_worker_is_ended_mid_step_and_the_drain_is_bounded():
     with serve_command("--step-timeout", 1000, "--drain-timeout", 0.2) as server, REPLEnv(server.url).sync() as idle:
-        process = psutil.Process(server.process.pid)
         idle.reset()
-        idle.execute("1")
         with socket_to(server.url) as socket:
-            before = set(process.children(recursive=True))
             ask(socket, "reset")
+            pid = ask(socket, "step", code="import os; os.getpid()")["observation"]["result"]["stdout"]
+            worker = psutil.Process(int(pid))
             socket.send(json.dumps({"type": "step", "data": {"code": "while True: pass"}}))
-
-            def spinning():
-                for child in set(process.children(recursive=True)) - before:
-                    if is_running(child) and child.cpu_times().user > 0.2:
-                        return child
-
-            worker = wait_until(spinning)
+            wait_until(lambda: worker.cpu_times().user > 0.1)
             socket.socket.shutdown(sockets.SHUT_RDWR)
             wait_until(lambda: not is_running(worker))
         server.process.send_signal(signal.SIGTERM)

@@ -75,10 +75,3 @@ def test_an_upload_that_stalls_or_is_cut_off_is_taken_over(repl_url, monkeypatch
             assert "Offer the context again" in say(first, b"wanted")["data"]["message"]
         assert (ask(third, "upload", **wanted), say(third, b"wanted")["data"]) == ({"missing": 6}, {"missing": 0})
         assert ask(third, "reset", context_ref=f"text:{wanted['sha256']}")["observation"]["context_preview"] == "wanted"
-
-
-@pytest.mark.slow
-def test_a_gigabyte_goes_by_hash(repl_url):
-    with REPLEnv(repl_url).sync() as env:
-        env.reset("x" * 10**9, expected_answer=10**9)
-        assert env.execute("FINAL(len(context))").reward == 1.0

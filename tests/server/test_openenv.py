@@ -38,7 +38,7 @@ def test_openenvs_validator_passes_both_apps(repl_url, counter_url):
 @pytest.mark.slow
 def test_openenv_validate_passes_rlmenv_serve():
     with serve_command() as server:
-        command = [sys.executable, "-m", "openenv.cli", "validate", "--url", server.url, "--timeout", "60"]
+        command = [sys.executable, "-m", "openenv.cli.__main__", "validate", "--url", server.url, "--timeout", "60"]
         assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["passed"]
 
 

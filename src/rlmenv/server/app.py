@@ -82,10 +82,12 @@ def create_repl_app(
     catalogue = None if tasks is None else Catalogue(tasks)
     service = Service(factory, REPLAction, max_sessions, server_options, catalogue)
     agents = AgentEndpoint(
-        list(files), options, service.sessions.capacity, idle_timeout_s=server_options.idle_timeout_s
+        list(files),
+        options,
+        service.sessions.capacity,
+        idle_timeout_s=server_options.idle_timeout_s,
+        allowed_models=limits.models,
     )
-    # An agent is a client too: its cells may name only the models on offer.
-    agents._pool.subcalls = agents._pool.subcalls.after_client_reset(None, None, limits.models)
     models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
     app = _assemble(service, "repl_env", models, agents.lifespan)
     app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
