@@ -84,6 +84,32 @@ def test_a_larger_budget_counts_what_was_spent_and_replaces_a_guess(path):
     assert LocalRLMRunner(pytest.fail).resume(path).final_answer == "6"
 
 
+def test_more_turns_replace_a_forced_guess(path):
+    LocalRLMRunner(Script(repl("x = 42"), "FINAL(a guess)"), max_iterations=1).run("", "q", trace=path)
+    assert LocalRLMRunner(pytest.fail, max_iterations=1).resume(path).stop_reason == "forced"
+    result = LocalRLMRunner(Script(repl("FINAL(x)")), max_iterations=2).resume(path)
+    assert (result.final_answer, result.stop_reason, result.usage.calls) == ("42", "final", 3)
+    assert read_whole(path).usage == result.usage and replay_trace(path).final_answer == "42"
+
+
+def test_a_cell_that_was_stopped_in_an_earlier_question_stays_undone(path):
+    script = Script(repl("x = 1"), repl("x = 2\nwait()"), repl("FINAL(x)"))
+
+    async def scenario():
+        async def wait():
+            question.cancel()
+            await asyncio.Event().wait()
+
+        runner = LocalRLMRunner(script, tools=[wait])
+        with runner.conversation("", trace=path) as conversation:
+            question = asyncio.create_task(conversation.ask_async("First?"))
+            await asyncio.wait([question])
+            second = await conversation.ask_async("Second?")
+        return second.final_answer, (await runner.resume_async(path)).final_answer
+
+    assert asyncio.run(scenario()) == ("1", "1") and replay_trace(path).matches
+
+
 def test_a_resume_does_not_get_around_the_limit_on_a_batch(path):
     plan = Plan(root=["FINAL(rlm_query_batched(['kid a', 'kid b'], contexts=[1, 2])[1])"], kid=["FINAL(1)"])
     LocalRLMRunner(plan, max_children_per_batch=1).run("", "root", trace=path)

@@ -71,10 +71,10 @@ def _start(request: Request) -> int:
 
 def _resume(request: Request, path: str) -> int:
     resumption = Resumption(path)
-    limits = resumption.limits(request.limits)
-    progress = _progress(request, limits)
     schema = _read_schema(request.schema)
     context = resumption.context([request.question, *request.paths] if request.question else request.paths)
+    limits = resumption.limits(request.limits)
+    progress = _progress(request, limits)
     models = resumption.models(request.models)
     runner = LocalRLMRunner(**models.runner_options() | limits, on_event=progress)
 

@@ -11,12 +11,15 @@ from typing import Any
 import typer
 from pydantic import TypeAdapter, ValidationError
 
+from rlmenv.budget import Ledger
 from rlmenv.cli.failures import say
 from rlmenv.cli.models import ModelFlags
 from rlmenv.cli.results import describe_usage
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.options import with_options
 from rlmenv.rlm.conversation import Conversation
 from rlmenv.rlm.model import PROVIDER_PREFIXES
+from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.recorded import FROM_TRACE, Recorded, can_be_read_again, recorded_context
 from rlmenv.rlm.runner import LocalRLMRunner
 from rlmenv.text import one_line
@@ -70,7 +73,10 @@ class Resumption:
 
     def limits(self, given: dict[str, Any]) -> dict[str, Any]:
         say_what_is_withheld(self._recorded, given)
-        return self._recorded.safe_options() | given
+        limits = self._recorded.safe_options() | given
+        left = Ledger(with_options(RunOptions(), limits).budget, self.spent).remaining()
+        say(f"So far: {describe_usage(self.spent)} Left: {', '.join(left) or 'no limit'}.")
+        return limits
 
     def context(self, arguments: list[str]) -> Any:
         """`arguments` are paths to which the input has moved. The first command's question may stay before them."""
@@ -81,7 +87,6 @@ class Resumption:
         context = recorded_context(self._trace, self._recorded.load(*arguments) if arguments else FROM_TRACE)
         source = ", ".join(arguments or self._recorded.context.paths) or "the text in the trace"
         say(f"Resuming {one_line(self.question.task_prompt)!r} on {one_line(source, 1000)}.")
-        say(f"Spent so far: {describe_usage(self.spent)}")
         return context
 
     def models(self, given: ModelFlags) -> ModelFlags:

@@ -5,7 +5,6 @@ import platform
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from rlmenv import __version__
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.episode.cells import Cells
 from rlmenv.episode.tools import Tool
@@ -13,6 +12,7 @@ from rlmenv.options import with_options
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.recorded import FROM_TRACE, InputChangedError, Recorded, recorded_context
 from rlmenv.rlm.rerun import Divergence, Rerun
+from rlmenv.trace.format import release
 from rlmenv.trace.reader import Trace, as_trace
 from rlmenv.types import StopReason, Usage
 
@@ -69,7 +69,7 @@ async def replay_trace_async(
     except InputChangedError as error:
         return Replay(Divergence("input", str(error)), 0, opened.usage_of(last))
 
-    same_release = (recorded.rlmenv, recorded.python) == (__version__, platform.python_version())
+    same_release = (recorded.rlmenv, recorded.python) == (release(), platform.python_version())
     rerun = Rerun(opened.events, check=True, same_release=same_release)
     cells = await Cells.open(context, episode, recorded.seed)
     try:

@@ -128,6 +128,8 @@ class Run:
         turns_left = options.max_iterations
         while turns_left:
             turn = f"{self._scope.id}.t{self._turns + 1}"
+            if guess := self._scope.recall.set_aside_forced(turn):
+                self._scope.emit(guess)
             reply = await self._take_turn(turn)
             self._turns += 1
             observations = []

@@ -54,7 +54,8 @@ class Credentials:
         if len(secret) >= _SHORTEST and secret not in self._all:
             self._all.append(secret)
             if _is_distinctive(secret):
-                self._distinctive[secret] = json.dumps(secret)[1:-1].encode()
+                # A new dict, since another thread may be reading the old one.
+                self._distinctive = self._distinctive | {secret: json.dumps(secret)[1:-1].encode()}
 
 
 def _is_distinctive(secret: str) -> bool:

@@ -158,7 +158,7 @@ class Resumed(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TurnSetAside(Event):
-    """The turn `id` answered in view of failures that a resume has since made good, so it is taken again."""
+    """The turn `id` answered for want of turns or of sub-calls, which a resume has made good. It is taken again."""
 
 
 EventSink: TypeAlias = Callable[[Event], None]

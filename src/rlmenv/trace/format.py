@@ -1,5 +1,8 @@
 """The names and the version of the file format. docs/traces.md describes it."""
 
+import functools
+from importlib import metadata
+
 from rlmenv.trace import events as ev
 
 FORMAT = "rlmenv-trace"
@@ -25,3 +28,12 @@ KINDS: dict[str, type[ev.Event]] = {
 
 CONTEXT_LINE = b'{"event":"context","value":'
 """How the line with a stored context begins, so that a reader can pass over it unparsed."""
+
+
+@functools.cache
+def release() -> str:
+    """The version of rlmenv. The package's own `__version__` lies above this layer."""
+    try:
+        return metadata.version("rlmenv")
+    except metadata.PackageNotFoundError:
+        return "unknown"

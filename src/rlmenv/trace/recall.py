@@ -9,7 +9,7 @@ from typing import Any
 from rlmenv.errors import SubcallError
 from rlmenv.trace import events as ev
 from rlmenv.trace.ids import SECOND_ATTEMPT, SET_ASIDE, lineage, place_of
-from rlmenv.types import Usage
+from rlmenv.types import StopReason, Usage
 
 BATCH_LIMIT = "max_children_per_batch exceeded"
 
@@ -45,6 +45,7 @@ class Recall:
         self._tools: defaultdict[tuple[str | None, str], deque[ev.ToolCalled]] = defaultdict(deque)
         self._numbers: dict[str, int] = {}
         self._answering_turns: dict[str, str] = {}
+        self._forced_turns: set[str] = set()
         self._last_purchases: dict[str, tuple[int, int]] = {}
         for event in events or ():
             self._learn(event)
@@ -94,9 +95,18 @@ class Recall:
         turn = self._answering_turns.get(run)
         if turn is None or cell.startswith(f"{turn}.") or self.outcomes.keys().isdisjoint(answered):
             return None
-        del self._answering_turns[run]
+        return self._set_aside(turn)
+
+    def set_aside_forced(self, turn: str) -> ev.TurnSetAside | None:
+        """Forget `turn` if it was a guess, demanded when the turns had run out. The run now has more."""
+        return self._set_aside(turn) if turn in self._forced_turns else None
+
+    def _set_aside(self, turn: str) -> ev.TurnSetAside:
+        run = turn.rpartition(".")[0]
+        self._answering_turns.pop(run, None)
         self._replies.pop(turn, None)
-        self.outcomes = {call: value for call, value in self.outcomes.items() if not call.startswith(f"{turn}.")}
+        for cell in [cell for cell in self._unclaimed if cell.startswith(f"{turn}.")]:
+            del self._unclaimed[cell]
         return ev.TurnSetAside(id=turn, parent=run)
 
     def _stands(self, call: str) -> bool:
@@ -138,6 +148,8 @@ class Recall:
                 self._note_purchase(event.id)
             case ev.StepFinished(answer=str(), parent=str(turn)):
                 self._answering_turns[turn.rpartition(".")[0]] = turn
+                if event.stop_reason is StopReason.FORCED:
+                    self._forced_turns.add(turn)
             case ev.HistoryCompacted():
                 self.compactions[event.turn] = event
 

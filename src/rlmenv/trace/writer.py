@@ -13,16 +13,15 @@ from typing import Any, BinaryIO, Self, TypeAlias
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from rlmenv import __version__
 from rlmenv.errors import ConfigError, RLMEnvError
 from rlmenv.text import excerpt
 from rlmenv.trace.contexts import context_sha256, tagged
 from rlmenv.trace.credentials import Credentials
 from rlmenv.trace.events import CallStarted, Event, Purpose
-from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION
+from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION, release
 from rlmenv.trace.reader import Trace
 
-SUBCALL_PROMPT_CHARACTERS = 4000
+SUBCALL_PROMPT_CHARACTERS = 2000
 """How much of a sub-call's prompt is kept. In full, the prompts would repeat the context many times over."""
 
 _OPENINGS = {kind: b'{"event":"%s",' % name.encode() for name, kind in KINDS.items()}
@@ -97,7 +96,7 @@ class TraceWriter:
     def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], secrets: Iterable[str]) -> Self:
         """Begin a new file."""
         path, described = target.new_path(), target.describe(context)
-        header = {"format": FORMAT, "version": VERSION, "rlmenv": __version__, "created": time.time(), **settings}
+        header = {"format": FORMAT, "version": VERSION, "rlmenv": release(), "created": time.time(), **settings}
         header |= {"context": described, "metadata": dict(target.metadata)}
         writer = cls(path, create_private(path), secrets)
         try:
