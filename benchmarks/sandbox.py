@@ -2,12 +2,13 @@
 
     python benchmarks/sandbox.py [WORK...] [--only EXECUTOR...]
 
-Each executor does each piece of work in a fresh process, with all bytecode compiled, after one warm-up. Every output
+Each executor does each piece of work in a fresh process that may write bytecode, after one warm-up. Every output
 is checked. Figures are medians over all rounds, and executors take turns within a round. Exits with 1 if a target
 is missed.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import platform
@@ -79,13 +80,31 @@ def word_count(executor):
     return steps(executor, text, WORD_COUNT, len(set(text.split())), most=15, pause=0.005)
 
 
+def word_count_ratio(executor):
+    """The machine's speed drifts by more than the difference, so each count is paired with one in plain CPython."""
+    text = prose(1_200_000)
+    sessions, words = [executor(text), EXECUTORS["CPython"](text)], len(set(text.split()))
+
+    def seconds(session):
+        time.sleep(0.01)
+        began = time.perf_counter()
+        check(session, WORD_COUNT, words)
+        return time.perf_counter() - began
+
+    return [seconds(sessions[0]) / seconds(sessions[1]) for _ in range(30)]
+
+
 def memory(executor):
     """Megabytes that live episodes add, as the proportional set size of this process and all its descendants."""
     import psutil
 
     def used():
-        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-        return sum(each.memory_full_info().pss for each in processes if each.status() != "zombie") / 1e6
+        time.sleep(0.5)  # Let checkpoints form and closed workers go.
+        total = 0
+        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+        return total / 1e6
 
     context = prose(100_000_000)
     executor("warm-up").close()
@@ -95,7 +114,6 @@ def memory(executor):
     sessions = [executor(context) for _ in range(count)]
     for session in sessions:
         check(session, "print(len(context))", len(context))
-    time.sleep(0.5)
     added = used() - before
     for session in sessions:
         session.close()
@@ -124,7 +142,8 @@ WORK = {
     "burst": ("A trivial step, back to back (ms)", lambda each: steps(each, "text", "print(1)", 1, most=300), PEERS),
     "again": ("Another episode on a 100 MB context (ms)", lambda each: episodes(each, prose(100_000_000)), PEERS),
     "memory": (f"{LIVE_EPISODES} live episodes on 100 MB (MB in all)", memory, PEERS),
-    "count": ("Word count over 1.2 MB (ms)", word_count, [*PEERS, "CPython"]),
+    "count": ("Word count over 1.2 MB (ms)", word_count, PEERS),
+    "ratio": ("The same, as a multiple of plain CPython", word_count_ratio, []),
     "fork": ("`fork()` holding 100 MB (ms)", forks, []),
 }
 
@@ -134,7 +153,7 @@ TARGETS = [
     ("step", "kernel", 1 / 10),
     ("again", "LocalREPL", 1 / 15),
     ("memory", None, 600),
-    ("count", "CPython", 1.1),
+    ("ratio", None, 1.1),
     ("fork", None, 20),
 ]
 

@@ -31,8 +31,8 @@ def execute(code: str, filename: str, namespace: dict[str, Any]) -> None:
         echo = compile(ast.Expression(last.value), filename, "eval", dont_inherit=True)
     if tree.body:
         exec(compile(tree, filename, "exec", dont_inherit=True), namespace)
-    if echo is not None:
-        sys.displayhook(eval(echo, namespace))
+    if echo is not None and (value := eval(echo, namespace)) is not None:
+        sys.displayhook(value)
 
 
 def explain(error: BaseException) -> tuple[str, str]:

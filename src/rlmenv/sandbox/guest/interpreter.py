@@ -81,7 +81,10 @@ class Interpreter:
         """Take the path of a step without any effect. `code` may print nothing, to `stream`."""
         _guarded(code, "<rehearsal>", {**_REHEARSED_NAMES, "stream": Stream("", self._stdout.capture)})
         _require_headroom()
-        return {"op": "done", "variables": describe_all(self._namespace)}
+        sys.stdin = io.StringIO()
+        threading.active_count()
+        self._stdout.capture.rehearse()
+        return {"op": "done", "report": {"answer": None}, "variables": describe_all(self._namespace)}
 
     def take_state(self) -> Message:
         """The output since the last call, and the variables."""

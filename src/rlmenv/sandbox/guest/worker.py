@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # Packed in advance: when they are sent, there may be no memory left to pack them.
 _IDLE, _OUT_OF_MEMORY, _STUCK = (pack({"op": op}) for op in ("idle", "out_of_memory", "stuck"))
-_REHEARSAL = pack({"op": "run", "cell": 0, "code": "x = len('text')\nx = print('', end='', file=stream)"})
+_REHEARSAL = pack({"op": "run", "cell": 0, "code": "x = len('text')\nprint('', end='', file=stream)"})
 
 
 class Worker:
@@ -72,6 +72,7 @@ class Worker:
         command: Any = reader.take()
         with contextlib.suppress(MemoryError):
             pack(self._interpreter.rehearse(command["code"]))
+        self._channel.end_calls()
 
     def _fork(self, branch: int, unused: list[int]) -> bool:
         """Returns whether this process is the new branch."""
