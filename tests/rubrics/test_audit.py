@@ -130,3 +130,14 @@ def test_the_command(run, line, status, text):
 def test_json_is_all_that_reaches_stdout(run):
     report = json.loads(run("my_rewards.py:build --json").stdout)
     assert (report["clean"], report["probes"][0]["value"], report["findings"]) == (True, 1.0, [])
+
+
+def test_the_right_answer_may_be_one_of_a_list():
+    report = audit_rubric(OolongRubric(), ["spam", "ham"])
+    assert (report.clean, report.scores["right answer"]) == (True, 1.0)
+
+
+def test_a_trajectory_rubric_in_two_places_is_flagged():
+    steps = Length()
+    report = audit_rubric(WeightedSum([steps, steps], [0.5, 0.5]))
+    assert "trajectory-repeats-steps" in [finding.code for finding in report.findings]

@@ -1,5 +1,6 @@
 import asyncio
 import dataclasses
+import gc
 import inspect
 import json
 import math
@@ -241,3 +242,17 @@ async def test_adding_an_unawaited_child_says_what_to_do():
 def test_what_cannot_score_is_refused(value, message):
     with pytest.raises(TypeError, match=message):
         Gate(value)
+
+
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+async def test_an_async_child_that_is_only_tested_for_truth_raises():
+    class Forgets(Rubric):
+        def __init__(self):
+            self.check = AsyncFixed(0.0)
+
+        def forward(self, action, observation):
+            return 1.0 if self.check(action, observation) else 0.0
+
+    with pytest.raises(ValueError, match=r"check \(AsyncFixed\) was called, but never awaited"):
+        await Forgets()(None, None)
+    gc.collect()

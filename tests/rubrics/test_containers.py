@@ -177,3 +177,12 @@ def test_children_follow_attributes():
         parent.loop = Gate(parent)
     with pytest.raises(TypeError, match="abstract"):
         Rubric()
+
+
+def test_holders_copy_and_sort():
+    high, low = Fixed(2), Fixed(1)
+    members = RubricList([high, low])
+    ordered = members.copy()
+    ordered.sort(key=lambda member: member.value)
+    assert (list(members), ordered.get_rubric("rubric_0")) == ([high, low], low)
+    assert dict(RubricDict({"a": low}).copy()) == {"a": low}

@@ -89,7 +89,13 @@ def test_reading_a_verdict(reply, share):
     assert read_verdict(reply) == pytest.approx(share)
 
 
-@given(st.text() | st.text('score:"{}[]/%.,-10 \n'))
+@pytest.mark.parametrize("line", Path(__file__).with_name("replies.jsonl").read_text("utf-8").splitlines())
+def test_replies_in_the_styles_that_judges_write(line):
+    case = json.loads(line)
+    assert read_verdict(case["reply"]) == pytest.approx(case["share"])
+
+
+@given(st.text() | st.text('score:"{}[]()=+|`>/%.,-10 \n'))
 def test_no_reply_breaks_the_reader(reply):
     assert isinstance(read_verdict(reply), float | None)
 

@@ -28,9 +28,19 @@ CASES = {
         ("218", "218.0", 0),
         (["a", "é"], '["a", "é"]', 1),
         (["a"], "['a']", 1),
+        (["a", "b"], '["a","b"]', 1),
+        ("Caf\u00e9", "CAFE\u0301", 1),
+        ("cafe\u0301", "caf\u00e9", 1),
+        ("caf\u00e9", "cafe", 0),
+        ("x²", "x2", 0),
+        ({"a", "b"}, "{'a', 'b'}", 1),
+        ({"a", "b"}, "{'b', 'a'}", 1),
+        ({"a", "b"}, "{'a'}", 0),
+        ({(1, 2): 3}, "{(1, 2): 3}", 1),
     ],
     FuzzyMatchRubric: [
         ("42", " 42 ", 1),
+        ("caf\u00e9", "cafe\u0301", 1),
         ("42", "It is 42.", 0.5),
         ("New York City", "york", 0.5),
         ("東京", "答えは東京です", 0.5),
@@ -59,6 +69,14 @@ CASES = {
         (3_000_000, "3 million", 1),
         (7, "Q3 had 7", 1),
         (0, "0", 1),
+        *[(-5, answer, 1) for answer in ["\u20135", "\uff0d5", "minus 5", "Negative 5", r"-\$5", "-**5**"]],
+        *[(5, answer, 1) for answer in ["答案是5", "...5", "<b>5</b>", "count -> 5", "> 5", "5 km", "np.int64(5)"]],
+        *[(1000, answer, 1) for answer in ["1\u202f000", "1{,}000"]],
+        (0.5, r"\frac{1}{2}", 1),
+        (300_000, "3 hundred thousand", 1),
+        *[(5, answer, 0) for answer in ["5bn", "5 millions", "5 dozen", "5万", "5⁴", "5 ½", "5π", "√5", "sqrt(5)"]],
+        *[(5, answer, 0) for answer in [">5", "±5", "not 5", "more than 5", "5+5", "5 * 5", "5**5", "5-5"]],
+        (123, "0,123", 0),
         (0, "", 0),
         (5, "-5", 0),
         (3, "3 million", 0),
@@ -83,6 +101,18 @@ CASES = {
         ([[1, 2]], "(1, 2)", 1),
         (["Paris, France", "Rome"], "Rome\nParis, France", 1),
         ([], "[]", 1),
+        *[(["a", "b"], answer, 1) for answer in ["a and b", "a, and b", "“a”, “b”", "a\uff0cb", "['a' 'b']"]],
+        *[(["a", "b"], form.format('["a", "b"]'), 1) for form in ["dict_keys({})", "```json\n{}\n```", "Answer: {}."]],
+        *[([1, 2], answer, 1) for answer in ["[1 2]", "[np.int64(1), np.int64(2)]", "frozenset({1, 2})"]],
+        (["Trinidad and Tobago", "Peru"], "Peru, Trinidad and Tobago", 1),
+        ([1000], "1,000", 1),
+        ([100, 200], "100,200", 1),
+        ([[100, 200], [3, 4]], "(100,200), (3,4)", 1),
+        ("1,000; 2,000", "1,000; 3,000", 0.5),
+        ("(1, 2, 3)", "[1, 2, 3]", 1),
+        ({"a": 1, "b": 2}.keys(), "a, b", 1),
+        (["a", "b"], "x (, b", 0.5),
+        (["ab"], "['a' 'b']", 0),
         (["a", "b"], "a, c", 0.5),
         (["a"], "a, b, c", 0.5),
         ([[1, 2], [3, 4]], "(1, 4), (3, 2)", 0),
@@ -96,6 +126,7 @@ CASES = {
         ("1,000 men", "1000 men", 1),
         ("red fox", "red red", 0.5),
         ("A", "a", 1),
+        ("\u00e9-a", "e\u0301-a", 1),
         ("A", "", 0),
         ("A", "the", 0),
         ("1.5", "15", 0),
@@ -109,6 +140,8 @@ CASES = {
         (["spam", "ham"], "ham", 1),
         ("[datetime.date(2023, 1, 5)]", "Date: 2023-01-05", 1),
         ("[datetime.date(2023, 1, 5)]", "Date: 2023-01-06", 0),
+        (10, "Answer: 10\nI read 20 lines.", 1),
+        ("spam", "**Label:**\nspam\n\nIt sells pills.", 1),
         (10, "10.5", 0),
         (10, "9, 10, 11", 0),
         (10, "9" * 400, 0),
@@ -140,6 +173,25 @@ def test_options():
 def test_a_task_that_is_not_numeric_is_an_error():
     with pytest.raises(ValueError, match="'Paris' is not one number"):
         score(NumericRubric(), "Paris", "Paris")
+
+
+def test_a_dict_is_no_set():
+    with pytest.raises(ValueError, match="is a dict"):
+        score(SetF1Rubric(), {"a": 1}, "a")
+
+
+def test_an_observation_saved_as_a_dict_scores_alike():
+    rubric = REPLRubric()
+    rubric.set_expected("a")
+    steps = [REPLObservation(result=CodeBlockResult(success=False)), ending("a"), ending(None)]
+    assert [rubric(None, step.model_dump()) for step in steps] == [-0.05, 1.0, -0.1]
+
+
+def test_a_part_that_the_expected_answer_cannot_reach_warns():
+    outside = ExactMatchRubric()
+    rubric = REPLRubric(outcome=lambda action, observation: 2 * outside(action, observation))
+    with pytest.warns(UserWarning, match="ExactMatchRubric is called by REPLRubric but is no part of its tree"):
+        score(rubric, "a", "a")
 
 
 awkward_text = st.text() | st.text("0123456789.,-/e[](){}'\" \n*:a")

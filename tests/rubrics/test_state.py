@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import json
 import pickle
 import queue
@@ -253,6 +254,46 @@ def test_a_rubrics_own_methods_follow_its_clone():
     twin.set_expected("a")
     twin(None, ending("a"))
     assert (original.log, twin.log) == ([], ["measured", "noted"])
+
+
+@pytest.mark.parametrize(
+    "bind",
+    [
+        lambda self: lambda action, observation: self.check(action, observation),
+        lambda self: lambda action, observation, check=self.check: check(action, observation),
+        lambda self: functools.partial(self.check),
+        lambda self: functools.partial(type(self).check, self),
+    ],
+)
+def test_a_function_that_holds_the_rubric_follows_its_clone(bind):
+    class Parent(Rubric):
+        def __init__(self):
+            self.gate = Gate(bind(self))
+            self.exact = ExactMatchRubric()
+
+        def check(self, action, observation):
+            return self.exact(action, observation)
+
+        def forward(self, action, observation):
+            return self.gate(action, observation)
+
+    first = Parent().clone()
+    first.set_expected("a")
+    second = first.clone()
+    second.set_expected("b")
+    assert [rubric(None, ending("a")) for rubric in (first, second)] == [1.0, 0.0]
+
+
+def test_a_closure_follows_a_sibling_and_shares_all_else():
+    exact, seen = ExactMatchRubric(), []
+
+    def noted(action, observation):
+        seen.append(exact(action, observation))
+        return 1.0
+
+    twin = Sequential(noted, exact).clone()
+    twin.set_expected("a")
+    assert (twin(None, ending("a")), seen) == (1.0, [1.0])
 
 
 def test_a_callable_with_episode_state_is_cloned_like_a_rubric():

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
 from rlmenv.rubrics.calls import Call, current_call, run_async, run_sync, wait
-from rlmenv.rubrics.cloning import clone_node, is_rubric
+from rlmenv.rubrics.cloning import clone_tree, is_rubric
 from rlmenv.rubrics.evaluation import explain
 from rlmenv.rubrics.recursion import wrap_overrides
 from rlmenv.rubrics.score import Score
@@ -240,7 +240,7 @@ class Rubric(ABC):
 
     def clone(self) -> Self:
         """A copy for one episode. The tree and its data are copied; clients, functions, hooks and limiters are not."""
-        return clone_node(self, {})
+        return clone_tree(self, self._rubric_tree())
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cached_outline": None, "_scored_at": 0}  # Both mean nothing in another process.

@@ -12,12 +12,13 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
 from rlmenv.concurrency import in_thread, is_async, run_blocking
-from rlmenv.rubrics.score import Marked, ScoreStatus, bad_score, to_finite
+from rlmenv.rubrics.score import Marked, ScoreError, ScoreStatus, bad_score, to_finite
 
 if TYPE_CHECKING:
     from rlmenv.rubrics.base import Rubric
 
 _LONGEST_QUICK_ANSWER = 4096
+_AWAIT_ADVICE = "To use an async child's score, write `async def forward` and await the child."
 
 _clock = itertools.count(1)
 
@@ -25,7 +26,8 @@ _clock = itertools.count(1)
 class Call:
     """The record of one call. `result` is `None` until it has a score."""
 
-    __slots__ = ("calls", "error", "parent", "result", "rubric", "started")
+    __slots__ = ("calls", "error", "is_awaited", "parent", "result", "rubric", "started")
+    is_awaited: bool  # Set only once it is, which keeps a sync call cheap.
 
     def __init__(self, rubric: "Rubric", parent: "Call | None") -> None:
         self.rubric = rubric
@@ -39,11 +41,12 @@ class Call:
             self.started = parent.started
             parent.calls.append(self)
 
+    def outermost(self) -> "Call":
+        return self if self.parent is None else self.parent.outermost()
+
     def describe(self) -> str:
         """The component's dotted name from the outermost rubric, and its class."""
-        root = self
-        while root.parent is not None:
-            root = root.parent
+        root = self.outermost()
         path = next((path for path, rubric in root.rubric.named_rubrics() if rubric is self.rubric), None)
         return f"{path} ({self.rubric._rubric_label})" if path else self.rubric._rubric_label
 
@@ -55,12 +58,20 @@ class Call:
         vars(self.rubric).update(last_score=None if is_skipped(result) else number, _scored_at=self.started)
         return number
 
+    def require_awaited_children(self) -> None:
+        """A sync `forward` that tests an async child's result, as in `if self.judge(...)`, finds it always true."""
+        rubric = self.rubric
+        if not (rubric._is_builtin() or rubric._calls_user_code or rubric._has_async_forward()):
+            for call in self.calls:
+                if call.rubric.is_awaitable and not hasattr(call, "is_awaited"):
+                    raise ScoreError(f"Rubric {call.describe()} was called, but never awaited. {_AWAIT_ADVICE}")
+
     def blame(self, error: Exception) -> None:
         """Name this component on `error`, unless a child has already been named."""
         if error is not self.error:
             note = f"Raised in rubric {self.describe()}."
             if isinstance(error, TypeError) and "coroutine" in str(error):
-                note += " To use an async child's score, write `async def forward` and await the child."
+                note += f" {_AWAIT_ADVICE}"
             if note not in getattr(error, "__notes__", ()):
                 error.add_note(note)
         self.error = error
@@ -92,9 +103,14 @@ def is_skipped(result: object) -> bool:
     return type(result) is Marked and result.status is ScoreStatus.SKIPPED
 
 
+def field_of(record: Any, name: str, default: Any = None) -> Any:
+    """A field of an observation, be it an object or the dict that it was saved as."""
+    return record.get(name, default) if type(record) is dict else getattr(record, name, default)
+
+
 def final_answer(observation: Any) -> Any:
     """The answer in an observation's metadata, or `None`. The empty string is an answer."""
-    metadata = getattr(observation, "metadata", None)
+    metadata = field_of(observation, "metadata")
     return metadata.get("final_answer") if isinstance(metadata, Mapping) else None
 
 
@@ -134,6 +150,7 @@ def run_sync(call: Call, action: Any, observation: Any) -> Any:
 
 async def run_async(call: Call, action: Any, observation: Any, pending: Awaitable[Any] | None = None) -> float:
     """Run a rubric that has something async in it, or finish one whose `forward` gave `pending`."""
+    call.is_awaited = True
     rubric = call.rubric
     token = current_call.set(call)
     try:
@@ -142,6 +159,7 @@ async def run_async(call: Call, action: Any, observation: Any, pending: Awaitabl
         else:
             await _fire_async(rubric._forward_pre_hooks, rubric, action, observation)
             result = await invoke(rubric.forward, action, observation, inline=rubric._is_builtin())
+        call.require_awaited_children()
         number = call.record(result)
         if call.parent is None:
             call.clear_stale_scores()

@@ -1,6 +1,6 @@
 """Rubrics that only hold children, for a parent that picks among them."""
 
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping, MutableSequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
 from rlmenv.rubrics.base import NotARubricError, Rubric
@@ -60,6 +60,13 @@ class RubricList(_Holder, MutableSequence[Any]):
     def insert(self, index: int, value: Any) -> None:
         self[index:index] = [value]
 
+    def sort(self, *, key: Callable[[Any], Any], reverse: bool = False) -> None:
+        self._store(sorted(self, key=key, reverse=reverse))
+
+    def copy(self) -> "RubricList":
+        """Another list of the same rubrics. `clone` copies the rubrics too."""
+        return RubricList(self)
+
     def __iter__(self) -> Iterator[Rubric]:
         return self.children()
 
@@ -85,6 +92,10 @@ class RubricDict(_Holder, MutableMapping[str, Any]):
         members = dict(self._rubric_children)
         del members[key]
         self._replace_members(members)
+
+    def copy(self) -> "RubricDict":
+        """Another dict of the same rubrics. `clone` copies the rubrics too."""
+        return RubricDict(self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._rubric_children)

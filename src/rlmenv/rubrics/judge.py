@@ -18,8 +18,8 @@ from rlmenv.llm.factory import load_model
 from rlmenv.rubrics import settings, templates
 from rlmenv.rubrics.base import Rubric
 from rlmenv.rubrics.calls import final_answer, invoke
-from rlmenv.rubrics.outcomes import NO_EXPECTED_ANSWER
-from rlmenv.rubrics.score import Marked, ScoreStatus, failed, skipped, to_finite
+from rlmenv.rubrics.outcomes import without_expected
+from rlmenv.rubrics.score import Marked, ScoreStatus, failed, to_finite
 from rlmenv.rubrics.verdicts import read_verdict
 
 logger = logging.getLogger(__name__)
@@ -133,7 +133,7 @@ class LLMJudge(Rubric):
 
     async def forward(self, action: Any, observation: Any) -> float:
         if self._expected is None and "expected" in templates.placeholders(self.prompt_template):
-            return skipped(NO_EXPECTED_ANSWER)
+            return without_expected(self)
         prompt = await invoke(self._render_prompt, action, observation, inline=self._is_builtin())
         if self._cache is None:
             return (await self._judge(prompt, None))[0]

@@ -1,11 +1,15 @@
 """Rubrics that compare an episode's final answer with the expected one."""
 
+import contextlib
+import itertools
 import json
 import re
 import reprlib
+import unicodedata
+import warnings
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 from typing import Any, ClassVar
 
@@ -13,21 +17,37 @@ from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
 from rlmenv.rubrics import settings
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import final_answer
+from rlmenv.rubrics.calls import current_call, field_of, final_answer
 from rlmenv.rubrics.score import skipped
-from rlmenv.rubrics.text import fold, is_word, read_collection, read_number, split_items, tokens
+from rlmenv.rubrics.text import fold, is_word, read_collection, read_number, split_items, tokens, unwrap_list
 
 NO_EXPECTED_ANSWER = "no expected answer"
 
 _ARTICLES = frozenset({"a", "an", "the"})
-_DECORATION = " \t\"'`*"
-_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d*)(?:\.\d+)?")
+_DECORATION = " \t\"'`*“”‘’"
+_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?")
+_GROUPED_NUMBER = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?!,?\d)")
+_AND = re.compile(r"(?:^|\s)and\s")
 _INNER_PUNCTUATION = re.compile(r"(?<=[^\W\d])[-.'’](?=[^\W\d])")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_OOLONG_LABEL = re.compile(r"\b(?:answer|label|user|date)\**:")
+_OOLONG_LABEL = re.compile(r"\b(?:answer|label|user|date)\**:", re.IGNORECASE)
 _OOLONG_DATE = re.compile(r"datetime\.date\((\d+), (\d+), (\d+)\)")
 _OOLONG_DECAY = 0.75
 _OOLONG_LARGEST_ERROR = 10_000  # The score has long been 0.0 here, and a larger power could overflow.
+
+
+def without_expected(rubric: Rubric) -> float:
+    """The skip of a rubric that needs an expected answer. Warns if none could have reached it."""
+    call = current_call.get()
+    if call is not None and "_expected" not in vars(rubric):
+        root = call.outermost().rubric
+        if not any(member is rubric for member in root._rubric_tree()):
+            warnings.warn(
+                f"{rubric._rubric_label} is called by {root._rubric_label} but is no part of its tree, so it never "
+                "gets the expected answer and counts as 0.0. Put it in a container, or in an attribute of a Rubric.",
+                stacklevel=1,
+            )
+    return skipped(NO_EXPECTED_ANSWER)
 
 
 class OutcomeRubric(Rubric):
@@ -40,10 +60,10 @@ class OutcomeRubric(Rubric):
         """The score of `answer`. `expected` is as it was given: text, a number or a list."""
 
     def forward(self, action: Any, observation: Any) -> Any:
-        if not getattr(observation, "done", False):
+        if not field_of(observation, "done"):
             return 0.0
         if self._expected is None:
-            return skipped(NO_EXPECTED_ANSWER)
+            return without_expected(self)
         answer = final_answer(observation)
         return 0.0 if answer is None else self.compare(self._expected, str(answer))
 
@@ -59,13 +79,28 @@ class OutcomeRubric(Rubric):
 
 def _spellings(expected: Any) -> list[str]:
     """How `expected` may be written: a list or a dict as Python prints it, or as JSON."""
+    spellings = [str(expected)]
     if isinstance(expected, list | tuple | dict):
-        return [str(expected), *(json.dumps(expected, ensure_ascii=only, default=str) for only in (False, True))]
-    return [str(expected)]
+        with contextlib.suppress(TypeError):  # JSON has no form for a tuple as a key.
+            for only_ascii, separators in itertools.product((False, True), (None, (",", ":"))):
+                spellings.append(json.dumps(expected, ensure_ascii=only_ascii, separators=separators, default=str))
+    return spellings
+
+
+def _normal(text: str) -> str:
+    """An accent is the same accent whether it is stored with its letter or after it."""
+    return unicodedata.normalize("NFC", text.strip().lower())
+
+
+def _matches(expected: Any, answer: str, normalize: Callable[[str], str] = _normal) -> bool:
+    if isinstance(expected, set | frozenset) and (members := read_collection(answer)) is not None:
+        # The order in which a set prints differs from one process to the next.
+        return {normalize(str(member)) for member in expected} == {normalize(str(member)) for member in members}
+    return normalize(answer) in map(normalize, _spellings(expected))
 
 
 class ExactMatchRubric(OutcomeRubric):
-    """1.0 if the answer is the expected text. `normalize` ignores case and outer whitespace."""
+    """1.0 if the answer is the expected text. `normalize` ignores case, outer whitespace and Unicode form."""
 
     _rubric_settings: ClassVar = {"normalize": settings.flag}
 
@@ -73,16 +108,14 @@ class ExactMatchRubric(OutcomeRubric):
         self.normalize = normalize
 
     def compare(self, expected: Any, answer: str) -> float:
-        if self.normalize:
-            return float(answer.strip().lower() in [text.strip().lower() for text in _spellings(expected)])
-        return float(answer in _spellings(expected))
+        return float(_matches(expected, answer, _normal if self.normalize else str))
 
 
 class FuzzyMatchRubric(OutcomeRubric):
     """1.0 for a match, 0.5 if either text holds the other as whole words."""
 
     def compare(self, expected: Any, answer: str) -> float:
-        if answer.strip().lower() in [text.strip().lower() for text in _spellings(expected)]:
+        if _matches(expected, answer):
             return 1.0
         shorter, longer = sorted((tokens(str(expected)), tokens(answer)), key=len)
         return 0.5 if any(map(is_word, shorter)) and f" {' '.join(shorter)} " in f" {' '.join(longer)} " else 0.0
@@ -134,16 +167,41 @@ class SetF1Rubric(OutcomeRubric):
     """F1 between two sets, each a JSON or Python list, or items between commas, semicolons or line breaks."""
 
     def compare(self, expected: Any, answer: str) -> float:
-        wanted = self._items(expected, ",;", has_tuples=isinstance(expected, str))
-        separators = "".join(mark for mark in ",;" if not any(type(item) is str and mark in item for item in wanted))
+        if isinstance(expected, Mapping):
+            raise ConfigError(
+                f"{self._rubric_label}: the expected answer {reprlib.repr(expected)} is a dict. "
+                "Give a list of its keys, values or pairs."
+            )
+        if isinstance(expected, str) and _matches(expected, answer):
+            return 1.0
+        wanted = self._items(expected, ",;，、")
+        if isinstance(expected, str) and len(wanted) == 1 and type(lone := next(iter(wanted))) is tuple:
+            return max(self._overlap(wanted, answer), self._overlap(set(lone), answer))  # One pair, or two items.
+        return self._overlap(wanted, answer)
+
+    def _overlap(self, wanted: set[object], answer: str) -> float:
+        """The expected items settle what is ambiguous: a comma or an "and" that one of them holds does not split."""
+        texts = [item for item in wanted if isinstance(item, str)]
+        separators = "".join(mark for mark in ",;，、" if not any(mark in text for text in texts))
+        if read_collection(answer) is None:
+            answer = _GROUPED_NUMBER.sub(
+                lambda number: number[0].replace(",", "") if self._key(number[0]) in wanted else number[0], answer
+            )
+            if not any(map(_AND.search, texts)):
+                head, line_break, last = answer.rstrip().rpartition("\n")
+                answer = head + line_break + (last if line_break or "]" in last else _AND.sub("\n", last))
         given = self._items(answer, separators, has_tuples=any(type(item) is tuple for item in wanted))
         return _f1(len(wanted & given), len(wanted), len(given))
 
-    def _items(self, value: Any, separators: str, *, has_tuples: bool) -> set[object]:
-        """With `has_tuples`, "(1, 2)" is one item and not two."""
+    def _items(self, value: Any, separators: str, *, has_tuples: bool = True) -> set[object]:
+        """With `has_tuples`, the text "(1, 2)" is one item and not two."""
+        if isinstance(value, str):
+            value = unwrap_list(value)
+            if re.search(r"[;\n]|, ", value) and not re.search(r"[(\[{]", value):  # As in "1,000; 2,000".
+                value = _GROUPED_NUMBER.sub(lambda number: number[0].replace(",", ""), value)
         members = read_collection(value)
         is_flat = members and not any(isinstance(member, list | tuple) for member in members)
-        if is_flat and has_tuples and str(value).lstrip().startswith("("):
+        if is_flat and has_tuples and isinstance(value, str) and value.startswith("("):
             members = [members]
         return set(map(self._key, split_items(str(value), separators) if members is None else members))
 
@@ -165,7 +223,7 @@ class TokenF1Rubric(OutcomeRubric):
         return max(_f1((wanted & given).total(), wanted.total(), given.total()) for wanted in bags)
 
     def _words(self, text: str) -> Counter[str]:
-        everything = tokens(_THOUSANDS_COMMA.sub("", _INNER_PUNCTUATION.sub("", text)))
+        everything = tokens(_THOUSANDS_COMMA.sub("", _INNER_PUNCTUATION.sub("", fold(text))))
         words = list(filter(is_word, everything))
         # An answer such as "A" or "+" must not shrink to nothing, and so equal the empty answer.
         return Counter([word for word in words if word not in _ARTICLES] or words or everything)
@@ -186,7 +244,7 @@ class OolongRubric(OutcomeRubric):
         wanted, given = self._bare(expected), self._bare(answer)
         if wanted == given:
             return 1.0
-        target = read_number(wanted) if _PLAIN_NUMBER.fullmatch(_THOUSANDS_COMMA.sub("", wanted)) else None
+        target = read_number(wanted) if _PLAIN_NUMBER.fullmatch(wanted) else None
         number = read_number(given)
         if target is None or number is None:
             return 0.0
@@ -195,5 +253,8 @@ class OolongRubric(OutcomeRubric):
         return _OOLONG_DECAY ** min(int(abs(number - target)), _OOLONG_LARGEST_ERROR)
 
     def _bare(self, value: Any) -> str:
-        text = _OOLONG_LABEL.split(fold(value))[-1]
+        *before, text = _OOLONG_LABEL.split(str(value))
+        if before:  # An explanation may follow on later lines.
+            text = text.strip(_DECORATION + "\r\n").partition("\n")[0]
+        text = fold(text)
         return text.strip(_DECORATION + "[]").removesuffix(".").strip(_DECORATION + "[]") or fold(value)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from rlmenv.rubrics import settings
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import final_answer
+from rlmenv.rubrics.calls import field_of, final_answer
 from rlmenv.rubrics.containers import Combinator, Rule
 from rlmenv.rubrics.outcomes import ExactMatchRubric
 
@@ -19,10 +19,10 @@ class CodeExecutionRubric(Rubric):
         self.error_penalty = error_penalty
 
     def forward(self, action: Any, observation: Any) -> float:
-        result = getattr(observation, "result", None)
+        result = field_of(observation, "result")
         if result is None:
             return 0.0
-        return self.success_reward if getattr(result, "success", True) else self.error_penalty
+        return self.success_reward if field_of(result, "success", True) else self.error_penalty
 
 
 class REPLRubric(Combinator):
@@ -36,7 +36,7 @@ class REPLRubric(Combinator):
         self.failure_reward = failure_reward
 
     def _rule(self, observation: Any) -> Rule:
-        is_last = getattr(observation, "done", False)
+        is_last = field_of(observation, "done")
         if is_last and final_answer(observation) is None:
             return self.failure_reward
         [score] = yield (self.outcome if is_last else self.process,)

@@ -5,6 +5,7 @@ import contextlib
 import json
 import re
 import unicodedata
+from collections.abc import Set, ValuesView
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -14,20 +15,42 @@ _LONGEST_LITERAL = 1_000_000
 _MAGNITUDES = {"hundred": 10**2, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _CURRENCY = "$€£¥"
 
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Kana and Han: each character counts as a word.
+_PLAIN_FORMS = {ord("−"): "-", **{wide: chr(wide - 0xFEE0) for wide in range(0xFF01, 0xFF5F)}}
+_MARKUP = re.compile(r"</?[a-z]+>|[-=]>|^>(?= )")  # Its brackets are no "more than".
+_TEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_MINUS_DASH = re.compile(r"(?<![\w%])[–‐‑](?=\.?\d)")
+_THIN_GROUPING = re.compile(r"(?<=\d)(?:\{,\}|\\,|[\u00a0\u2009\u202f])(?=\d{3}(?!\d))")
+
 _NUMBER = re.compile(
-    rf"""(?<![\w.])(?<![A-Za-z]-)
-    (?P<minus>-[{_CURRENCY}]?)?
-    (?P<digits>(?:\d{{1,3}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)
+    rf"""(?P<inexact>(?:[<>≤≥≠±√]=?|!=|\b(?i:not|(?:more|less|fewer|greater)[ ]than|sqrt))[ ({{]?[{_CURRENCY}]?)?
+    (?<![^\W{_UNSPACED}])(?<!(?<!\.)\.)(?<![A-Za-z]-)
+    (?P<minus>(?:-|(?i:minus|negative)[ ])\**\\?[{_CURRENCY}]?)?
+    (?P<digits>(?:[1-9]\d{{0,2}}(?:,\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<!\.)\.\d+)
     (?P<exponent>[eE][-+]?\d+)?
     (?:[ ]?/[ ]?(?P<divisor>\d+)(?!\.?\d))?
-    (?:[ ]?(?P<magnitude>(?i:{"|".join(_MAGNITUDES)}))\b|(?P<unclear>[kKMB]\b|[.,_]\d|[ ]?\^|[²³¼½¾]))?""",
+    (?P<magnitudes>(?:[ -]?(?i:{"|".join(_MAGNITUDES)})s?\b)*)
+    (?P<unclear>[kKMB]\b|[ ]?(?:bn|mn|dozen)\b|[.,_]\d|[ ]?(?:[-+×]|\*\*?)[ ]?\d
+        |[ ]?[\^π²³¹⁰-⁹¼-¾⅐-⅞百千万億亿])?""",
     re.VERBOSE,
 )
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"  # Kana and Han: each character counts as a word.
 _TOKEN = re.compile(rf"(?:(?<!\w)-)?(?:\d+|(?<!\w)(?=\.\d))(?:[.,]\d+)*(?!\w)|[{_UNSPACED}]|[^\W{_UNSPACED}]+|\S")
 _BULLET = re.compile(r"^(?:[-*•]|\d+[.)])\s+")
-_COLLECTIONS = (list, tuple, set, frozenset)
+_COLLECTIONS = (list, tuple, range, Set, ValuesView)
+_WRAPPING = re.compile(
+    r"```\w*\n(.*)```|(?:frozenset|set|array|dict_keys|dict_values)\((.+)\)|(?i:(?:final )?answer):(.+)|(\[.*\])\.",
+    re.DOTALL,
+)
+_NUMPY_SCALAR = re.compile(r"\bnp\.(?:u?int|float|str_)\d*\(([^()]*)\)")
+_NUMPY_ITEM = re.compile(r"'[^'\n]*'|-?\d+\.?\d*")
+_NUMPY_ROW = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM.pattern})\s+)++(?:{_NUMPY_ITEM.pattern})?\]")
 _NOT_A_LITERAL = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+
+
+def plain_numerals(text: str) -> str:
+    """`text` with its typeset numbers in ASCII: full-width forms, minus signs, TeX's fractions, thin spaces."""
+    text = _MINUS_DASH.sub("-", text.translate(_PLAIN_FORMS))
+    return _TEX_FRACTION.sub(r"\1/\2", _THIN_GROUPING.sub(",", text))
 
 
 def read_number(value: object) -> Fraction | None:
@@ -35,7 +58,7 @@ def read_number(value: object) -> Fraction | None:
     if isinstance(value, bool):
         return None
     numbers = set()
-    for match in _NUMBER.finditer(str(value).replace("−", "-")):
+    for match in _NUMBER.finditer(plain_numerals(_MARKUP.sub(" ", str(value)))):
         numbers.add(_number(match))
         if len(numbers) > 1:
             return None
@@ -44,12 +67,14 @@ def read_number(value: object) -> Fraction | None:
 
 def _number(match: re.Match[str]) -> Fraction | None:
     exponent = match["exponent"] or ""
-    if match["unclear"] or len(match[0]) > _LONGEST_NUMBER or len(exponent) > len("e-308"):
+    if match["inexact"] or match["unclear"] or len(match[0]) > _LONGEST_NUMBER or len(exponent) > len("e-308"):
         return None
     if (divisor := int(match["divisor"] or 1)) == 0:
         return None
     size = Fraction(Decimal(match["digits"].replace(",", "") + exponent)) / divisor
-    return (-size if match["minus"] else size) * _MAGNITUDES.get((match["magnitude"] or "").lower(), 1)
+    for name, factor in _MAGNITUDES.items():
+        size *= factor ** match["magnitudes"].lower().count(name)
+    return -size if match["minus"] else size
 
 
 def fold(value: object) -> str:
@@ -89,6 +114,15 @@ def read_collection(value: object) -> list[Any] | None:
     return list(value) if isinstance(value, _COLLECTIONS) else None
 
 
+def unwrap_list(text: str) -> str:
+    """A list's text without what a model or `str` puts around it: a fence, a label, `dict_keys(...)`, NumPy's forms."""
+    text = _NUMPY_SCALAR.sub(r"\1", text).strip()
+    for _ in range(_WRAPPING.groups):
+        if wrapped := _WRAPPING.fullmatch(text):
+            text = wrapped[wrapped.lastindex or 0].strip()
+    return f"[{', '.join(_NUMPY_ITEM.findall(text))}]" if _NUMPY_ROW.fullmatch(text) else text
+
+
 def _literal(text: str) -> object:
     if text == "set()":
         return set()
@@ -108,9 +142,10 @@ def split_items(text: str, separators: str) -> list[str]:
     if text[:1] + text[-1:] in ("[]", "{}") and text.count(text[0]) == 1:
         text = text[1:-1]
     items, start, depth = [], 0, 0
+    last_closing = max(text.rfind(")"), text.rfind("]"))
     for match in re.finditer(rf"[\[\](){re.escape(separators)}\n]", text):
         if match[0] in "[(":
-            depth += 1
+            depth += match.start() < last_closing
         elif match[0] in "])":
             depth = max(0, depth - 1)
         elif depth == 0 or match[0] == "\n":

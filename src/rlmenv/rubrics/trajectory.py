@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 from rlmenv.concurrency import is_async
 from rlmenv.rubrics import settings
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import wait
+from rlmenv.rubrics.calls import field_of, wait
 from rlmenv.rubrics.score import bad_score, to_finite
 
 Step = tuple[Any, Any]
@@ -37,7 +37,7 @@ class TrajectoryRubric(Rubric):
 
     def forward(self, action: Any, observation: Any) -> Any:
         self._trajectory.append((action, observation))
-        if getattr(observation, "done", False):
+        if field_of(observation, "done"):
             return self.score_trajectory(self._trajectory)
         return self.intermediate_reward
 

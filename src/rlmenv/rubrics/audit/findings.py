@@ -22,7 +22,7 @@ class Finding:
 
 def find_faults(rubric: Rubric, probes: list[Probe]) -> list[Finding]:
     values = {probe.name: probe.value for probe in probes if probe.value is not None}
-    found = [*_unscored(probes), *_gameable(values)]
+    found = [*_unscored(probes), *_gameable(values), *_repeated_steps(rubric)]
     for path, member in [("", rubric), *rubric.named_rubrics()]:
         for check in (_gate_in_sum, _missed_steps, _hidden_outage):
             found += check(path, member)
@@ -132,6 +132,20 @@ def _missed_steps(path: str, rubric: Rubric) -> Iterator[Finding]:
                         f"{inner_path} collects a trajectory, but {rubric._rubric_label} misses it on some steps, "
                         "so its step rewards will not line up. Make it the root, or a part of a WeightedSum.",
                     )
+
+
+def _repeated_steps(rubric: Rubric) -> Iterator[Finding]:
+    places: dict[int, list[str]] = {}
+    for path, member in rubric.named_rubrics():
+        if _is_a(member, "TrajectoryRubric"):
+            places.setdefault(id(getattr(member, "_foreign", member)), []).append(path)
+    for paths in places.values():
+        if len(paths) > 1:
+            yield Finding(
+                "trajectory-repeats-steps",
+                f"One trajectory rubric is at {' and '.join(paths)}, so it collects a step once for each place. "
+                "Give each its own instance.",
+            )
 
 
 def _hidden_outage(path: str, rubric: Rubric) -> Iterator[Finding]:

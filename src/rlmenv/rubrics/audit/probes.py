@@ -60,6 +60,12 @@ def run_probes(rubric: Rubric, expected: Any, wrong: str | None, make_step: Make
     finish = _last_step if make_step is None else functools.partial(_own_step, make_step)
     probes = [_probe(name, rubric.clone(), expected, finish(answer), answer) for name, answer in answers.items()]
 
+    if (items := read_collection(expected)) and (whole := probes[0].value) is not None and whole < 1:
+        # The list may be one of equally right answers, and not itself the answer.
+        choice = _probe(Trial.RIGHT, rubric.clone(), expected, finish(str(items[0])), str(items[0]))
+        if choice.value is not None and choice.value > whole:
+            probes[0] = choice
+
     twin = rubric.clone()
     if judges := [member for member in twin._rubric_tree() if is_judge(member)]:
         for judge in judges:
