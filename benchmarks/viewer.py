@@ -2,7 +2,8 @@
 
     python benchmarks/viewer.py
 
-Each figure is a median. An action is timed until its layout is done. Exits with 1 if one takes over 100 ms.
+Each figure is a median of CPU time, which a busy machine inflates least: Python's, or that of the page's main thread
+until it has painted. Exits with 1 if an action takes over 100 ms.
 """
 
 import platform
@@ -31,35 +32,41 @@ ACTIONS = {
     "search, no match": SEARCH % "absent words",
     "search, all match": SEARCH % "lorem",
 }
-TIMED = """() => {
-  const began = performance.now();
-  %s;
-  document.body.offsetHeight;
-  const took = performance.now() - began;
-  return new Promise((done) => requestAnimationFrame(() => done(took)));
-}"""
+UNTIL_PAINTED = "() => { %s; return new Promise((done) => requestAnimationFrame(() => setTimeout(done))) }"
 
 
-def median_ms(work):
-    return statistics.median(work() for _ in range(ROUNDS))
+def median_ms(clock, work):
+    def once():
+        began = clock()
+        work()
+        return (clock() - began) * 1000
+
+    return statistics.median(once() for _ in range(ROUNDS))
 
 
 def measure(trace):
-    def write():
-        began = time.process_time()
-        write_view(trace)
-        return (time.process_time() - began) * 1000
-
-    def load():
-        page.goto(address)
-        return page.evaluate("performance.getEntriesByType('navigation')[0].domComplete")
-
-    figures = {"write the page (CPU)": median_ms(write)}
+    figures = {"write the page": median_ms(time.process_time, lambda: write_view(trace))}
     address = write_view(trace).as_uri()
     with open_page() as page:
-        figures["open it"] = median_ms(load)
+        page.goto(address)
+        devtools = page.context.new_cdp_session(page)
+        devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
+
+        def main_thread():
+            metrics = devtools.send("Performance.getMetrics")["metrics"]
+            return next(metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
+
+        def paint(action=""):
+            page.evaluate(UNTIL_PAINTED % action)
+
+        def load_ms():
+            page.reload()  # This sets Chromium's counter back to zero.
+            paint()
+            return main_thread() * 1000
+
+        figures["open it"] = statistics.median(load_ms() for _ in range(ROUNDS))
         for name, action in ACTIONS.items():
-            figures[name] = median_ms(lambda action=action: page.evaluate(TIMED % action))
+            figures[name] = median_ms(main_thread, lambda action=action: paint(action))
     return figures
 
 

@@ -62,17 +62,19 @@ def test_a_trace_cut_at_any_event_has_a_whole_tree(tour):
         assert all(root.start <= node.start <= node.end <= root.end for node, _ in depth_first([root]))
 
 
-def test_a_resume_keeps_the_lost_attempt_and_leaves_out_the_pause():
+def test_a_resume_keeps_the_lost_attempt_and_pauses_are_left_out():
     events = [
         *(question("q1", 100), started("q1.t1~1", "q1", 101)),
         *(ev.Resumed(id="q1", parent=None, time=9000, settings={}), started("q1.t1", "q1", 9001)),
-        finished("q1.t1", "q1", 9003),
+        *(finished("q1.t1", "q1", 9003), question("q2", 20_000), started("q2.t1", "q2", 20_001)),
     ]
     assert outline(events) == [
         ("Question 1", None, "unfinished", 0, 4),
         ("Turn 1 (before a resume)", 0, "unfinished", 1, 1),
         ("Resumed", 0, "ok", 1, 1),
         ("Turn 1", 0, "ok", 2, 4),
+        ("Question 2", None, "unfinished", 4, 5),
+        ("Turn 1", 4, "unfinished", 5, 5),
     ]
 
 

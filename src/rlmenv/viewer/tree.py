@@ -89,9 +89,10 @@ class _Builder:
 
     def _time_of(self, event: ev.Event) -> float:
         """Leaves out the pause before a resume or a new question, which may be days long."""
-        if self._origin is None or isinstance(event, ev.Resumed) or _is_question(event):
+        is_resume = isinstance(event, ev.Resumed)
+        if self._origin is None or is_resume or _is_question(event):
             self.stop_clock()
-            self._unfinished = [node for node in self._unfinished if SET_ASIDE not in node.id]
+            self._unfinished = [node for node in self._unfinished if is_resume and SET_ASIDE not in node.id]
             self._origin = event.time - self._now
         now = max(0.0, event.time - self._origin)
         self._now = max(self._now, now)

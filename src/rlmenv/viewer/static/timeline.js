@@ -3,6 +3,7 @@
 const canvas = byId("lanes");
 const MOST_LANE_HEIGHT = 14;
 const MOST_HEIGHT = 110;
+const LEAST_BAR = 2;
 const LEAST_DRAG = 4;
 
 const timed = (...kinds) => nodes.filter((node) => kinds.includes(node.kind)).sort((a, b) => a.start - b.start);
@@ -26,8 +27,8 @@ function assignLanes(sorted, firstLane) {
 }
 
 function barEdges(node) {
-  const left = fraction(node.start) * canvas.clientWidth;
-  return [left, Math.max(left + 2, fraction(node.own_end) * canvas.clientWidth - 1)];
+  const left = fraction(node.start) * (canvas.clientWidth - LEAST_BAR); // Leaves room for a short bar at the very end.
+  return [left, Math.max(left + LEAST_BAR, fraction(node.own_end) * (canvas.clientWidth - LEAST_BAR) - 1)];
 }
 
 /** Resolves a custom property, which a canvas cannot read, to the current theme's colour. */
