@@ -30,8 +30,15 @@ def _engine_loop() -> asyncio.AbstractEventLoop:
     with _engine_lock:
         if _engine is None:
             _engine = asyncio.new_event_loop()
-            threading.Thread(target=_engine.run_forever, name="rlmenv-engine", daemon=True).start()
+            threading.Thread(target=_run_engine, args=(_engine,), name="rlmenv-engine", daemon=True).start()
         return _engine
+
+
+def _run_engine(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # asyncio stops the loop for these two. The task that raised still hands them to whoever awaits it.
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):
+            loop.run_forever()
 
 
 def _forget_engine() -> None:
@@ -42,28 +49,20 @@ def _forget_engine() -> None:
 os.register_at_fork(after_in_child=_forget_engine)
 
 
-async def _outcome(work: Awaitable[T]) -> T | BaseException:
-    """Await `work`, returning the two exceptions that asyncio would let stop the whole loop."""
-    try:
-        return await work
-    except (KeyboardInterrupt, SystemExit) as error:
-        return error
-
-
 def run_blocking(work: Awaitable[T]) -> T:
     """Wait for `work` from blocking code, even inside a running event loop. Ctrl-C cancels it and awaits cleanup."""
     loop = _engine_loop()
     if asyncio._get_running_loop() is loop:
         # An async callback called a blocking method: the engine cannot wait for itself.
         with concurrent.futures.ThreadPoolExecutor(1) as helper:
-            return _unwrap(helper.submit(asyncio.run, _outcome(work)).result())
+            return helper.submit(asyncio.run, asyncio.wait_for(work, None)).result()
 
-    tasks: list[asyncio.Task[T | BaseException]] = []
+    tasks: list[asyncio.Future[T]] = []
     finished = threading.Lock()
     finished.acquire()
 
     def start() -> None:
-        tasks.append(loop.create_task(_outcome(work)))
+        tasks.append(asyncio.ensure_future(work, loop=loop))
         tasks[0].add_done_callback(lambda _: finished.release())
 
     def cancel(_: object = None) -> None:
@@ -78,13 +77,7 @@ def run_blocking(work: Awaitable[T]) -> T:
         cancel()
         finished.acquire(timeout=_CLEANUP_WAIT_S)
         raise
-    return _unwrap(tasks.pop().result())
-
-
-def _unwrap(outcome: T | BaseException) -> T:
-    if isinstance(outcome, KeyboardInterrupt | SystemExit):
-        raise outcome
-    return outcome  # type: ignore[return-value]
+    return tasks.pop().result()
 
 
 async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
@@ -125,8 +118,13 @@ def is_async(fn: object) -> bool:
 
 async def call_user(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call a user's function, sync or async, without letting it block the event loop."""
-    result = fn(*args, **kwargs) if is_async(fn) else await in_thread(fn, *args, **kwargs)
-    return await result if inspect.isawaitable(result) else result
+    try:
+        result = fn(*args, **kwargs) if is_async(fn) else await in_thread(fn, *args, **kwargs)
+        return await result if inspect.isawaitable(result) else result
+    except asyncio.CancelledError as error:
+        if (task := asyncio.current_task()) is None or task.cancelling():
+            raise
+        raise RuntimeError("Something that the function awaited was cancelled.") from error
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:

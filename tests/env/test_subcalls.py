@@ -148,3 +148,16 @@ def test_a_hung_tool_raises_in_the_cell(make_env):
     env.reset()
     assert env.execute("wait()").observation.result.exception.startswith("TimeoutError")
     release.set()
+
+
+def test_child_limits_hold_for_callbacks(make_env):
+    env = make_env(subcall_batch_fn=list, max_children_per_batch=2, max_children_total=3)
+    code = "print([r[:22] for _ in 'xy' for r in rlm_query_batched(list('abc'))])"
+    per_batch, total = "Error: max_children_pe", "Error: max_children_to"
+    assert output(env, code) == str(["a", "b", per_batch, "a", total, total])
+
+
+def test_a_second_parameter_is_the_model_unless_its_default_says_otherwise(make_env):
+    code = "print(llm_query('a', 'big'))"
+    assert output(make_env(llm_query_fn=lambda p, m=None: f"{m}"), code) == "big"
+    assert output(make_env(llm_query_fn=lambda p, retries=3: f"{retries}"), code) == "3"

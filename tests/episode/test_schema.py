@@ -43,7 +43,7 @@ def test_a_refusal_gives_the_reason(output_type, text, reason):
         AnswerType(output_type).parse(text)
 
 
-@pytest.mark.parametrize("output_type", [{"type": "whole"}, type("Opaque", (), {})])
+@pytest.mark.parametrize("output_type", [{"type": "whole"}, {"$schema": []}, type("Opaque", (), {})])
 def test_an_unusable_type_is_refused(output_type):
     with pytest.raises(ConfigError):
         AnswerType(output_type)

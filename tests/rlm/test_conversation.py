@@ -64,3 +64,12 @@ def test_a_long_history_is_compacted_and_stays_readable(window):
 def test_a_window_too_small_for_the_first_prompt_is_a_result():
     result = LocalRLMRunner(pytest.fail, context_window=100).run("", "q")
     assert (result.final_answer, result.stop_reason) == (None, "context_window")
+
+
+def test_a_thread_of_the_last_question_cannot_answer_the_next():
+    first = "import threading\ngo = threading.Event()\n"
+    first += "late = threading.Thread(target=lambda: go.wait() and FINAL('old')); late.start(); FINAL(1)"
+    with LocalRLMRunner(Script(repl(first), repl("go.set(); late.join()"), "FINAL(new)")).conversation(
+        ""
+    ) as conversation:
+        assert [conversation.ask(question).final_answer for question in ("First?", "Second?")] == ["1", "new"]

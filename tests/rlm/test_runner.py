@@ -159,3 +159,21 @@ def test_the_pieces_for_a_loop_of_ones_own():
     assert [message["role"] for message in messages] == ["system", "user"]
     assert "str of 3 characters" in messages[0]["content"] and "How long?" in messages[1]["content"]
     assert "len(context)\n```\nOutput of block 1:\n3" in text and "NameError" in text
+
+
+def test_a_callback_that_exits_ends_the_run_and_not_the_engine():
+    def leave(prompt):
+        raise SystemExit("no key")
+
+    with pytest.raises(SystemExit, match="no key"):
+        LocalRLMRunner(Script(repl("llm_query('x')"), subcall=leave)).run("", "q")
+    assert LocalRLMRunner(Script("FINAL(1)")).run("", "q").final_answer == "1"
+
+
+def test_a_cancellation_inside_a_tool_is_the_cells_error():
+    async def fetch():
+        raise asyncio.CancelledError
+
+    script = Script(repl("fetch()"), "FINAL(1)")
+    assert LocalRLMRunner(script, tools=[fetch]).run("", "q").final_answer == "1"
+    assert "was cancelled" in script.heard(1)

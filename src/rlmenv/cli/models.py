@@ -7,7 +7,7 @@ from rlmenv.cli.failures import say
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.factory import embedded_model, load_model
-from rlmenv.rlm.model import PROVIDER_PREFIXES
+from rlmenv.rlm.model import base_url_for_sub_model, provider_of
 from rlmenv.types import Price
 
 EMBEDDED_MODEL_TURNS = 6  # It solves a question early or not at all, and each turn takes seconds.
@@ -34,18 +34,18 @@ class ModelFlags:
             choice = embedded_model()
             say(choice.notice)
             spec, options["max_iterations"] = choice.spec, EMBEDDED_MODEL_TURNS
-        options["llm_chat_fn"] = self._load(spec, _parse_price(self.price, "--price"), self.context_window)
-        sub_price = _parse_price(self.sub_price, "--sub-price")
+        if self.base_url and all(provider_of(name) == "local:" for name in (spec, self.sub_model or spec)):
+            raise ConfigError("--base-url has no use with a local: model. Give the server's own name for its model.")
+        price, sub_price = _parse_price(self.price, "--price"), _parse_price(self.sub_price, "--sub-price")
+        options["llm_chat_fn"] = self._load(spec, self.base_url, price, self.context_window)
         if not self.sub_model:
             return options | {"sub_price": sub_price, "sub_context_window": self.sub_context_window}
-        provider = next((prefix for prefix in PROVIDER_PREFIXES if spec.startswith(prefix)), "")
-        sub_spec = self.sub_model if self.sub_model.startswith(PROVIDER_PREFIXES) else provider + self.sub_model
-        # --base-url is the root's server, so a sub-model from another provider keeps its own address.
-        at_root = sub_spec.startswith(provider or "openai:") or not sub_spec.startswith(PROVIDER_PREFIXES)
-        return options | {"sub_model": self._load(sub_spec, sub_price, self.sub_context_window, at_root=at_root)}
+        base_url = base_url_for_sub_model(spec, self.sub_model, self.base_url)
+        stands_alone = provider_of(self.sub_model) or (base_url and provider_of(spec) == "local:")
+        sub_spec = self.sub_model if stands_alone else provider_of(spec) + self.sub_model
+        return options | {"sub_model": self._load(sub_spec, base_url, sub_price, self.sub_context_window)}
 
-    def _load(self, spec: str, price: Price | None, window: int | None, *, at_root: bool = True) -> LLMClient:
-        base_url = self.base_url if at_root else None
+    def _load(self, spec: str, base_url: str | None, price: Price | None, window: int | None) -> LLMClient:
         return load_model(spec, base_url=base_url, price=price, context_window=window, max_tokens=self.max_tokens)
 
 

@@ -97,7 +97,8 @@ def _validator_for(schema: dict[str, Any]) -> Any:
     import referencing.exceptions
     import referencing.jsonschema
 
-    kind = jsonschema.validators.validator_for(schema, default=jsonschema.Draft202012Validator)
+    dialect = {"$schema": str(schema.get("$schema"))}
+    kind = jsonschema.validators.validator_for(dialect, default=jsonschema.Draft202012Validator)
     try:
         kind.check_schema(schema)
     except jsonschema.SchemaError as error:

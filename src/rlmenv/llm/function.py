@@ -10,6 +10,7 @@ from rlmenv.llm.base import LLMClient, Reply, estimate_tokens, flatten
 from rlmenv.types import Message
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_OTHER_KEYWORDS = ("context", "contexts")
 
 
 class Callback:
@@ -25,13 +26,13 @@ class Callback:
         except (TypeError, ValueError):
             parameters = []
         self.keywords = {p.name for p in parameters[1:] if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)}
-        model = next((p for p in parameters[1:] if p.name == "model"), parameters[1] if parameters[1:] else None)
-        self._needs_model = model is not None and model.default is model.empty and model.kind is not model.VAR_KEYWORD
-        self._needs_model &= model is not None and model.kind is not model.VAR_POSITIONAL
+        second = next((p for p in parameters[1:2] if p.kind in _POSITIONAL and p.name not in _OTHER_KEYWORDS), None)
+        model = next((p for p in parameters[1:] if p.name == "model"), second)
+        self._needs_model = model is not None and model.default is model.empty
         self._by_keyword = "model" in self.keywords or any(p.kind is p.VAR_KEYWORD for p in parameters[1:2])
-        self._by_position = not self._by_keyword and (
-            any(p.kind is p.VAR_POSITIONAL for p in parameters)
-            or (model is not None and model.kind in _POSITIONAL and (self._needs_model or "model" in model.name))
+        # A second parameter with some other default, as in `fn(prompt, retries=3)`, is not the model.
+        self._by_position = any(p.kind is p.VAR_POSITIONAL for p in parameters) or (
+            second is not None and (second.default in (None, second.empty) or "model" in second.name)
         )
 
     async def __call__(self, value: Any, model: str | None, **keywords: Any) -> Any:

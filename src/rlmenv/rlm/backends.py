@@ -189,4 +189,7 @@ def subcalls_through(backend: RecursiveBackend, scope: Scope) -> SubcallHandler:
         recursive_query=backend.recursive_query, recursive_query_batched=backend.recursive_query_batched
     )
     # The run's ledger is charged through `MeteredChat`. This one bounds a backend that goes around it.
-    return CallbackSubcalls(replace(scope, ledger=Ledger(scope.ledger.budget)), plain, recursive)
+    # Only the backend knows which calls start children, so their limits are its own.
+    options = replace(scope.options, max_children_per_batch=None)
+    own = replace(scope, options=options, ledger=Ledger(scope.ledger.budget), children=ChildQuota(None))
+    return CallbackSubcalls(own, plain, recursive)

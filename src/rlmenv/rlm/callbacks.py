@@ -51,19 +51,27 @@ class CallbackSubcalls:
             return await self._engine(calls, batched=batched)
         pair = pair or self._recursive
 
-        results: list[Any] = []
-        admitted = list(calls)
-        for count in range(len(calls)):
-            try:
-                self._scope.ledger.count_call()
-            except BudgetExceededError as error:
-                admitted, results = admitted[:count], [SubcallError(describe(error))] * (len(calls) - count)
-                break
+        admitted, results = self._admit(calls, children=pair is self._recursive and recursive, batched=batched)
         if admitted and pair.batch and (batched or not pair.single):
             return await self._ask(pair.batch, admitted, many=True) + results
         assert pair.single is not None or not admitted
         replies = await gather_or_cancel(self._ask(pair.single, [call], many=False) for call in admitted if pair.single)
         return [reply for (reply,) in replies] + results
+
+    def _admit(self, calls: Sequence[Subcall], *, children: bool, batched: bool) -> tuple[list[Subcall], list[Any]]:
+        """The leading calls that the limits allow, and an error for each of the rest."""
+        scope = self._scope
+        per_batch = scope.options.max_children_per_batch if children and batched else None
+        for count in range(len(calls)):
+            try:
+                if count == per_batch:
+                    raise BudgetExceededError(f"max_children_per_batch exceeded: a batch may start {count} children.")
+                if children:
+                    scope.children.take()
+                scope.ledger.count_call()
+            except BudgetExceededError as error:
+                return list(calls[:count]), [SubcallError(describe(error))] * (len(calls) - count)
+        return list(calls), []
 
     async def _ask(self, callback: Callback, calls: list[Subcall], *, many: bool) -> list[Any]:
         keyword = "contexts" if many else "context"

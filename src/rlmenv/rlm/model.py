@@ -45,7 +45,11 @@ class Model:
             client = FunctionClient(model, option)
         else:
             raise ConfigError(f"{option} is a model string, an LLMClient or a function, not a {type(model).__name__}.")
-        return cls(client, None, price if price is None or isinstance(price, Price) else Price(*price), context_window)
+        if isinstance(price, tuple | list) and len(price) == 2:
+            price = Price(*price)
+        if not isinstance(price, Price | None):
+            raise ConfigError(f"A price is (IN, OUT), in dollars per million input and output tokens, not {price!r}.")
+        return cls(client, None, price, context_window)
 
     def named(self, name: str | None) -> "Model":
         """Another model at the same endpoint. Nothing known of this one carries over."""
@@ -66,3 +70,15 @@ class Model:
     @property
     def window(self) -> int | None:
         return self.stated_window or (None if self.name else self.client.context_window)
+
+
+def provider_of(spec: str) -> str:
+    """A model string's prefix, or "" for a bare name."""
+    return next((prefix for prefix in PROVIDER_PREFIXES if spec.startswith(prefix)), "")
+
+
+def base_url_for_sub_model(root: ModelLike, sub_spec: str, base_url: str | None) -> str | None:
+    """`base_url` is the root's server if the root uses one. Another provider's key and prompts must not go there."""
+    if not isinstance(root, str) or provider_of(root) == "local:":
+        return base_url
+    return base_url if provider_of(sub_spec) in ("", provider_of(root) or "openai:") else None

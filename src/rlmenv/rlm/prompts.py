@@ -43,8 +43,8 @@ print(len(found), "found;", len(failed), "chunks failed", found[:3])
 totals = rlm_query_batched(["Total the refunds in this ledger."] * len(ledgers), contexts=ledgers, output_type=float)
 print(totals)
 ```
-6. Check that the result is plausible. Then call `FINAL` in a block of its own, with the answer alone, in the form \
-that the task asks for."""
+6. Check that the result is plausible. Once you have seen it printed, call `FINAL` with the answer alone, in the \
+form that the task asks for."""
 
 RLM_SYSTEM_PROMPT_QWEN = (
     RLM_SYSTEM_PROMPT

@@ -13,7 +13,7 @@ from rlmenv.types import REPLAction
 
 _LANGUAGE = r"[ \t]*(?i:repl|python3?|py|ipython)\b"
 _OPENING_FENCE = re.compile(
-    rf"(?<![`~])(`{{3,}}|~{{3,}}){_LANGUAGE}(?:[ \t]*(?:\w+=\S+[ \t]*)?(?:\n|\Z)|[ \t]+(?=[^\n]*\1))"
+    rf"(?<![`~])(`{{3,}}|~{{3,}}){_LANGUAGE}(?:[ \t]*(?:\w+=[^\n`]*)?(?:\n|\Z)|[ \t]+(?=[^\n]*\1))"
 )
 # Strings and comments are matched whole, so that a fence inside one is passed over.
 _STRING_OR_FENCE = re.compile(
@@ -21,6 +21,8 @@ _STRING_OR_FENCE = re.compile(
     r"|(?P<fence>`{3,}|~{3,})",
     re.DOTALL,
 )
+_ASSIGNMENT = re.compile(r"^[ \t]*(?:for .*: *)?(\w+) *[-+*/|]?=(?!=)", re.MULTILINE)
+_WORDS = re.compile(r"[\w ]+|n/a")  # "not found" parses as Python too.
 _DECORATION = " \t*_`>#-.!"
 _ANSWER_LEAD_IN = re.compile(r"\b(?:answer|result)(?: is)?[\s:*_`]*$", re.IGNORECASE)
 
@@ -49,20 +51,20 @@ def actions_in(text: str, variables: Collection[str]) -> list[REPLAction]:
     if blocks := [block for block in _blocks(text) if block.code or not block.closed]:
         return [REPLAction(code=block.code) for block in blocks if block.closed]
     stated = [marker for marker in find_markers(text) if _is_stated(text, marker)]
-    return [_action_for(stated[-1], variables)] if stated else []
+    return [_action_for(stated[-1], variables)] if stated and not _rests_on_unrun_code(text, stated[-1]) else []
 
 
 def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
-    """The action for the last marker of a forced reply, wherever it stands."""
+    """The action for a forced reply: its last marker, wherever that stands, or else its code."""
     text = _clean(text)
-    markers = [marker for marker in find_markers(text) if marker.value.strip() not in ("", "...")]
-    if not markers:
+    markers = [marker for marker in find_markers(text) if not _is_placeholder(text, marker)]
+    blocks = [block for block in _blocks(text) if not markers or block.start <= markers[-1].start]
+    if markers and (not blocks or blocks[-1].end <= markers[-1].start):
+        return None if _rests_on_unrun_code(text, markers[-1]) and not blocks else _action_for(markers[-1], variables)
+    if not blocks or not blocks[-1].closed:
         return None
-    blocks = [block for block in _blocks(text) if block.start <= markers[-1].start]
-    if not blocks or blocks[-1].end <= markers[-1].start:
-        return _action_for(markers[-1], variables)
     setup = [block.code for block in blocks[:-1] if not any(find_markers(block.code))]
-    return REPLAction(code="\n".join([*setup, blocks[-1].code])) if blocks[-1].closed else None
+    return REPLAction(code="\n".join([*setup, blocks[-1].code]))
 
 
 def _clean(text: str) -> str:
@@ -106,19 +108,40 @@ def _is_plan(before: str) -> bool:
     return bool(re.search(r"(?i)\b(?:will|shall|once|after|when|then|later|if)\b|['\u2019]ll\b", sentence))
 
 
+def _is_placeholder(text: str, marker: Marker) -> bool:
+    """Whether the marker only shows the form, as in "I never called FINAL(answer)"."""
+    return marker.value.strip() in ("", "...", "answer", "value", "the answer") and not _is_stated(text, marker)
+
+
+def _rests_on_unrun_code(text: str, marker: Marker) -> bool:
+    """Whether the marker names something that the reply assigns outside any block that we run."""
+    assigned = {match[1] for match in _ASSIGNMENT.finditer(text, 0, marker.start)}
+    return bool(assigned & _free_names(_parse(marker.value.strip().strip("'\"" if marker.names_variable else ""))))
+
+
 def _action_for(marker: Marker, variables: Collection[str]) -> REPLAction:
     value = marker.value.strip()
-    if marker.names_variable:
+    if marker.names_variable or (value in variables and value != "context"):
         return REPLAction(code=f"FINAL_VAR({value!r})")
-    try:
-        expression = ast.parse(value, mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return REPLAction(is_final=True, final_answer=value)
+    expression = _parse(value)
     if isinstance(expression, ast.Constant) and isinstance(expression.value, str):
         return REPLAction(is_final=True, final_answer=expression.value)
-    names = {node.id for node in ast.walk(expression) if isinstance(node, ast.Name)}
+    names = _free_names(expression)
     unknown = names.difference(variables)
-    reads_as_words = isinstance(expression, ast.BoolOp | ast.UnaryOp | ast.Compare | ast.IfExp) or value == "context"
-    if unknown != names and all(hasattr(builtins, name) for name in unknown) and not reads_as_words:
+    if unknown != names and all(hasattr(builtins, name) for name in unknown) and not _WORDS.fullmatch(value):
         return REPLAction(code=f"FINAL({value})")
     return REPLAction(is_final=True, final_answer=value)
+
+
+def _parse(value: str) -> ast.expr | None:
+    try:
+        return ast.parse(value, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def _free_names(expression: ast.expr | None) -> set[str]:
+    nodes = list(ast.walk(expression)) if expression else []
+    bound = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    bound |= {node.arg for node in nodes if isinstance(node, ast.arg)}
+    return {node.id for node in nodes if isinstance(node, ast.Name)} - bound

@@ -9,6 +9,8 @@ from rlmenv.episode.guest.markers import Marker, find_markers
 
 _AT_LINE_START = re.compile(r"^[ \t]*(?=FINAL(?:_VAR)?\()", re.MULTILINE)
 _MAX_CANDIDATES = 64
+# A marker with one value filled in, as `ast.unparse` writes it. Its end is known, whatever brackets the value holds.
+_TEMPLATE = r"""f(['"]+)FINAL\(\{[^{}]*\}\)\1|'FINAL\(%s\)' % [\w.]+|'FINAL\(' \+ .* \+ '\)'"""
 
 
 class PrintedMarkers:
@@ -22,13 +24,13 @@ class PrintedMarkers:
         self._is_data = is_data
         self._max_characters = max_characters
         self._spelt = False
-        self._printing_lines: set[tuple[str, int]] = set()
+        self._printing_lines: dict[tuple[str, int] | None, bool] = {}  # Whether the line prints a bare template.
         self.clear()
 
     def clear(self) -> None:
         self._chunks: list[str] = []
         self._length = 0
-        self._candidates: list[tuple[int, bool]] = []
+        self._candidates: list[tuple[int, bool, int | None]] = []
         self._at_line_start = True
 
     def read_code(self, code: str, filename: str) -> None:
@@ -43,7 +45,8 @@ class PrintedMarkers:
         for node in ast.walk(tree):
             if isinstance(node, ast.Call) and _prints_marker(node):
                 lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-                self._printing_lines.update((filename, line) for line in lines)
+                bare = re.fullmatch(_TEMPLATE, ast.unparse(node.args[0])) is not None
+                self._printing_lines.update(((filename, line), bare) for line in lines)
 
     def on_stdout(self, text: str) -> None:
         if not self._spelt or not text:
@@ -51,10 +54,12 @@ class PrintedMarkers:
         if "FINAL" in text:
             for match in _AT_LINE_START.finditer(text):
                 if match.start() or self._at_line_start:
-                    deliberate = self._printer() in self._printing_lines
+                    bare = self._printing_lines.get(self._printer())
+                    deliberate = bare is not None
                     if len(self._candidates) >= _MAX_CANDIDATES * (2 if deliberate else 1):
                         break
-                    self._candidates.append((self._length + match.end(), deliberate))
+                    length = len(text) if bare and text.startswith("FINAL(") and text.endswith(")") else None
+                    self._candidates.append((self._length + match.end(), deliberate, length))
         self._at_line_start = text.endswith("\n")
         if self._candidates and self._length < self._max_characters:
             self._chunks.append(text)
@@ -63,8 +68,10 @@ class PrintedMarkers:
     def first(self) -> Marker | None:
         """The first marker that this cell printed as its answer."""
         output = "".join(self._chunks)
-        for start, deliberate in self._candidates:
+        for start, deliberate, length in self._candidates:
             rest = output[start:]
+            if length is not None and length <= len(rest):
+                return Marker(False, rest[len("FINAL(") : length - 1], 0, length)
             marker = next(find_markers(rest), None)
             if marker and marker.start == 0 and (deliberate or not self._is_data(rest[: marker.end])):
                 return marker

@@ -54,9 +54,8 @@ class Repl:
         if payload:
             self._answers.typed = payload.get("typed", self._answers.typed)
             self._namespace.update(payload.get("variables", {}))
-            answer = self._namespace.get("answer")
-            if payload.get("new_question") and isinstance(answer, dict) and "ready" in answer:
-                self._namespace["answer"] = {"content": "", "ready": False}
+            if payload.get("new_question"):
+                self._answers.begin_question()
 
     def after_cell(self) -> dict[str, Any]:
         report: dict[str, Any] = {}
