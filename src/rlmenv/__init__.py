@@ -68,6 +68,7 @@ if TYPE_CHECKING:
         WeightedSum,
     )
     from rlmenv.rubrics.audit import audit_rubric
+    from rlmenv.sandbox.guards import IsolationWarning
     from rlmenv.sandbox.options import SandboxOptions
     from rlmenv.sandbox.session import Sandbox
     from rlmenv.server.app import create_app
@@ -113,6 +114,7 @@ __all__ = [
     "FuzzyMatchRubric",
     "Gate",
     "InputError",
+    "IsolationWarning",
     "LLMClient",
     "LLMJudge",
     "LocalChildRLMBackend",
@@ -206,6 +208,7 @@ _HOMES = {
         "ScoreStatus Sequential SetF1Rubric TokenF1Rubric TrajectoryRubric WeightedSum"
     ),
     "rubrics.audit": "audit_rubric",
+    "sandbox.guards": "IsolationWarning",
     "sandbox.options": "SandboxOptions",
     "sandbox.session": "Sandbox",
     "server.app": "create_app",
