@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,7 +17,12 @@ from rlmenv.text import printable
 if TYPE_CHECKING:
     from rlmenv.train import TrainResult
 
-_QUIET = {"TRL_EXPERIMENTAL_SILENCE": "1", "TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+_ENVIRONMENT = {
+    "CUDA_VISIBLE_DEVICES": "0",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "TRL_EXPERIMENTAL_SILENCE": "1",
+}
 
 
 def train(
@@ -24,11 +30,11 @@ def train(
     tasks: Annotated[str | None, typer.Argument(help="Task families or a task file. Default: needle,count.")] = None,
     model: Annotated[str | None, typer.Option(help="A Hugging Face id or a folder. Default: SmolLM2-135M.")] = None,
     data: Annotated[str | None, typer.Option(help="Warm-start on this file, made by `rlmenv export`.")] = None,
-    warm_start_episodes: Annotated[int | None, typer.Option(help="Scripted episodes, or 0. Default: 200.")] = None,
+    warm_start_episodes: Annotated[int | None, typer.Option(help="Scripted episodes, or 0. Default: 80.")] = None,
     warm_start_rate: Annotated[float | None, typer.Option(help="Its learning rate. Default: 2e-4.")] = None,
-    grpo_steps: Annotated[int | None, typer.Option(help="Updates, or 0. Default: 16.")] = None,
-    grpo_rate: Annotated[float | None, typer.Option(help="Their learning rate. Default: 1e-5.")] = None,
-    tasks_per_step: Annotated[int | None, typer.Option(help="Tasks in each update. Default: 6.")] = None,
+    grpo_steps: Annotated[int | None, typer.Option(help="Updates, or 0. Default: 20.")] = None,
+    grpo_rate: Annotated[float | None, typer.Option(help="Their learning rate. Default: 2e-5.")] = None,
+    tasks_per_step: Annotated[int | None, typer.Option(help="Tasks in each update. Default: 8.")] = None,
     group_size: Annotated[int | None, typer.Option(help="Episodes sampled for each task. Default: 4.")] = None,
     train_size: Annotated[str | None, typer.Option(help="A family's contexts in training. Default: 20KB.")] = None,
     test_tasks: Annotated[str | None, typer.Option(help="Default: the family's test and unseen splits.")] = None,
@@ -38,7 +44,7 @@ def train(
     max_iterations: Annotated[int | None, typer.Option(help="Model turns in an episode. Default: 2.")] = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest reply, in tokens. Default: 64.")] = None,
     seed: Annotated[int | None, typer.Option(help="Seeds the tasks and the training. Default: 0.")] = None,
-    save_every: Annotated[int | None, typer.Option(help="Steps between checkpoints. Default: 25.")] = None,
+    save_every: Annotated[int | None, typer.Option(help="Steps between checkpoints. Default: 10.")] = None,
     report_to: Annotated[list[str] | None, typer.Option(help="A tracker: wandb, tensorboard, trackio...")] = None,
     as_json: flags.Json = False,
 ) -> None:
@@ -50,8 +56,9 @@ def train(
     del given["as_json"]
     if model is not None:
         given["model"] = model.removeprefix("local:")
-    for name, value in _QUIET.items():
+    for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    warnings.filterwarnings("ignore", category=FutureWarning)  # Between TRL and transformers; no user can act on them.
     keep_freed_memory()
     with contextlib.redirect_stdout(sys.stderr):  # What the libraries print must not spoil the result.
         result = run_training(on_progress=say, **given)

@@ -13,7 +13,7 @@ from rlmenv.errors import ConfigError, EpisodeError, InputError, describe
 from rlmenv.inputs import load_context
 from rlmenv.rlm.messages import format_observations
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
-from rlmenv.train.extra import require_train_extra
+from rlmenv.train.extra import dataset_of
 from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes
 from rlmenv.types import REPLAction, REPLObservation, StepResult
 
@@ -54,11 +54,8 @@ class REPLToolsFactory:
         """One row for each task: the chat's opening, and the task's id."""
         if self.tasks is None:
             raise ConfigError("This factory has no tasks. Give it some, or make a dataset of your own.")
-        require_train_extra()
-        from datasets import Dataset
-
         prompt = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": ""}]
-        return Dataset.from_list([{"prompt": prompt, "task_id": task.id} for task in self.tasks])
+        return dataset_of([{"prompt": prompt, "task_id": task.id} for task in self.tasks])
 
     def log_scores(self, environments: Sequence[Any], log_metric: LogMetric, **_: Any) -> list[float | None]:
         """A reward function that logs the rubric's components, and adds nothing to the reward."""

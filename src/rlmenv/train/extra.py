@@ -1,6 +1,8 @@
 """The `train` extra, which only the functions that need it import."""
 
 import importlib.util
+from collections.abc import Iterable
+from typing import Any
 
 from rlmenv.errors import ConfigError
 
@@ -10,3 +12,16 @@ _PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate")
 def require_train_extra() -> None:
     if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
         raise ConfigError(f'Training needs {", ".join(missing)}: run `pip install ".[train]"` in the rlmenv folder.')
+
+
+def require_trackers(names: Iterable[str]) -> None:
+    """Each of transformers' trackers has the name of its package."""
+    for name in names:
+        if not name.isidentifier() or importlib.util.find_spec(name) is None:
+            raise ConfigError(f"The tracker {name!r} is not installed. Install it, or leave it out of --report-to.")
+
+
+def dataset_of(rows: list[dict[str, Any]]) -> Any:
+    """A `datasets.Dataset`."""
+    require_train_extra()
+    return importlib.import_module("datasets").Dataset.from_list(rows)

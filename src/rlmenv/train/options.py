@@ -29,16 +29,16 @@ class TrainOptions:
     test_size: str = "1MB"
     test_count: int = 100
     baseline_tokens: int = 1024
-    warm_start_episodes: int = 200
+    warm_start_episodes: int = 80
     warm_start_rate: float = 2e-4
-    grpo_steps: int = 16
-    grpo_rate: float = 1e-5
+    grpo_steps: int = 20
+    grpo_rate: float = 2e-5
     group_size: int = 4
-    tasks_per_step: int = 6
+    tasks_per_step: int = 8
     max_iterations: int = 2
     max_tokens: int = 64
     seed: int = 0
-    save_every: int = 25
+    save_every: int = 10
     report_to: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:

@@ -14,7 +14,7 @@ from rlmenv.llm.local_files import BRIEFING_KEY, resolve_source
 from rlmenv.train import trainers
 from rlmenv.train.curve import draw_curve
 from rlmenv.train.distillation import write_chats
-from rlmenv.train.extra import require_train_extra
+from rlmenv.train.extra import require_trackers, require_train_extra
 from rlmenv.train.folder import RunFolder, has_model
 from rlmenv.train.materials import Materials
 from rlmenv.train.models import load_for_training
@@ -43,6 +43,7 @@ def train(
     chosen = TrainOptions(**options)
     resolve_source(chosen.model)
     require_train_extra()
+    require_trackers(chosen.report_to)
     materials = Materials.of(chosen)
     settings = asdict(chosen) | {"materials": materials.fingerprint}
     with RunFolder.open(Path(out).expanduser(), settings) as folder:

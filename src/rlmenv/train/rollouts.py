@@ -16,7 +16,7 @@ from rlmenv.llm.factory import load_model
 from rlmenv.rlm.conversation import Conversation
 from rlmenv.rubrics.score import ScoreError
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
-from rlmenv.train.extra import require_train_extra
+from rlmenv.train.extra import dataset_of
 from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes
 from rlmenv.train.policy import Policy, reply_of
 from rlmenv.train.sampling import Sampler
@@ -69,15 +69,12 @@ class RLMRollouts:
 
     def dataset(self) -> Any:
         """One row for each task. TRL hands a `rollout_func` nothing but prompts, so each prompt is a task's id."""
-        require_train_extra()
-        from datasets import Dataset
-
-        return Dataset.from_dict({"prompt": [task.id for task in self.tasks]})
+        return dataset_of([{"prompt": task.id} for task in self.tasks])
 
     def __call__(self, prompts: Sequence[str], trainer: Any) -> dict[str, list[Any]]:
         """Play one episode for each prompt with the trainer's model."""
         import torch
-        from trl.models import unwrap_model_for_generation
+        from trl.models.utils import unwrap_model_for_generation
 
         arguments = trainer.args
         if changed := [

@@ -1,5 +1,6 @@
 """The blocking side of a policy: sample a batch of replies from a transformers model, and keep their ids."""
 
+import inspect
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -114,6 +115,8 @@ class _Batch:
 
         self._model = model
         self._cache: Any = DynamicCache(config=model.config)
+        is_renamed = "cache" in inspect.signature(type(model).forward).parameters
+        self._cache_name = "cache" if is_renamed else "past_key_values"
         self._mask = torch.ones((1, 0), dtype=torch.long, device=model.device)
         self.logits: Any = None
 
@@ -147,9 +150,9 @@ class _Batch:
             input_ids=ids,
             attention_mask=self._mask,
             position_ids=(self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :],
-            past_key_values=self._cache,
             use_cache=True,
             logits_to_keep=1,
+            **{self._cache_name: self._cache},
         )
         self.logits = output.logits[:, -1]
 

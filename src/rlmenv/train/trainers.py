@@ -8,6 +8,7 @@ from typing import Any
 from rlmenv.errors import InputError
 from rlmenv.llm.local_tokens import ChatEncoder
 from rlmenv.llm.messages import alternate
+from rlmenv.train.extra import dataset_of
 from rlmenv.train.models import best_device, best_dtype
 from rlmenv.train.options import TrainOptions
 from rlmenv.train.rollouts import RLMRollouts
@@ -20,15 +21,15 @@ OnStep = Callable[[int, int, dict[str, Any]], None]
 
 _IGNORED = -100
 _WARM_START_BATCH = 4
-_MICRO_BATCH = 4
+_MICRO_BATCH = 16
 
 
 def warm_start(
     model: Any, tokenizer: Any, chats: Sequence[list[Message]], options: TrainOptions, folder: Path, on_step: OnStep
 ) -> None:
     """One pass of supervised training on the assistant's turns of `chats`."""
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
+    from trl.trainer.sft_config import SFTConfig
+    from trl.trainer.sft_trainer import SFTTrainer
 
     encoder, ends = ChatEncoder(tokenizer), end_tokens_of(model, tokenizer)
     rows = [labelled_ids(chat, Transcript(encoder, ends), tokenizer) for chat in chats]
@@ -47,7 +48,7 @@ def warm_start(
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    _run(SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer), folder, on_step)
+    _run(SFTTrainer(model, config, train_dataset=dataset_of(rows), processing_class=tokenizer), folder, on_step)
 
 
 def labelled_ids(chat: list[Message], transcript: Transcript, tokenizer: Any) -> dict[str, list[int]]:
@@ -66,7 +67,9 @@ def grpo(
     model: Any, tokenizer: Any, rollouts: RLMRollouts, options: TrainOptions, folder: Path, on_step: OnStep
 ) -> None:
     """On-policy GRPO: each step samples a group of episodes for each of its tasks, and makes one update."""
-    from trl import GRPOConfig, GRPOTrainer
+    from trl.trainer.grpo_config import GRPOConfig
+
+    from rlmenv.train.lean_grpo import LeanGRPOTrainer
 
     episodes = options.group_size * options.tasks_per_step
     micro_batch = max(size for size in range(1, _MICRO_BATCH + 1) if episodes % size == 0)
@@ -79,7 +82,7 @@ def grpo(
         gradient_accumulation_steps=episodes // micro_batch,
         max_completion_length=2 * options.max_iterations * options.max_tokens,
     )
-    trainer = GRPOTrainer(
+    trainer = LeanGRPOTrainer(
         model,
         reward_funcs=rollouts.reward,
         args=config,
@@ -97,13 +100,16 @@ def last_checkpoint(folder: Path) -> Path | None:
 
 
 def _shared_arguments(options: TrainOptions, folder: Path) -> dict[str, Any]:
+    from transformers import TrainingArguments
+
     device = best_device()
+    recompute = "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
     return {
         "output_dir": str(folder),
         "seed": options.seed,
         "use_cpu": device == "cpu",
         "bf16": best_dtype(device) == "bfloat16",
-        "gradient_checkpointing": device == "cuda",
+        f"{recompute}_checkpointing": device == "cuda",
         "logging_steps": 1,
         "save_steps": options.save_every,
         "save_total_limit": 2,  # The newest may be cut off by a kill.

@@ -1,0 +1,213 @@
+"""Real TRL jobs. Most use a two-layer model with SmolLM2's tokenizer, which learns a reply by heart in seconds."""
+
+import copy
+import json
+import signal
+import subprocess
+from random import Random
+
+import pytest
+
+from rlmenv import ConfigError, LocalRLMRunner, REPLRubric, load_model
+from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE
+from rlmenv.server.app import create_repl_app
+from rlmenv.tasks import load_tasks
+from rlmenv.train import REPLToolsFactory, RLMRollouts, train
+from rlmenv.train.environments import SYSTEM_PROMPT
+from rlmenv.train.models import load_for_training
+from rlmenv.train.sampling import Draw, Sampler
+from tests.support.command import COMMAND, clean_environment, rlmenv
+from tests.support.serving import serving
+
+pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "How long is it?"
+RIGHT, WRONG = "FINAL(len(context))", "FINAL(min(context))"  # Only code that ran can give the length.
+
+
+@pytest.fixture(autouse=True)
+def _quiet(monkeypatch):
+    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
+
+
+@pytest.fixture
+def tokenizer():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOLLM, padding_side="left")
+
+
+@pytest.fixture
+def tasks(tmp_path):
+    row = {"id": "length", "task_prompt": QUESTION, "expected_answer": "4321", "context": "x" * 4321}
+    (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
+    return load_tasks(tmp_path / "tasks.jsonl")
+
+
+def tiny_model(tokenizer, **config):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    return LlamaForCausalLM(LlamaConfig(**sizes, **tokens, **config))
+
+
+def taught(model, tokenizer, messages, replies, **template):
+    """The model, once it gives each of two equally long replies about half of the time."""
+    import torch
+
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, **template)["input_ids"]
+    ids = torch.tensor([prompt + tokenizer(reply + tokenizer.eos_token).input_ids for reply in replies])
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    for _ in range(80):
+        logits = model(ids[:, :-1], logits_to_keep=ids.shape[1] - len(prompt)).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), ids[:, len(prompt) :].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def one_step(folder, model, tokenizer, *, trainer_class=None, group=8, config=None, **adapter):
+    from trl import GRPOConfig, GRPOTrainer
+
+    settings = {"max_steps": 1, "logging_steps": 1, "save_strategy": "no", "report_to": "none", "bf16": False}
+    settings |= {"num_generations": group, "per_device_train_batch_size": group, "max_completion_length": 64}
+    arguments = GRPOConfig(str(folder), use_cpu=True, **settings | (config or {}))
+    trainer = (trainer_class or GRPOTrainer)(model, args=arguments, processing_class=tokenizer, **adapter)
+    trainer.train()
+    return trainer.state.log_history[0]
+
+
+def through(rollouts):
+    return {"rollout_func": rollouts, "reward_funcs": rollouts.reward, "train_dataset": rollouts.dataset()}
+
+
+def recording(answers):
+    """An exact match that is worth 3, so that no other reward could be taken for it."""
+
+    def outcome(action, observation):
+        answers.append(observation.metadata["final_answer"])
+        return 3.0 * (answers[-1] == "4321")
+
+    return REPLRubric(outcome, failure_reward=0.0)
+
+
+def check_step(log, answers):
+    assert {"4321", "x"} <= set(answers)
+    assert log["reward"] == pytest.approx(3 * answers.count("4321") / 8)
+    assert log["rubric/outcome"] == pytest.approx(3 * answers.count("4321") / len(answers))
+    assert log["grad_norm"] > 0 and log["episodes/unscored"] == 0
+
+
+def test_grpo_through_rollout_func_and_the_lean_trainer_has_the_same_gradient(tmp_path, tokenizer, tasks):
+    from rlmenv.train.lean_grpo import LeanGRPOTrainer
+
+    messages = [
+        {"role": "system", "content": RLM_SYSTEM_PROMPT_BARE},
+        {"role": "user", "content": f"Question: {QUESTION}"},
+    ]
+    replies = [f"```python\n{code}\n```" for code in (RIGHT, WRONG)]
+    model = taught(tiny_model(tokenizer, rlmenv_briefing="bare"), tokenizer, messages, replies)
+    answers = []
+    rollouts = RLMRollouts(tasks, rubric=recording(answers), max_iterations=1, max_tokens=20)
+    check_step(one_step(tmp_path, copy.deepcopy(model), tokenizer, **through(rollouts)), answers)
+
+    def only_the_last_group_varies(completion_ids, **_):
+        return [float(number == 7) for number in range(len(completion_ids))]
+
+    adapter = through(rollouts) | {"reward_funcs": only_the_last_group_varies}
+    adapter["train_dataset"] = adapter["train_dataset"].repeat(4)
+    config = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    plain, lean = (
+        one_step(tmp_path, copy.deepcopy(model), tokenizer, trainer_class=kind, config=config, **adapter)["grad_norm"]
+        for kind in (None, LeanGRPOTrainer)
+    )
+    assert plain > 0 and lean == pytest.approx(plain, rel=1e-3)
+    with pytest.raises(ConfigError, match="top_p"):
+        one_step(tmp_path, model, tokenizer, config={"top_p": 0.9}, **through(rollouts))
+
+
+def test_grpo_through_environment_factory_here_and_on_a_server(tmp_path, tokenizer, tasks):
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    tokenizer.chat_template = qwen2_5_chat_template
+    with REPLToolsFactory(tasks) as factory:
+        tools = factory()
+        opening = tools.reset(task_id="length")
+    messages = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": opening}]
+    calls = [json.dumps({"name": "run_python", "arguments": {"code": code}}) for code in (RIGHT, WRONG)]
+    replies = [f"<tool_call>\n{call}\n</tool_call>" for call in calls]
+    model = taught(tiny_model(tokenizer), tokenizer, messages, replies, tools=[tools.final_answer, tools.run_python])
+
+    def check(factory):
+        answers.clear()
+        adapter = {"environment_factory": factory, "reward_funcs": factory.log_scores}
+        with factory:
+            log = one_step(tmp_path, copy.deepcopy(model), tokenizer, train_dataset=factory.dataset(), **adapter)
+        check_step(log, answers)
+
+    answers = []
+    check(REPLToolsFactory(tasks, rubric=recording(answers)))
+    with serving(create_repl_app(rubric=recording(answers), max_sessions=8)) as url:
+        check(REPLToolsFactory(tasks, base_url=url))
+
+
+def test_an_untrained_model_makes_no_tool_calls_and_gets_the_failure_reward(tmp_path, tokenizer, tasks):
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    tokenizer.chat_template = qwen2_5_chat_template
+    with REPLToolsFactory(tasks) as factory:
+        adapter = {"environment_factory": factory, "reward_funcs": factory.log_scores}
+        log = one_step(tmp_path, tiny_model(tokenizer), tokenizer, group=2, train_dataset=factory.dataset(), **adapter)
+    assert (log["tools/call_frequency"], log["episodes/answered"], log["reward"]) == (0, 0, pytest.approx(-0.1))
+
+
+def test_a_batch_gives_each_prompt_the_reply_and_log_probabilities_that_it_would_get_alone():
+    import torch
+
+    model, tokenizer = load_for_training(SMOLLM)
+    sampler = Sampler(model, tokenizer, temperature=0.7)
+    questions = ["Name a colour.", "Count from one to twenty, in words, with commas between them.", "Name a colour."]
+    prompts = [sampler.encoder.encode([{"role": "user", "content": question}]) for question in questions]
+    draws = [Draw(prompt, 3 + 2 * n, (), Random(n)) for n, prompt in enumerate(prompts)]
+    sampler.sample(draws)
+    for draw in draws:
+        with torch.no_grad():
+            logits = model(torch.tensor([draw.prompt + draw.ids[:-1]]), logits_to_keep=len(draw.ids)).logits[0]
+        expected = (logits / 0.7).log_softmax(-1)[range(len(draw.ids)), draw.ids]
+        assert draw.logprobs == pytest.approx(expected.tolist(), abs=1e-2)
+    sampler.sample([alone := Draw(prompts[2], 7, (), Random(2))])
+    assert alone.ids == draws[2].ids
+
+
+def test_the_command_resumes_after_a_kill_and_its_output_loads(tmp_path, tokenizer):
+    tiny_model(tokenizer).save_pretrained(base := tmp_path / "base")
+    tokenizer.save_pretrained(base)
+    options = {"model": str(base), "warm_start_episodes": 24, "grpo_steps": 2, "tasks_per_step": 1, "group_size": 2}
+    options |= {"test_count": 2, "test_size": "2KB", "max_tokens": 8, "baseline_tokens": 128, "save_every": 2}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    out = tmp_path / "model"
+    command = [*COMMAND, "train", "--out", out, *flags]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=clean_environment()) as process:
+        assert any(line.startswith("warm_start 3/6") for line in process.stderr)
+        process.send_signal(signal.SIGKILL)
+
+    said = []
+    result = train(out, on_progress=said.append, **options)
+    assert not any(line.startswith(("Testing before", "warm_start 1/", "warm_start 2/")) for line in said)
+    assert [(test.stage, test.split, test.tasks) for test in result.tests] == [
+        ("before", "test", 2),
+        ("before", "unseen", 2),
+        ("truncated", "test", 2),
+        *((stage, split, 2) for stage in ("warm_start", "grpo") for split in ("test", "unseen")),
+    ]
+    assert (out / "run" / "curve.svg").read_text().count("<polyline") == 2
+
+    again = rlmenv("train", "--out", out, *flags, "--json")
+    assert json.loads(again.stdout) == json.loads((out / "run" / "results.json").read_text())
+    assert "Training" not in again.stderr and "Testing" not in again.stderr
+    runner = LocalRLMRunner(load_model(result.model, max_tokens=4), max_iterations=1)
+    assert runner.run("text", QUESTION).messages[0]["content"] == RLM_SYSTEM_PROMPT_BARE

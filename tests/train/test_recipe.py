@@ -1,0 +1,146 @@
+"""The parts of `rlmenv train` that need no model."""
+
+import json
+import re
+import subprocess
+import sys
+from dataclasses import fields, replace
+from inspect import signature
+from xml.etree import ElementTree
+
+import pytest
+
+from rlmenv import RLM_SYSTEM_PROMPT, ConfigError, InputError, LLMClient, LocalRLMRunner
+from rlmenv.cli.train import train as train_command
+from rlmenv.llm.local_files import declared_briefing
+from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE, RLM_SYSTEM_PROMPT_COMPACT
+from rlmenv.tasks import load_tasks
+from rlmenv.train import TrainOptions, train
+from rlmenv.train.curve import draw_curve
+from rlmenv.train.folder import RunFolder
+from rlmenv.train.materials import Materials
+from rlmenv.train.scripted import scripted_conversations
+from rlmenv.train.solvers import SOLVERS
+from rlmenv.train.trainers import last_checkpoint
+from tests.train.fakes import COUNT
+
+SMALL = TrainOptions(warm_start_episodes=2, grpo_steps=1, tasks_per_step=2, test_count=2, train_size="2KB")
+
+
+@pytest.mark.parametrize("family", SOLVERS)
+def test_a_solver_earns_the_full_reward_in_every_training_wording(family):
+    tasks = load_tasks(family, split="train", count=150, sizes="3KB")
+    wordings = {(task.metadata["kind"], task.metadata["wording"]): task for task in tasks}
+    rows = list(scripted_conversations(wordings.values()))
+    assert [row["task_id"] for row in rows] == [task.id for task in wordings.values()]
+    assert {row["model"] for row in rows} == {"scripted"}
+
+
+def test_a_solver_does_not_know_the_expected_answer():
+    assert not list(scripted_conversations([replace(COUNT, expected_answer=COUNT.expected_answer + 1)]))
+
+
+def test_the_stages_train_on_different_tasks_and_none_is_tested_on():
+    materials = Materials.of(SMALL)
+    ids = [row["task_id"] for row in materials.scripted] + [task.id for task in materials.grpo_tasks]
+    assert len(set(ids)) == 4 and all("-train-2KB-" in task_id for task_id in ids)
+    assert [tasks[0].id for tasks in materials.tests.values()] == ["needle-test-1MB-0-0", "needle-unseen-1MB-0-0"]
+    assert materials.briefing == "bare"
+
+
+def test_tasks_from_a_file_need_tests_and_data_of_their_own(tmp_path):
+    rows = [{"id": n, "task_prompt": f"Q{n}?", "expected_answer": "a", "context": "text"} for n in range(3)]
+    (tasks := tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    options = replace(SMALL, tasks=str(tasks))
+    with pytest.raises(ConfigError, match="both trained and tested"):
+        Materials.of(options)
+    with pytest.raises(ConfigError, match="No scripted solver"):
+        Materials.of(replace(options, test_count=0))
+
+    def with_data(*prompts):
+        chats = [[{"role": "system", "content": text}, {"role": "assistant", "content": "x"}] for text in prompts]
+        (data := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
+        return Materials.of(replace(options, test_count=0, data=str(data)))
+
+    assert with_data(RLM_SYSTEM_PROMPT).briefing == "full"
+    with pytest.raises(InputError, match="same built-in system prompt"):
+        with_data(RLM_SYSTEM_PROMPT, RLM_SYSTEM_PROMPT_BARE)
+
+
+class Trained(LLMClient):
+    small = True
+
+    async def complete(self, prompt, **kwargs):
+        return "FINAL(1)"
+
+
+@pytest.mark.parametrize(
+    ("declared", "prompt"),
+    [("bare", RLM_SYSTEM_PROMPT_BARE), ("full", RLM_SYSTEM_PROMPT), (None, RLM_SYSTEM_PROMPT_COMPACT), ("new", None)],
+)
+def test_a_model_is_briefed_as_its_config_declares(tmp_path, declared, prompt):
+    (tmp_path / "config.json").write_text(json.dumps({"rlmenv_briefing": declared} if declared else {}))
+    model = Trained()
+    model.briefing = declared_briefing(str(tmp_path))
+    if prompt is None:
+        with pytest.raises(ConfigError, match="rlmenv_briefing"):
+            LocalRLMRunner(model).run("text", "Well?")
+    else:
+        assert LocalRLMRunner(model).run("text", "Well?").messages[0]["content"] == prompt
+
+
+def test_a_folder_resumes_only_its_own_run(tmp_path):
+    with RunFolder.open(tmp_path, {"seed": 5}):
+        pass  # Nothing was done, so the settings may still change.
+    with RunFolder.open(tmp_path, {"seed": 0, "save_every": 1}) as folder:
+        for step in (1, 2):
+            folder.log_step("grpo", step, {"reward": 0.0})
+        with pytest.raises(ConfigError, match="Another training run"), RunFolder.open(tmp_path, {"seed": 0}):
+            pass
+    with (tmp_path / "run" / "log.jsonl").open("a") as log:
+        log.write('{"stage": "gr')
+    with pytest.raises(ConfigError, match="seed was 0 and is now 1"), RunFolder.open(tmp_path, {"seed": 1}):
+        pass
+    with RunFolder.open(tmp_path, {"seed": 0, "save_every": 9}) as folder:
+        folder.log_step("grpo", 2, {"reward": 1.0})
+        assert [record["reward"] for record in folder.steps("grpo")] == [0.0, 1.0]
+
+
+def test_a_folder_with_other_files_is_left_alone(tmp_path):
+    (tmp_path / "config.json").write_text("{}")
+    with pytest.raises(ConfigError, match="not empty"), RunFolder.open(tmp_path, {}):
+        pass
+    assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
+
+
+def test_a_checkpoint_that_was_cut_off_is_passed_over(tmp_path):
+    for step in (9, 10, 11):
+        (tmp_path / f"checkpoint-{step}").mkdir()
+    for step in (9, 10):
+        (tmp_path / f"checkpoint-{step}" / "whole").touch()
+    assert last_checkpoint(tmp_path).name == "checkpoint-10"
+
+
+def test_the_curve_has_a_point_for_each_step():
+    svg = ElementTree.fromstring(draw_curve({"Loss": [(1, 2.0), (2, 0.0)], "Skipped": []}))
+    assert [line.get("points") for line in svg.findall(".//{*}polyline")] == ["206.0,32.0 364.0,180.0"]
+
+
+def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    with pytest.raises(ConfigError, match=r'pip install "\.\[train\]"'):
+        train(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_command_offers_every_option_and_states_its_true_default():
+    parameters = signature(train_command).parameters
+    for field in fields(TrainOptions):
+        stated = re.search(r"Default: (\S+)\.$", parameters[field.name].annotation.__metadata__[0].help)
+        if isinstance(field.default, int | float):
+            assert float(stated[1]) == field.default
+
+
+def test_importing_loads_no_torch():
+    code = "import sys, rlmenv.train; sys.exit(bool({'torch', 'trl', 'transformers', 'datasets'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
