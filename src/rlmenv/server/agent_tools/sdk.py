@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from importlib.metadata import version
 from typing import Any
 
 from mcp import types
@@ -9,7 +10,6 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
-from rlmenv import __version__
 from rlmenv.server.agent_tools import tools
 from rlmenv.server.agent_tools.repls import AgentRepl, ReplPool
 
@@ -34,7 +34,7 @@ def _server(pool: ReplPool) -> Server[AgentRepl, Any]:
         finally:
             repl.close()
 
-    server: Server[AgentRepl, Any] = Server("rlmenv", __version__, tools.instructions(pool), lifespan=session)
+    server: Server[AgentRepl, Any] = Server("rlmenv", version("rlmenv"), tools.instructions(pool), lifespan=session)
 
     async def list_tools() -> list[types.Tool]:
         return [types.Tool.model_validate(tool) for tool in tools.list_tools(pool)]
