@@ -1,9 +1,10 @@
 """What recording adds to a run against a model that answers at once, as a ratio to the same run untraced.
 
-    python -m benchmarks.tracing
+    python -m benchmarks.tracing [ROUNDS]
 
 Exits with 1 if it adds more than 10% to any workload but the last, which shows the floor: there a call costs nothing
-at all, not even a thread or a socket.
+at all, not even a thread or a socket. The ratio is of wall time, and needs an idle machine. The CPU time that the host
+process takes, and what recording adds to it, depend far less on load.
 """
 
 import os
@@ -19,7 +20,7 @@ from rlmenv.trace.writer import TraceFile
 from tests.support.model_server import ModelServer
 
 LIMIT = 1.10
-ROUNDS = 21
+ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 21
 CONTEXT = "".join(f"{number:07} The quick brown fox jumps over the dog.\n" for number in range(20_000))  # 0.96 MB
 
 BATCH = "notes = llm_query_batched([context[at : at + 4800] for at in range(0, len(context), 4800)])"
@@ -48,24 +49,25 @@ def coroutine(function):
 def compare(name, model, folder, *, stored=False):
     runner = LocalRLMRunner(model)
 
-    def seconds(trace):
-        started = time.perf_counter()
+    def milliseconds(trace):
+        wall, cpu = time.perf_counter(), time.process_time()
         result = runner.run(CONTEXT, "Read it.", trace=trace)
-        elapsed = time.perf_counter() - started
+        elapsed = (time.perf_counter() - wall) * 1e3, (time.process_time() - cpu) * 1e3
         assert result.final_answer == "1"
         if result.trace_path:
             result.trace_path.unlink()
         return elapsed
 
     trace = TraceFile(folder, source=None if stored else "benchmark")
-    seconds(trace)
-    rounds = []
+    milliseconds(trace)
+    plain, traced = [], []
     for number in range(ROUNDS):  # In turn and in both orders, so that load hits both.
-        times = {target is trace: seconds(target) for target in ((None, trace) if number % 2 else (trace, None))}
-        rounds.append((times[False], times[True]))
-    plain, traced = (statistics.median(times) * 1e3 for times in zip(*rounds, strict=True))
-    ratio = statistics.median(traced / plain for plain, traced in rounds)
-    print(f"{name:58} {plain:7.1f} ms untraced {traced:7.1f} ms traced   ratio {ratio:.2f}", flush=True)
+        for target in (None, trace) if number % 2 else (trace, None):
+            (traced if target else plain).append(milliseconds(target))
+    ratio = statistics.median(one[0] / other[0] for one, other in zip(traced, plain, strict=True))
+    wall, cpu = map(statistics.median, zip(*plain, strict=True))
+    added = statistics.median(one[1] - other[1] for one, other in zip(traced, plain, strict=True))
+    print(f"{name:52} ratio {ratio:.2f} of {wall:5.0f} ms; host CPU {cpu:5.1f} ms {added:+5.1f} ms", flush=True)
     return ratio
 
 

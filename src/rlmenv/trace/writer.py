@@ -1,5 +1,7 @@
 """Write a trace as the run goes."""
 
+import asyncio
+import contextlib
 import fcntl
 import json
 import os
@@ -17,13 +19,15 @@ from rlmenv.errors import ConfigError, RLMEnvError
 from rlmenv.text import excerpt
 from rlmenv.trace.contexts import context_sha256, tagged
 from rlmenv.trace.credentials import Credentials
-from rlmenv.trace.events import CallStarted, Event, Purpose
+from rlmenv.trace.events import CallStarted, CellFinished, CellStarted, Event, Purpose, StepFinished
 from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION, release
 from rlmenv.trace.reader import Trace
 
 SUBCALL_PROMPT_CHARACTERS = 2000
 """How much of a sub-call's prompt is kept. In full, the prompts would repeat the context many times over."""
 
+_UNPAID = frozenset({CallStarted, CellStarted, CellFinished, StepFinished})
+_LONGEST_WAIT_S = 0.05
 _OPENINGS = {kind: b'{"event":"%s",' % name.encode() for name, kind in KINDS.items()}
 
 
@@ -76,7 +80,10 @@ TraceLike: TypeAlias = str | os.PathLike[str] | TraceFile
 
 
 class TraceWriter:
-    """An event sink. An event is with the operating system when the call returns, so it outlives a kill."""
+    """An event sink. What was paid for is with the operating system when the call returns, so it outlives a kill.
+
+    Events that cost nothing wait a moment to share a later write, since each write lets other threads take the GIL.
+    """
 
     def __init__(self, path: Path, file: BinaryIO, secrets: Iterable[str]) -> None:
         self.path = path
@@ -84,6 +91,8 @@ class TraceWriter:
         self._credentials = Credentials(secrets)
         self._lock = threading.Lock()
         self._failure: str | None = None
+        self._waiting: list[bytes] = []
+        self._flush_due = False
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -135,11 +144,25 @@ class TraceWriter:
         elif raised := getattr(event, "outcome", {}).get("raise"):
             outcome = {"raise": raised | {"message": self._credentials.clean_error(raised["message"])}}
             event = replace(event, outcome=outcome)  # type: ignore[call-arg]
-        self._write(b"%s%s\n" % (_OPENINGS[type(event)], self._encode(event)[1:]))
+        line = b"%s%s\n" % (_OPENINGS[type(event)], self._encode(event)[1:])
+        if type(event) not in _UNPAID or self._failure is not None:
+            self._write(line)
+            return
+        with self._lock:
+            self._waiting.append(line)
+            if not self._flush_due:
+                self._flush_due = True
+                asyncio.get_running_loop().call_later(_LONGEST_WAIT_S, self._flush)
 
     def close(self) -> None:
+        self._flush()
         with self._lock:
             self._file.close()
+
+    def _flush(self) -> None:
+        self._flush_due = False
+        with contextlib.suppress(TraceWriteError):  # The next event raises it.
+            self._write(b"")
 
     def _shortened(self, event: CallStarted) -> CallStarted:
         messages, limit = event.new_messages, SUBCALL_PROMPT_CHARACTERS
@@ -158,9 +181,11 @@ class TraceWriter:
 
     def _write(self, *pieces: bytes) -> None:
         with self._lock:
+            if self._waiting:
+                pieces, self._waiting = (b"".join([*self._waiting, *pieces]),), []
             if self._failure is None and not self._file.closed:
                 try:
-                    for piece in pieces:
+                    for piece in filter(None, pieces):
                         written = self._file.write(piece)
                         while written < len(piece):
                             written += self._file.write(memoryview(piece)[written:])
