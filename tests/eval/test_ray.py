@@ -1,6 +1,7 @@
 """A real cluster of two nodes, on loopback only."""
 
 import asyncio
+import contextlib
 import json
 import os
 import threading
@@ -32,7 +33,7 @@ def cluster(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, loopback_only():
         patch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-        cluster = Cluster(shutdown_at_exit=False)
+        cluster = Cluster()
         try:
             cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False)
             cluster.add_node(node_ip_address="127.0.0.1")
@@ -70,13 +71,10 @@ def test_results_equal_the_local_ones(cluster, tmp_path):
 
 
 def test_the_cluster_listens_on_loopback_only(cluster):
-    listening = {
-        connection.laddr.ip
-        for process in psutil.Process().children(recursive=True)
-        if process.name().startswith(("raylet", "gcs_server"))
-        for connection in process.net_connections("tcp")
-        if connection.status == psutil.CONN_LISTEN
-    }
+    listening = set()
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            listening |= {end.laddr.ip for end in process.net_connections("tcp") if end.status == psutil.CONN_LISTEN}
     assert listening and listening <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 

@@ -59,7 +59,8 @@ def test_the_report_loads_nothing_and_its_links_open(tmp_path, out):
 @pytest.mark.browser
 @pytest.mark.parametrize(("scheme", "is_light"), [("light", True), ("dark", False)])
 def test_the_report_follows_the_colour_scheme_and_fits_a_phone(tmp_path, out, scheme, is_light):
-    with open_page(color_scheme=scheme, viewport={"width": 390, "height": 800}) as page:
+    with open_page(color_scheme=scheme) as page:
+        page.set_viewport_size({"width": 390, "height": 800})
         page.goto(hostile_report(tmp_path, out, "plain").as_uri())
         style = page.evaluate(
             "(({backgroundColor, color}) => [backgroundColor, color])(getComputedStyle(document.body))"
