@@ -119,7 +119,7 @@ def _rebind_partial(fn: functools.partial[Any], memo: dict[int, Any]) -> Any:
     if (parts := _rebind_all([fn.func, *fn.args, *fn.keywords.values()], memo)) is None:
         return fn
     count = 1 + len(fn.args)
-    return functools.partial(*parts[:count], **dict(zip(fn.keywords, parts[count:], strict=True)))
+    return functools.partial(parts[0], *parts[1:count], **dict(zip(fn.keywords, parts[count:], strict=True)))
 
 
 def _rebind_function(fn: FunctionType, memo: dict[int, Any]) -> Any:
