@@ -24,7 +24,7 @@ import psutil
 
 from rlmenv import REPLEnv
 
-PEER_SESSIONS, PEER_STEPS, PEER_ROUNDS = 64, 200, 5
+PEER_SESSIONS, PEER_STEPS, PEER_ROUNDS = 64, 200, 3
 LOAD_SESSIONS, LOAD_STEPS = 512, 4
 COUNTER = [sys.executable, str(Path(__file__).with_name("server_counter.py"))]
 SERVE = [sys.executable, "-m", "rlmenv", "serve", "--max-sessions", str(LOAD_SESSIONS), "--port"]

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
+from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from rlmenv.checks import require_amount
 from rlmenv.env.wire import MAX_MESSAGE_BYTES
@@ -37,13 +38,23 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
+class _SocketProtocol(WebSocketsSansIOProtocol):
+    def send_receive_event_to_app(self) -> None:
+        """Uvicorn stops reading after every message, at two system calls a step. Stop only once messages pile up."""
+        if self.read_paused or not self.queue.empty():
+            return super().send_receive_event_to_app()
+        self.read_paused = True
+        super().send_receive_event_to_app()
+        self.read_paused = False
+
+
 class Server(uvicorn.Server):
     """SIGTERM lets the episodes under way finish, for up to `drain_timeout_s`. Ctrl-C or a second signal does not."""
 
     def __init__(self, app: Any, drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S, **config: Any) -> None:
         require_amount("drain_timeout_s", drain_timeout_s, allow_zero=True)
         settings: dict[str, Any] = {
-            "ws": "websockets-sansio",
+            "ws": _SocketProtocol,
             "ws_max_size": MAX_MESSAGE_BYTES,
             "ws_ping_interval": _PING_INTERVAL_S,
             "ws_ping_timeout": None,  # A trainer that is generating answers no pings.
