@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         InputError,
         ModelAccessError,
         ModelError,
+        ModelTimeoutError,
         ModelUnavailableError,
         RLMEnvError,
         SandboxError,
@@ -29,6 +30,15 @@ if TYPE_CHECKING:
     from rlmenv.llm.factory import create_llm_client, load_model
     from rlmenv.llm.local import LocalClient
     from rlmenv.llm.openai import OpenAIClient
+    from rlmenv.replay import (
+        Divergence,
+        Replay,
+        Rescored,
+        replay_trace,
+        replay_trace_async,
+        rescore_trace,
+        rescore_trace_async,
+    )
     from rlmenv.rlm.backends import (
         BackendLimits,
         DirectLMBackend,
@@ -73,6 +83,9 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.session import Sandbox
     from rlmenv.server.app import create_app
     from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+    from rlmenv.trace.contexts import context_sha256
+    from rlmenv.trace.reader import Trace, read_trace
+    from rlmenv.trace.writer import TraceFile, TraceWriteError
     from rlmenv.types import (
         Action,
         CodeBlockResult,
@@ -105,6 +118,7 @@ __all__ = [
     "Conversation",
     "CustomMetricRubric",
     "DirectLMBackend",
+    "Divergence",
     "EnvClient",
     "Environment",
     "EnvironmentMetadata",
@@ -123,6 +137,7 @@ __all__ = [
     "LocalRLMRunner",
     "ModelAccessError",
     "ModelError",
+    "ModelTimeoutError",
     "ModelUnavailableError",
     "NumericRubric",
     "Observation",
@@ -141,7 +156,9 @@ __all__ = [
     "RLMRunResult",
     "RecursiveBackend",
     "RecursiveController",
+    "Replay",
     "Reply",
+    "Rescored",
     "Rubric",
     "RubricDict",
     "RubricList",
@@ -160,12 +177,16 @@ __all__ = [
     "TaskSet",
     "TaskSpec",
     "TokenF1Rubric",
+    "Trace",
+    "TraceFile",
+    "TraceWriteError",
     "TrajectoryRubric",
     "Usage",
     "WeightedSum",
     "audit_rubric",
     "build_rlm_system_prompt",
     "build_user_prompt",
+    "context_sha256",
     "create_app",
     "create_llm_client",
     "create_server_recursive_controller",
@@ -174,6 +195,11 @@ __all__ = [
     "load_context",
     "load_model",
     "load_tasks",
+    "read_trace",
+    "replay_trace",
+    "replay_trace_async",
+    "rescore_trace",
+    "rescore_trace_async",
 ]
 
 _HOMES = {
@@ -183,7 +209,7 @@ _HOMES = {
     "env.repl": "REPLEnvironment",
     "errors": (
         "BudgetExceededError ConfigError ContextWindowError EpisodeError InputError ModelAccessError "
-        "ModelError ModelUnavailableError RLMEnvError SandboxError SubcallError"
+        "ModelError ModelTimeoutError ModelUnavailableError RLMEnvError SandboxError SubcallError"
     ),
     "inputs": "load_context",
     "llm.anthropic": "AnthropicClient",
@@ -191,6 +217,7 @@ _HOMES = {
     "llm.factory": "create_llm_client load_model",
     "llm.local": "LocalClient",
     "llm.openai": "OpenAIClient",
+    "replay": "Divergence Replay Rescored replay_trace replay_trace_async rescore_trace rescore_trace_async",
     "rlm.backends": (
         "BackendLimits DirectLMBackend LocalChildRLMBackend RecursiveBackend RecursiveController "
         "create_server_recursive_controller"
@@ -213,6 +240,9 @@ _HOMES = {
     "sandbox.session": "Sandbox",
     "server.app": "create_app",
     "tasks": "TaskSet TaskSpec load_tasks",
+    "trace.contexts": "context_sha256",
+    "trace.reader": "Trace read_trace",
+    "trace.writer": "TraceFile TraceWriteError",
     "types": (
         "Action CodeBlockResult Observation Price REPLAction REPLObservation REPLState State StepResult "
         "StopReason Usage"

@@ -21,6 +21,10 @@ class ModelUnavailableError(ModelError):
     """A passing failure that outlasted the retries: no connection, a rate limit, an overloaded server."""
 
 
+class ModelTimeoutError(ModelUnavailableError):
+    """No reply came in time. The provider may still bill for the call."""
+
+
 class ModelAccessError(ModelError):
     """The endpoint rejected the key, or does not offer this model. No call can succeed."""
 

@@ -106,3 +106,23 @@ def test_no_interleaving_of_calls_passes_a_bound(calls, limit):
 
     asyncio.run(spend_all())
     assert ledger.spent.calls <= 12 and ledger.spent.total_tokens <= limit and ledger.spent.cost_usd <= 0.005 + 1e-12
+
+
+def test_a_long_output_cannot_cost_the_root_its_last_turn():
+    script = Script(repl("print(llm_batch(['é' * 400] * 1000))"), "FINAL(done)")
+    result = LocalRLMRunner(script, max_total_tokens=20_000).run("", "q")
+    assert result.final_answer == "done" and result.usage.total_tokens <= 20_000
+
+
+def test_a_name_from_a_cell_gets_no_unpriced_first_call():
+    with ModelServer(repl("FINAL(llm_query('x', model='dear'))")) as server:
+        result = LocalRLMRunner("m", base_url=server.base_url, price=(1, 1), max_cost_usd=1).run("", "q")
+    assert result.final_answer.startswith("Error: max_cost_usd needs a price") and len(server.requests) == 1
+
+
+def test_a_withheld_reply_is_charged_for_its_prompt():
+    filtered = Response(body={"choices": [{"message": {"content": None}, "finish_reason": "content_filter"}]})
+    first = Response(repl("FINAL(llm_query('x' * 4000)[:6])"), input_tokens=10, output_tokens=10)
+    with ModelServer([first, filtered]) as server:
+        result = LocalRLMRunner("m", base_url=server.base_url).run("", "q")
+    assert (result.final_answer, result.usage.input_tokens) == ("Error:", 1010)

@@ -9,6 +9,7 @@ import pytest
 import rlmenv
 from rlmenv import BackendLimits, LocalChildRLMBackend, LocalRLMRunner, ModelAccessError
 from rlmenv.trace.events import CallFinished, CallStarted, RunFinished, SubcallFailed
+from tests.support.model_server import ModelServer
 from tests.support.scripts import Script, is_subcall, repl, task_of
 
 
@@ -217,3 +218,27 @@ def test_backends_and_the_controller_stand_alone():
         env.reset()
         assert env.execute("rlm_query('kid'), llm_query('a')").observation.result.stdout == "('child', 'echo:a')\n"
     deep.close()
+
+
+def test_a_reply_cut_by_the_token_limit_is_reported_and_replays(tmp_path):
+    script = Script(
+        repl("print(llm_batch(['a', 'b']))"), "FINAL(1)", subcall=lambda p: rlmenv.Reply(p, 1, 1, None, p == "a")
+    )
+    LocalRLMRunner(script).run("", "q", trace=tmp_path / "run.jsonl")
+    assert "['a', 'b']\n1 of 2 replies were cut off" in script.heard(1)
+    assert rlmenv.replay_trace(tmp_path / "run.jsonl").divergence is None
+
+
+def test_facts_about_the_sub_model_do_not_drop_the_runs_model():
+    def chat(messages, model=None):
+        return model if is_subcall(messages) else repl("FINAL(llm_query('a'))")
+
+    assert LocalRLMRunner(chat, sub_context_window=9000).run("", "q", model="big").final_answer == "big"
+
+
+def test_another_providers_sub_model_keeps_its_own_address(monkeypatch):
+    with ModelServer(repl("FINAL(llm_query('a'))")) as root, ModelServer("from the other") as other:
+        monkeypatch.setenv("ANTHROPIC_BASE_URL", f"{other.endpoint}:{other.port}")
+        monkeypatch.setenv("ANTHROPIC_API_KEY", "the-other-key")
+        result = LocalRLMRunner("m", base_url=root.base_url, sub_model="anthropic:c").run("", "q")
+    assert result.final_answer == "from the other" and "the-other-key" not in repr(root.requests + root.listings)

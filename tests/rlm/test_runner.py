@@ -108,7 +108,8 @@ def test_an_empty_question_is_refused():
 
 def test_a_small_model_gets_the_compact_prompt():
     class Small(LLMClient):
-        small = True
+        async def prepare(self):
+            self.small = True
 
         async def complete(self, prompt, **kwargs):
             return "FINAL(1)"
@@ -177,3 +178,38 @@ def test_a_cancellation_inside_a_tool_is_the_cells_error():
     script = Script(repl("fetch()"), "FINAL(1)")
     assert LocalRLMRunner(script, tools=[fetch]).run("", "q").final_answer == "1"
     assert "was cancelled" in script.heard(1)
+
+
+class Point(BaseModel):
+    x: int
+    y: int
+
+
+@pytest.mark.parametrize(
+    ("output_type", "expected", "value", "reward"),
+    [
+        (float, 3, "3", 1.0),
+        (float, 3, "3.5", 0.0),
+        ({"type": "integer"}, "3", "6 / 2", 1.0),
+        ({"type": "array"}, "[1,2]", "[1, 2]", 1.0),
+        ({"type": "array"}, [1, 2], "[2, 1]", 0.0),
+        (Point, Point(x=1, y=2), "{'y': 2, 'x': 1}", 1.0),
+        (dict[str, int], {"a": 1, "b": 2}, "{'b': 2, 'a': 1}", 1.0),
+        (str, 7, "'7'", 1.0),
+    ],
+)
+def test_a_typed_answer_is_scored_as_a_value(output_type, expected, value, reward):
+    runner = LocalRLMRunner(Script(repl(f"FINAL({value})")))
+    assert runner.run("", "q", output_type=output_type, expected_answer=expected).reward == reward
+
+
+def test_naming_a_variable_that_a_failed_cell_never_set_is_no_answer():
+    script = Script(repl("error_count = 1 / 0"), "FINAL(error_count)", "FINAL(4)")
+    assert LocalRLMRunner(script).run("", "q").final_answer == "4"
+    assert "no variable is called 'error_count'" in script.heard(2)
+
+
+def test_the_model_can_be_replaced():
+    runner = LocalRLMRunner(Script("FINAL(old)"))
+    runner.llm_chat_fn = Script("FINAL(new)")
+    assert runner.run("", "q").final_answer == "new"

@@ -11,14 +11,14 @@ from typing import Any
 
 from rich.console import Console
 
-from rlmenv.cli.failures import FAILED, report, say
+from rlmenv.cli.failures import FAILED, exit_status, report, say
 from rlmenv.cli.live import LiveProgress
 from rlmenv.cli.models import ModelFlags
 from rlmenv.cli.progress import PlainProgress, Progress
 from rlmenv.cli.results import show_result
 from rlmenv.cli.resuming import Resumption, new_trace, say_how_to_resume
 from rlmenv.episode.schema import AnswerType
-from rlmenv.errors import InputError, ModelError, SandboxError, describe
+from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, describe
 from rlmenv.inputs import load_context
 from rlmenv.options import with_options
 from rlmenv.rlm.conversation import Conversation
@@ -57,6 +57,8 @@ def _start(request: Request) -> int:
         raise InputError('The question is empty. Write: rlmenv ask "QUESTION" PATH..., or rlmenv ask --resume TRACE')
     if request.interactive and os.path.exists(question):
         question, paths = "", [question, *paths]
+    if not question and request.expect is not None:
+        raise InputError("--expect is the answer to the first question, so give that question before the paths.")
     progress = _progress(request, request.limits)
     schema = _read_schema(request.schema)
     trace = None if request.trace is None else new_trace(request.trace, paths, request.loading, request.models)
@@ -98,14 +100,14 @@ class _Session:
             with self.progress:
                 self.progress.usage += spent or Usage()
                 result = ask(timeout_s=request.timeout_s, expected_answer=expect, output_type=self.schema)
-        except (ModelError, SandboxError, TraceWriteError) as error:
+        except (ModelError, SandboxError, TraceWriteError, ConfigError) as error:
             report(error)
             if request.as_json:
                 usage = self.progress.usage
                 failed = RLMRunResult(None, [], 0, 0, stop_reason=StopReason.ERROR, usage=usage, error=describe(error))
                 show_result(failed, as_json=True, quiet=True)
             say_how_to_resume(self.conversation.trace_path)
-            return FAILED
+            return exit_status(error)
         except KeyboardInterrupt:
             if not request.interactive:
                 say_how_to_resume(self.conversation.trace_path)
@@ -154,6 +156,8 @@ def _read_schema(source: str | None) -> dict[str, Any] | None:
 
 
 def _follow_ups() -> Iterator[str]:
+    if hasattr(sys.stdin, "reconfigure"):
+        sys.stdin.reconfigure(errors="replace")
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  Importing it gives `input` line editing and history.

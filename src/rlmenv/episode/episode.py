@@ -12,6 +12,7 @@ from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.task import Task
 from rlmenv.errors import EpisodeError
 from rlmenv.rubrics import Rubric, Score
+from rlmenv.rubrics.evaluation import explain
 from rlmenv.trace.events import CellFinished, CellStarted, EventSink, StepFinished, discard
 from rlmenv.trace.recall import Recall
 from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, REPLState, StopReason
@@ -167,8 +168,8 @@ class Episode:
         observation, score = self._observe(result), None
         try:
             if self.rubric is not None:
-                self.score = score = await self.rubric.evaluate(action, observation)
-                observation.reward = score.value or 0.0
+                observation.reward, score = await explain(self.rubric, action, observation)
+                self.score = score
                 observation.metadata.update(score.as_metadata())
         except Exception as error:
             if self.answer is not None:

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from rlmenv.episode.options import EpisodeOptions
 from rlmenv.episode.schema import AnswerType
-from rlmenv.episode.subcalls import Subcall, SubcallHandler
+from rlmenv.episode.subcalls import CutReply, Subcall, SubcallHandler
 from rlmenv.episode.tools import raise_in_cell
 from rlmenv.errors import ConfigError, SubcallError
 from rlmenv.text import one_line
@@ -68,7 +68,7 @@ class CellRequests:
         self._paid: list[tuple[Subcall, Any]] = []
         self._failures: Counter[str] = Counter()
         self._recall = recall
-        self._subcalls = 0
+        self._subcalls = self._cut_replies = 0
         self._last_subcall = recall.last_number(f"{cell}.s")
         self._last_tool_call = recall.last_number(f"{cell}.f")
         self._tool_time_s = 0.0
@@ -83,12 +83,16 @@ class CellRequests:
 
     def failure_report(self) -> str:
         """Lines for stderr, so that a cell which ignores its errors cannot hide them."""
-        if not self._failures:
-            return ""
-        lines = [f"{self._failures.total():,} of {self._subcalls:,} sub-calls failed and returned an error string:"]
-        commonest = sorted(self._failures.items(), key=lambda item: (-item[1], item[0]))[:_REPORTED_REASONS]
-        lines += [f"  {count:,} x {reason}" for reason, count in commonest]
-        return "\n".join(lines) + "\n"
+        lines = []
+        if failed := self._failures.total():
+            lines.append(f"{failed:,} of {self._subcalls:,} sub-calls failed and returned an error string:")
+            commonest = sorted(self._failures.items(), key=lambda item: (-item[1], item[0]))[:_REPORTED_REASONS]
+            lines += [f"  {count:,} x {reason}" for reason, count in commonest]
+        if cut := self._cut_replies:
+            lines.append(
+                f"{cut:,} of {self._subcalls:,} replies were cut off at the token limit. Ask for less at once."
+            )
+        return "".join(f"{line}\n" for line in lines)
 
     def paid_results(self) -> PaidResults:
         """What a retry of this cell need not buy again."""
@@ -119,7 +123,10 @@ class CellRequests:
                 self._failures[one_line(result, 400)] += 1
                 if call.id not in recalled:
                     self._emit(SubcallFailed(id=call.id, parent=self._cell, error=str(result)))
-            elif call.id not in reused:
+                continue
+            recorded = self._recall.reply(call.id)
+            self._cut_replies += isinstance(result, CutReply) or bool(recorded and recorded.truncated)
+            if call.id not in reused:
                 self._paid.append((call, result))
         if values := {call: results[call] for call in keys if not isinstance(results[call], SubcallError)}:
             if set_aside := self._recall.set_aside_answer(self._cell, values):

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pydantic
+from pydantic_core import to_json
 
 from rlmenv.episode.guest.values import texts_in
 from rlmenv.errors import ConfigError
@@ -26,6 +27,7 @@ class Answer:
 
     text: str
     value: Any
+    is_text: bool = True
 
 
 class WrongAnswerTypeError(ValueError):
@@ -71,20 +73,30 @@ class AnswerType:
                 problem = str(error)
         raise WrongAnswerTypeError(f"The answer was refused: {problem}. {self.instruction()}")
 
+    def as_expected(self, expected: Any) -> Any:
+        """`expected` in the JSON form that a right answer takes, so that `3` meets `3.0`. Unchanged if it has none."""
+        try:
+            answer = self.parse("", to_json(expected).decode())
+        except ValueError:
+            return expected
+        return answer.text if answer.is_text else json.loads(answer.text)
+
     def _validate(self, candidate: str) -> Answer:
         try:
             if self._adapter is not None:
                 value = self._adapter.validate_json(candidate, strict=True)
                 plain = self._adapter.dump_python(value, mode="json", by_alias=True)
             else:
-                value = plain = json.loads(candidate, parse_constant=_refuse_constant)
+                value = plain = json.loads(candidate, parse_float=_number, parse_constant=_refuse_constant)
                 self._check_schema(value)
         except pydantic.ValidationError as error:
             problems = [_problem(item["loc"], item["msg"]) for item in error.errors()[:5]]
             raise WrongAnswerTypeError("; ".join(problems)) from None
         except (ValueError, RecursionError) as error:
             raise WrongAnswerTypeError(str(error)) from None
-        return Answer(plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False), value)
+        if isinstance(plain, str):
+            return Answer(plain, value)
+        return Answer(json.dumps(plain, ensure_ascii=False), value, is_text=False)
 
     def _check_schema(self, value: Any) -> None:
         error = next(self._validator.iter_errors(value), None)
@@ -143,6 +155,12 @@ def _readings(as_json: str) -> Iterator[str]:
             continue
         yield reading
         return
+
+
+def _number(text: str) -> float:
+    """JSON Schema makes no difference between 3.0 and 3, so neither does the answer."""
+    number = float(text)
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _refuse_constant(name: str) -> None:

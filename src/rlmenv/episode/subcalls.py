@@ -30,6 +30,12 @@ class Subcall:
         return "\n\n".join(parts)
 
 
+class CutReply(str):
+    """A sub-call's reply that the token limit ended."""
+
+    __slots__ = ()
+
+
 class SubcallHandler(Protocol):
     async def __call__(self, calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
         """One result for each call, in order: text, a typed JSON value, or a `SubcallError`."""

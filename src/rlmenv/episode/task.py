@@ -19,3 +19,5 @@ class Task:
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str | None):
             raise InputError(f"task_prompt must be text, not a {type(self.prompt).__name__}. The data is `context`.")
+        if self.answer_type is not None and self.expected_answer is not None:
+            object.__setattr__(self, "expected_answer", self.answer_type.as_expected(self.expected_answer))

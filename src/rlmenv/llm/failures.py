@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any
 
-from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError
+from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError, ModelTimeoutError, ModelUnavailableError
 
 _LONGEST_DETAIL = 300
 _LONGEST_BODY_READ = 20_000
@@ -50,7 +50,7 @@ _ACCOUNTS: dict[Kind, tuple[type[ModelError], str, str]] = {
     Kind.UNREACHABLE: (ModelUnavailableError, "cannot be reached", "Check the base URL and that the server is up."),
     Kind.GARBLED: (ModelUnavailableError, "did not send a chat reply", "Check that the base URL is a model API's."),
     Kind.BUSY: (ModelUnavailableError, "is busy or failing", "Try again later, or with fewer calls at once."),
-    Kind.TIMEOUT: (ModelUnavailableError, "did not reply in time", "Try again, or raise the client's `timeout_s`."),
+    Kind.TIMEOUT: (ModelTimeoutError, "did not reply in time", "Try again, or raise the client's `timeout_s`."),
     Kind.KEY: (ModelAccessError, "rejected the key", "Set {key_variable} to a key that may use {model}."),
     Kind.QUOTA: (ModelAccessError, "says that the quota is spent", "Add credit, or use another key or model."),
     Kind.NOT_FOUND: (ModelAccessError, "does not offer {model}", "Check the model's name and the base URL."),

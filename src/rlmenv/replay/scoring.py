@@ -11,6 +11,7 @@ from rlmenv.options import with_options
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.recorded import Recorded
 from rlmenv.rubrics import REPLRubric, Score, as_rubric
+from rlmenv.rubrics.evaluation import explain
 from rlmenv.trace.events import RunStarted
 from rlmenv.trace.reader import Trace, as_trace
 from rlmenv.trace.steps import Step, steps_by_run
@@ -59,7 +60,7 @@ async def rescore_trace_async(
         stated = step.outcome.stated
         action = REPLAction(code=step.code, is_final=stated is not None, final_answer=stated)
         taken += bool(step.code or action.is_final)
-        scores.append(await rubric.evaluate(action, _observation(run, step, taken, max_steps, helpers)))
+        scores.append((await explain(rubric, action, _observation(run, step, taken, max_steps, helpers)))[1])
         if ended := step.outcome.stop_reason is not None:
             break
     return Rescored(scores[-1] if ended else None, scores)

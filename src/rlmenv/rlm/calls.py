@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from rlmenv.budget import Claim
-from rlmenv.errors import ConfigError, ContextWindowError, ModelUnavailableError, describe
+from rlmenv.errors import ConfigError, ContextWindowError, ModelError, ModelTimeoutError, describe
 from rlmenv.llm.base import Reply
 from rlmenv.llm.reasoning import split_reasoning
 from rlmenv.rlm.model import Model
@@ -59,7 +59,7 @@ def require_price(scope: Scope, model: Model) -> None:
     """Under a cost cap, raise unless `model` has a price or its first reply may yet bring one."""
     if scope.ledger.budget.max_cost_usd is None or scope.rates.price(model) is not None:
         return
-    if not model.client.may_report_cost or scope.rates.has_answered(model):
+    if model.is_improvised or not model.client.may_report_cost or scope.rates.has_answered(model):
         raise ConfigError(
             f"max_cost_usd needs a price for the model {model.label!r}, and its provider gives none. State dollars "
             "per million input and output tokens: price=(IN, OUT) or --price IN,OUT (sub_price, --sub-price)."
@@ -105,13 +105,10 @@ async def _reserve_and_send(scope: Scope, call: Call) -> Reply:
             scope.rates.learn(call.model, reply)
             used = _usage(scope, call.model, reply)
             return reply
-        except asyncio.CancelledError:
-            # The provider has read the prompt and will bill for it.
-            used = _usage(scope, call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
-            failure = "The call was cancelled."
-            raise
-        except Exception as error:
-            failure = describe(error)
+        except (Exception, asyncio.CancelledError) as error:
+            failure = "The call was cancelled." if isinstance(error, asyncio.CancelledError) else describe(error)
+            if _may_be_billed(error):
+                used = _usage(scope, call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
             raise
         finally:
             scope.ledger.settle(reservation, replace(used, cost_usd=used.cost_usd or 0.0))
@@ -140,9 +137,14 @@ async def _send(scope: Scope, call: Call, max_tokens: int) -> Reply:
     except TimeoutError:
         if not deadline.expired():
             raise
-        raise ModelUnavailableError(f"{call.model.label} did not reply in {limit:g} s (call_timeout_s).") from None
+        raise ModelTimeoutError(f"{call.model.label} did not reply in {limit:g} s (call_timeout_s).") from None
     reasoning, text = split_reasoning(reply.text)
     return reply if text == reply.text else replace(reply, text=text, reasoning=reply.reasoning or reasoning)
+
+
+def _may_be_billed(error: BaseException) -> bool:
+    """Whether the model may have read the prompt: we stopped waiting, or it withheld its reply."""
+    return isinstance(error, asyncio.CancelledError | ModelTimeoutError) or type(error) is ModelError
 
 
 def _usage(scope: Scope, model: Model, reply: Reply) -> Usage:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from rlmenv.llm.base import Reply
+from rlmenv.text import excerpt
 from rlmenv.trace.events import CallFinished, CallStarted
 from rlmenv.types import Message
 
@@ -34,6 +35,15 @@ class History:
         self.visible.append(message)
         self.kept_messages = len(self.visible)
         self.kept_tokens = reply.input_tokens + reply.output_tokens + _TEMPLATE_TOKENS
+
+    def shorten_last(self, size: int) -> bool:
+        """Show the model only `size` bytes of the last message. Returns whether it was any longer."""
+        text = self.visible[-1]["content"]
+        limit = size
+        while len((shorter := excerpt(text, limit)).encode(errors="replace")) > size:
+            limit = limit * 3 // 4
+        self.visible[-1] = {"role": "user", "content": shorter}
+        return shorter != text
 
     def restore(self, turns: Iterable[tuple[CallStarted, CallFinished | None]]) -> None:
         """Add recorded turns, as the model saw them."""

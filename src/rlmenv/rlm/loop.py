@@ -14,11 +14,11 @@ from rlmenv.episode.task import Task
 from rlmenv.errors import BudgetExceededError, ContextWindowError, describe
 from rlmenv.llm.base import Reply
 from rlmenv.rlm import messages
-from rlmenv.rlm.briefing import briefing_for
+from rlmenv.rlm.briefing import Briefing, briefing_for
 from rlmenv.rlm.calls import Call, call_model, claim_for, require_price
 from rlmenv.rlm.compaction import compact, is_due
 from rlmenv.rlm.history import History
-from rlmenv.rlm.replies import actions_in, has_open_block, last_answer_in
+from rlmenv.rlm.replies import actions_in, assigned_names, has_open_block, last_answer_in
 from rlmenv.rlm.result import RLMRunResult
 from rlmenv.rlm.scope import Scope
 from rlmenv.rlm.subcalls import Subcalls
@@ -26,6 +26,8 @@ from rlmenv.rubrics import Rubric
 from rlmenv.trace.events import Purpose, RunFinished, RunStarted
 from rlmenv.trace.ids import SECOND_ATTEMPT
 from rlmenv.types import REPLObservation, StopReason
+
+_AFFORDED_BYTES = 2000  # The budget always keeps room to show the root this much of its last output.
 
 
 @dataclass
@@ -72,7 +74,8 @@ class Run:
             episode_id=scope.id,
             recall=scope.recall,
         )
-        self._briefing = briefing_for(scope, self._episode)
+        self._briefing = Briefing(scope, self._episode)  # Until the model is loaded and its size is known.
+        self._assigned: set[str] = set()
         self._turns = 0
         self._question = ""
 
@@ -135,6 +138,7 @@ class Run:
             observations = []
             actions = actions_in(reply.text, self._variables())[: options.max_cells - episode.steps]
             for number, action in enumerate(actions, 1):
+                self._assigned |= assigned_names(action.code)
                 observations.append(await episode.step(action, cell_id=f"{turn}.c{number}"))
                 if episode.stop_reason is not None:
                     return
@@ -149,6 +153,7 @@ class Run:
         for model in (self._scope.model, self._scope.sub_model):
             await model.client.prepare()
             require_price(self._scope, model)
+        self._briefing = briefing_for(self._scope, self._episode)
         first = not self._history.transcript
         if first:
             self._history.begin(self._briefing.preamble())
@@ -166,13 +171,14 @@ class Run:
             if not await compact(scope, history, self._episode.cells, self._question, turn, again=True):
                 raise
             reply = await call_model(scope, self._call(turn + SECOND_ATTEMPT))
+        except BudgetExceededError:
+            if not (self._turns and history.shorten_last(_AFFORDED_BYTES)):
+                raise
+            reply = await call_model(scope, self._call(turn))
         history.hear(reply)
         if scope.parent is None:
-            typical_output = {
-                "role": "user",
-                "content": "x" * min(2000, scope.options.episode.sandbox.max_output_length),
-            }
-            scope.ledger.keep_for_root(claim_for(scope, self._call(turn, typical_output)))
+            next_turn = self._call(turn, {"role": "user", "content": "x" * _AFFORDED_BYTES})
+            scope.ledger.keep_for_root(claim_for(scope, next_turn))
         return reply
 
     def _call(self, turn: str, *extra: dict[str, str]) -> Call:
@@ -182,7 +188,8 @@ class Run:
         return Call(turn, scope.id, Purpose.TURN, scope.model, prompt, *kept, self._briefing.stop, not rebuilt)
 
     def _variables(self) -> set[str]:
-        return set(self._episode.cells.names).difference(HELPER_NAMES)
+        """With those that a failed cell never set, so that naming one is an error rather than the answer."""
+        return self._assigned.union(self._episode.cells.names).difference(HELPER_NAMES)
 
     def _report(self, started: float, reason: StopReason, problem: str | None) -> RLMRunResult:
         scope, episode = self._scope, self._episode

@@ -25,6 +25,7 @@ class Model:
     name: str | None = None
     stated_price: Price | None = None
     stated_window: int | None = None
+    is_improvised: bool = False  # Named during the run, so the user has agreed to no price for it.
 
     @classmethod
     def of(
@@ -53,7 +54,7 @@ class Model:
 
     def named(self, name: str | None) -> "Model":
         """Another model at the same endpoint. Nothing known of this one carries over."""
-        return self if name in (None, self.label) else Model(self.client, name)
+        return self if name in (None, self.label) else Model(self.client, name, is_improvised=True)
 
     def called(self, name: str | None) -> "Model":
         """This model under the name that the user gave for it, keeping what they stated."""
@@ -70,6 +71,38 @@ class Model:
     @property
     def window(self) -> int | None:
         return self.stated_window or (None if self.name else self.client.context_window)
+
+
+@dataclass(frozen=True)
+class SubModel:
+    """What the user said of the sub-model. With no client of its own, it is `name`, or the root, on the root's."""
+
+    stated: Model
+    has_client: bool
+
+    @classmethod
+    def of(
+        cls, model: ModelLike | None, root: ModelLike, base_url: str | None, price: PriceLike | None, window: int | None
+    ) -> "SubModel":
+        if isinstance(model, str):
+            base_url = base_url_for_sub_model(root, model, base_url)
+            if not provider_of(model) and isinstance(root, str) and provider_of(root) != "local:":
+                model = provider_of(root) + model  # A client of its own learns this model's window and price.
+        if model is None or (isinstance(model, str) and not provider_of(model) and base_url is None):
+            return cls(Model.of(LLMClient(), "", price=price, context_window=window).called(model), has_client=False)
+        return cls(Model.of(model, "sub_model", base_url=base_url, price=price, context_window=window), has_client=True)
+
+    def beside(self, root: Model) -> Model | None:
+        """The model for sub-calls under `root`, or `None` if that is `root` itself."""
+        stated = self.stated
+        if self.has_client:
+            return stated
+        if stated.name is not None:
+            return Model(root.client, None, stated.stated_price, stated.stated_window).called(stated.name)
+        price, window = stated.stated_price, stated.stated_window
+        if price is None and window is None:
+            return None
+        return replace(root, stated_price=price or root.stated_price, stated_window=window or root.stated_window)
 
 
 def provider_of(spec: str) -> str:

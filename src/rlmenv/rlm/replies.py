@@ -67,6 +67,11 @@ def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
     return REPLAction(code="\n".join([*setup, blocks[-1].code]))
 
 
+def assigned_names(code: str) -> set[str]:
+    """The names that lines of `code` assign to. It need not compile."""
+    return set(_ASSIGNMENT.findall(code))
+
+
 def _clean(text: str) -> str:
     return split_reasoning(text)[1].replace("\r\n", "\n")
 
@@ -115,7 +120,7 @@ def _is_placeholder(text: str, marker: Marker) -> bool:
 
 def _rests_on_unrun_code(text: str, marker: Marker) -> bool:
     """Whether the marker names something that the reply assigns outside any block that we run."""
-    assigned = {match[1] for match in _ASSIGNMENT.finditer(text, 0, marker.start)}
+    assigned = assigned_names(text[: marker.start])
     return bool(assigned & _free_names(_parse(marker.value.strip().strip("'\"" if marker.names_variable else ""))))
 
 

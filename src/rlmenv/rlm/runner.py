@@ -4,7 +4,7 @@ import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from rlmenv.budget import Budget
@@ -16,7 +16,7 @@ from rlmenv.errors import ConfigError
 from rlmenv.options import FlatOptions, flatten_options, with_options
 from rlmenv.rlm.backends import BackendLimits, LocalChildRLMBackend, MeteredChat, RecursiveBackend, subcalls_through
 from rlmenv.rlm.conversation import Conversation, Setup
-from rlmenv.rlm.model import PROVIDER_PREFIXES, Model, ModelLike, PriceLike
+from rlmenv.rlm.model import Model, ModelLike, PriceLike, SubModel
 from rlmenv.rlm.observers import Watchers
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT
@@ -81,17 +81,27 @@ class LocalRLMRunner(FlatOptions):
         )
         self.options = with_options(self.options, options)
         require_count("depth", depth, minimum=0)
-        self.llm_chat_fn = llm_chat_fn
+        self._llm_chat_fn = llm_chat_fn
         self.rubric = REPLRubric() if rubric is None else rubric
         self.backend_factory = backend_factory or self._default_backend_factory
         self.trace = trace
         self.verbose = verbose
         self.depth = depth
         self._watchers = Watchers(on_subcall_start, on_subcall_complete, on_event)
+        self._base_url = base_url
         self._model = Model.of(
             llm_chat_fn, "llm_chat_fn", base_url=base_url, price=price, context_window=context_window
         )
-        self._sub_model = self._choose_sub_model(sub_model, base_url, sub_price, sub_context_window)
+        self._sub_model = SubModel.of(sub_model, llm_chat_fn, base_url, sub_price, sub_context_window)
+
+    @property
+    def llm_chat_fn(self) -> ModelLike:
+        return self._llm_chat_fn
+
+    @llm_chat_fn.setter
+    def llm_chat_fn(self, model: ModelLike) -> None:
+        self._model = replace(self._model, client=Model.of(model, "llm_chat_fn", base_url=self._base_url).client)
+        self._llm_chat_fn = model
 
     def run(
         self,
@@ -183,30 +193,17 @@ class LocalRLMRunner(FlatOptions):
 
     def _setup(self, model: str | None) -> Setup:
         custom = self.backend_factory != self._default_backend_factory
+        root = self._model.called(model)
         return Setup(
             self.options,
-            self._model.called(model),
-            self._sub_model,
+            root,
+            self._sub_model.beside(root),
             as_rubric(self.rubric),
             self.depth,
             self._watchers,
             sinks=(PlainLog(sys.stderr.write),) if self.verbose else (),
             make_subcalls=self._custom_subcalls if custom else None,
         )
-
-    def _choose_sub_model(
-        self, sub_model: ModelLike | None, base_url: str | None, price: PriceLike | None, window: int | None
-    ) -> Model | None:
-        if sub_model is None and price is None and window is None:
-            return None
-        if sub_model is None:
-            root = self._model
-            return Model.of(root.client, "", price=price or root.stated_price, context_window=window or root.window)
-        if isinstance(sub_model, str) and not sub_model.startswith(PROVIDER_PREFIXES) and base_url is None:
-            return Model.of(self._model.client, "", price=price, context_window=window).called(sub_model)
-        if isinstance(sub_model, str) and sub_model.startswith("local:"):
-            base_url = None
-        return Model.of(sub_model, "sub_model", base_url=base_url, price=price, context_window=window)
 
     def _custom_subcalls(self, scope: Scope) -> SubcallHandler:
         options, chat = scope.options, MeteredChat(scope)

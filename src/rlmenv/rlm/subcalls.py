@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from rlmenv.concurrency import gather_or_cancel, in_thread
 from rlmenv.episode.schema import WrongAnswerTypeError
-from rlmenv.episode.subcalls import Subcall
+from rlmenv.episode.subcalls import CutReply, Subcall
 from rlmenv.episode.task import Task
 from rlmenv.errors import ConfigError, ModelAccessError, ModelError, ModelUnavailableError, SubcallError, describe
 from rlmenv.rlm.calls import Call, call_model
@@ -62,7 +62,7 @@ class Subcalls:
             await asyncio.sleep(0)  # A refusal never waits, and a huge batch of them must not hold the loop.
             return SubcallError(describe(error))
         if call.answer_type is None and not isinstance(result, SubcallError):
-            return result[: scope.options.result_truncation_limit]
+            return type(result)(result[: scope.options.result_truncation_limit])
         return result
 
     def _never_worked(self, model: Model, error: Exception) -> bool:
@@ -76,7 +76,7 @@ class Subcalls:
             if reply.truncated and not reply.text.strip():
                 raise ModelError(f"{model.label} reached its token limit before it wrote any reply.")
             if call.answer_type is None:
-                return reply.text
+                return CutReply(reply.text) if reply.truncated else str(reply.text)
             try:
                 return (await in_thread(call.answer_type.parse, reply.text)).value
             except WrongAnswerTypeError as error:

@@ -96,7 +96,19 @@ def _matches(expected: Any, answer: str, normalize: Callable[[str], str] = _norm
     if isinstance(expected, set | frozenset) and (members := read_collection(answer)) is not None:
         # The order in which a set prints differs from one process to the next.
         return {normalize(str(member)) for member in expected} == {normalize(str(member)) for member in members}
-    return normalize(answer) in map(normalize, _spellings(expected))
+    return normalize(answer) in map(normalize, _spellings(expected)) or _is_same_json(expected, answer)
+
+
+def _is_same_json(expected: Any, answer: str) -> bool:
+    """Whether `answer` is the JSON of `expected` with its keys in another order."""
+    try:
+        return isinstance(expected, list | dict) and _sorted_json(json.loads(answer)) == _sorted_json(expected)
+    except (ValueError, TypeError, RecursionError):
+        return False
+
+
+def _sorted_json(value: Any) -> str:
+    return json.dumps(value, sort_keys=True)
 
 
 class ExactMatchRubric(OutcomeRubric):
