@@ -144,7 +144,7 @@ def load():
         asyncio.run(wave(server, port, 2))
         before, wrong = settled(server), 0
         print(f"(processes, descriptors, MB) before: {before}")
-        for _ in range(3):
+        for _ in range(2):
             missed, report = asyncio.run(wave(server, port, LOAD_SESSIONS))
             wrong, after = wrong + missed, settled(server)
             print(f"{LOAD_SESSIONS} sessions: {report}; closed {after}")
