@@ -159,5 +159,6 @@ def test_child_limits_hold_for_callbacks(make_env):
 
 def test_a_second_parameter_is_the_model_unless_its_default_says_otherwise(make_env):
     code = "print(llm_query('a', 'big'))"
-    assert output(make_env(llm_query_fn=lambda p, m=None: f"{m}"), code) == "big"
-    assert output(make_env(llm_query_fn=lambda p, retries=3: f"{retries}"), code) == "3"
+    offer = ClientLimits(models=("big",))
+    assert output(make_env(llm_query_fn=lambda p, m=None: f"{m}", client_limits=offer), code) == "big"
+    assert output(make_env(llm_query_fn=lambda p, retries=3: f"{retries}", client_limits=offer), code) == "3"

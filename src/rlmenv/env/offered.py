@@ -28,7 +28,7 @@ class OfferedModel(Model):
 
     @classmethod
     def among(cls, own: Model, others: tuple[str, ...]) -> "OfferedModel":
-        return cls(own.client, own.name, own.stated_price, own.stated_window, (own.label, *others))
+        return cls(**vars(own), names=(own.label, *others))
 
     def offers(self, name: str | None) -> bool:
         return name is None or name in self.names
@@ -40,9 +40,8 @@ class OfferedModel(Model):
     def named(self, name: str | None) -> Model:
         if not self.offers(name):
             return Model(_Refusing(self.refusal(name)), name)
-        if name in (None, self.label):
-            return self
-        return replace(self, name=name, stated_price=None, stated_window=None)
+        model = super().named(name)
+        return self if model is self else replace(self, **vars(model))
 
     def guarding(self, callbacks: SubcallHandler) -> SubcallHandler:
         """The same rule for callbacks, which are handed a cell's model name directly."""

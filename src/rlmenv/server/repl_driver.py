@@ -4,7 +4,7 @@ import difflib
 import inspect
 from typing import TYPE_CHECKING, Any
 
-from rlmenv.concurrency import in_thread
+from rlmenv.concurrency import Limiter, in_thread
 from rlmenv.env.options import ClientLimits
 from rlmenv.env.repl import REPLEnvironment
 from rlmenv.env.wire import Feature, is_large, tagged
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 _RESET_ARGUMENTS = frozenset(inspect.signature(REPLEnvironment.reset_async).parameters) - {"self"}
 _TASK_CHOICE = ("task_id", "split", "index")
 _SET_BY_TASK = ("context", "context_ref", "task_prompt", "expected_answer")
+
+# A burst of starts fills the queue of the process that forks workers, and the next request then blocks the event
+# loop. Large contexts wait apart, since loading one takes seconds.
+_SMALL_STARTS, _LARGE_STARTS = Limiter(4), Limiter(4)
 
 
 class REPLDriver(Driver):
@@ -53,7 +57,7 @@ class REPLDriver(Driver):
             given["context"] = await self._store.shared(context)
         if self._tasks is not None:
             self.env.rubric = self._operators_rubric.clone()
-        return await self.call(self._reset, **given)
+        return await self._start(given)
 
     async def state(self) -> dict[str, Any]:
         state = self.env.state
@@ -68,6 +72,10 @@ class REPLDriver(Driver):
     def _driving(self, branch: Any) -> Driver:
         return REPLDriver(branch, self._uploads, self._tasks, self._operators_rubric)
 
+    async def _start(self, arguments: dict[str, Any]) -> Any:
+        async with _LARGE_STARTS if is_large(arguments.get("context")) else _SMALL_STARTS:
+            return await self.call(self._reset, **arguments)
+
     async def _reset_to_task(self, choice: list[Any], given: dict[str, Any]) -> Any:
         if self._tasks is None:
             raise ConfigError("This server offers no tasks. The operator can start it with --tasks.")
@@ -76,8 +84,8 @@ class REPLDriver(Driver):
         task = await in_thread(self._tasks.find, *choice)
         context = await self._store.loaded(f"task:{task.context_key}", task.load_context)
         self.env.rubric = task.rubric()
-        observation = await self.env.reset_async(
-            context=context, task_prompt=task.task_prompt, expected_answer=task.expected_answer, **given
+        observation = await self._start(
+            given | {"context": context, "task_prompt": task.task_prompt, "expected_answer": task.expected_answer}
         )
         observation.metadata["task_id"] = task.id
         return observation
