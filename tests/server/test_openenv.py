@@ -1,6 +1,5 @@
 """Against the real `openenv` package, in both directions. Importing it takes several seconds."""
 
-import json
 import subprocess
 import sys
 
@@ -39,7 +38,7 @@ def test_openenvs_validator_passes_both_apps(repl_url, counter_url):
 def test_openenv_validate_passes_rlmenv_serve():
     with serve_command() as server:
         command = [sys.executable, "-m", "openenv.cli.__main__", "validate", "--url", server.url, "--timeout", "60"]
-        assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["passed"]
+        assert "Verdict: PASS" in subprocess.check_output(command, text=True)
 
 
 def test_our_environment_and_client_work_with_openenvs_server(serve):
