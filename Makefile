@@ -18,10 +18,10 @@ test-browser: $(VENV)/.has-test
 	$(BIN)/python scripts/ensure_browser.py
 	$(BIN)/pytest -q -m browser
 
-test-model: $(VENV)/.has-test $(VENV)/.has-local
+test-model: $(VENV)/.has-test $(VENV)/.has-train
 	$(BIN)/pytest -q -m real_model
 
-lint: $(VENV)/.has-lint $(VENV)/.has-test $(VENV)/.has-local
+lint: $(VENV)/.has-lint $(VENV)/.has-test $(VENV)/.has-train
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict
@@ -30,6 +30,17 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test $(VENV)/.has-local
 format: $(VENV)/.has-lint
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Every benchmark that needs no model. A missed target does not stop the others.
+bench: $(VENV)/.has-bench $(VENV)/.has-test
+	-$(BIN)/python benchmarks/sandbox.py
+	-$(BIN)/python -m benchmarks.subcalls
+	-$(BIN)/python benchmarks/rubrics.py
+	-$(BIN)/python benchmarks/loading.py
+	-$(BIN)/python -m benchmarks.tracing
+	-$(BIN)/python benchmarks/viewer.py
+	-$(BIN)/python benchmarks/server.py
+	-$(BIN)/python -m benchmarks.evaluation
 
 clean:
 	rm -rf $(VENV)

@@ -6,7 +6,15 @@ Names load on first use: sandbox workers import this package too, and pay for ev
 TYPE_CHECKING = False  # Importing `typing` for this would cost every worker.
 
 if TYPE_CHECKING:
-    from rlmenv.client import EnvClient, REPLEnv
+    from rlmenv.client import (
+        CapacityError,
+        EnvClient,
+        REPLEnv,
+        ServerError,
+        SessionLostError,
+        SyncEnvClient,
+        SyncREPLEnv,
+    )
     from rlmenv.env.base import Environment, EnvironmentMetadata
     from rlmenv.env.local import LocalREPLEnv
     from rlmenv.env.repl import REPLEnvironment
@@ -24,6 +32,7 @@ if TYPE_CHECKING:
         SandboxError,
         SubcallError,
     )
+    from rlmenv.eval import EvalSummary, evaluate, evaluate_async
     from rlmenv.inputs import load_context
     from rlmenv.llm.anthropic import AnthropicClient
     from rlmenv.llm.base import LLMClient, Reply
@@ -81,7 +90,7 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.guards import IsolationWarning
     from rlmenv.sandbox.options import SandboxOptions
     from rlmenv.sandbox.session import Sandbox
-    from rlmenv.server.app import create_app
+    from rlmenv.server.app import create_app, create_repl_app
     from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
     from rlmenv.trace.contexts import context_sha256
     from rlmenv.trace.reader import Trace, read_trace
@@ -110,6 +119,7 @@ __all__ = [
     "AnthropicClient",
     "BackendLimits",
     "BudgetExceededError",
+    "CapacityError",
     "ChildTrace",
     "CodeBlockResult",
     "CodeExecutionRubric",
@@ -123,6 +133,7 @@ __all__ = [
     "Environment",
     "EnvironmentMetadata",
     "EpisodeError",
+    "EvalSummary",
     "ExactMatchRubric",
     "ExponentialDiscountingTrajectoryRubric",
     "FuzzyMatchRubric",
@@ -169,11 +180,15 @@ __all__ = [
     "ScoreError",
     "ScoreStatus",
     "Sequential",
+    "ServerError",
+    "SessionLostError",
     "SetF1Rubric",
     "State",
     "StepResult",
     "StopReason",
     "SubcallError",
+    "SyncEnvClient",
+    "SyncREPLEnv",
     "TaskSet",
     "TaskSpec",
     "TokenF1Rubric",
@@ -189,7 +204,10 @@ __all__ = [
     "context_sha256",
     "create_app",
     "create_llm_client",
+    "create_repl_app",
     "create_server_recursive_controller",
+    "evaluate",
+    "evaluate_async",
     "extract_code_blocks",
     "format_observations",
     "load_context",
@@ -203,7 +221,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "client": "EnvClient REPLEnv",
+    "client": "CapacityError EnvClient REPLEnv ServerError SessionLostError SyncEnvClient SyncREPLEnv",
     "env.base": "Environment EnvironmentMetadata",
     "env.local": "LocalREPLEnv",
     "env.repl": "REPLEnvironment",
@@ -211,6 +229,7 @@ _HOMES = {
         "BudgetExceededError ConfigError ContextWindowError EpisodeError InputError ModelAccessError "
         "ModelError ModelTimeoutError ModelUnavailableError RLMEnvError SandboxError SubcallError"
     ),
+    "eval": "EvalSummary evaluate evaluate_async",
     "inputs": "load_context",
     "llm.anthropic": "AnthropicClient",
     "llm.base": "LLMClient Reply",
@@ -238,7 +257,7 @@ _HOMES = {
     "sandbox.guards": "IsolationWarning",
     "sandbox.options": "SandboxOptions",
     "sandbox.session": "Sandbox",
-    "server.app": "create_app",
+    "server.app": "create_app create_repl_app",
     "tasks": "TaskSet TaskSpec load_tasks",
     "trace.contexts": "context_sha256",
     "trace.reader": "Trace read_trace",

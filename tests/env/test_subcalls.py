@@ -162,3 +162,9 @@ def test_a_second_parameter_is_the_model_unless_its_default_says_otherwise(make_
     offer = ClientLimits(models=("big",))
     assert output(make_env(llm_query_fn=lambda p, m=None: f"{m}", client_limits=offer), code) == "big"
     assert output(make_env(llm_query_fn=lambda p, retries=3: f"{retries}", client_limits=offer), code) == "3"
+
+
+def test_a_seed_reaches_the_children(make_env):
+    env = make_env(sub_model=lambda messages: repl("import random; FINAL(random.random())"), rlm_max_depth=2)
+    draws = [output(env, "print(rlm_query('Draw.'))", seed=seed, episode_id="e") for seed in (1, 1, 2)]
+    assert draws[0] == draws[1] != draws[2]

@@ -79,11 +79,12 @@ class SubcallSource:
     def is_configured(self) -> bool:
         return bool(self.own or self.plain or self.recursive)
 
-    def scope(self, options: RunOptions) -> Scope | None:
+    def scope(self, options: RunOptions, seed: int | None = None) -> Scope | None:
         """A fresh ledger for one episode, or `None` if there is nobody to call."""
         if self.chosen is None and not self.is_configured:
             return None
-        return Scope.root(options, self.chosen or (self.offered or self.own or _NO_MODEL).named(self.llm_model))
+        model = self.chosen or (self.offered or self.own or _NO_MODEL).named(self.llm_model)
+        return Scope.root(options, model, seed=seed)
 
     def handler(self, scope: Scope | None) -> SubcallHandler | None:
         if scope is None:

@@ -127,7 +127,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             source = self._source.after_reset(hf_token, llm_model)
         else:
             source = self._source.after_client_reset(hf_token, llm_model, self.client_limits.models)
-        scope = source.scope(options.for_children())
+        scope = source.scope(options.for_children(), seed)
         template = self._template if self.rubric is self._shown else as_rubric(self.rubric)
 
         cells = await Cells.open(task.context, options.run.episode, seed)

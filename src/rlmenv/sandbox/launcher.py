@@ -36,6 +36,7 @@ _ENVIRONMENT = {
 }
 _NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
 _SEND_TIMEOUT_S = 30.0
+_QUEUE_BYTES = 2**21
 _EXIT_WAIT_S = 2.0
 _WANTED_DESCRIPTORS = 2**16
 
@@ -45,6 +46,8 @@ class Forker:
 
     def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(_SEND_TIMEOUT_S)
+        with contextlib.suppress(OSError):  # A full queue blocks the event loop when hundreds start at once.
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _QUEUE_BYTES)
         self._socket = sock
         self.has_hung_up = False
         self.on_close: Callable[[], None] = lambda: None
