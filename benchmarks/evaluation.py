@@ -1,10 +1,12 @@
 """Three-turn episodes against a loopback model of 200 ms, 128 at a time: `python -m benchmarks.evaluation`.
 
 It times 1,000 of them beside `rlms`, each in a fresh process. With `--memory`, it compares our peak memory for 1,000
-and for 10,000 tasks. Every task has its own context, and every answer is checked.
+and for 10,000 tasks; add `--systems plain` to leave out the sandboxes.
+Every task has its own context, and every answer is checked.
 """
 
 import argparse
+import functools
 import gc
 import json
 import math
@@ -45,6 +47,8 @@ class Numbers:
 def serve(pipe: Connection) -> None:
     def reply(request: Request) -> str:
         server.requests.clear()
+        if len(request.messages) == 1:  # The method `plain`, whose prompt starts with the context.
+            return str(sum(map(int, request.prompt.partition("\n\n")[0].split())))
         turn = sum(message["role"] == "assistant" and "```repl" in message["content"] for message in request.messages)
         return f"```repl\n{CELLS[min(turn, len(CELLS) - 1)]}\n```"
 
@@ -54,7 +58,7 @@ def serve(pipe: Connection) -> None:
         pipe.recv()
 
 
-def ours(base_url: str, count: int) -> tuple[int, float]:
+def ours(base_url: str, count: int, method: str = "rlm") -> tuple[int, float]:
     """With confinement, rollback, traces, stored results and the report."""
     import openai  # noqa: F401  As for the peer, imports are not timed.
 
@@ -77,8 +81,10 @@ def ours(base_url: str, count: int) -> tuple[int, float]:
 
     with tempfile.TemporaryDirectory() as out:
         started = time.perf_counter()
-        summary = evaluate(Tasks(), "any", base_url=base_url, out=out, concurrency=WIDTH, isolation="strict")
-        assert summary.usage.calls == len(CELLS) * count
+        summary = evaluate(
+            Tasks(), "any", base_url=base_url, out=out, methods=method, concurrency=WIDTH, isolation="strict"
+        )
+        assert summary.usage.calls == count * (1 if method == "plain" else len(CELLS))
         return round((summary.mean_reward or 0) * summary.scored), time.perf_counter() - started
 
 
@@ -97,6 +103,9 @@ def peer(base_url: str, count: int) -> tuple[int, float]:
     started = time.perf_counter()
     with ThreadPoolExecutor(WIDTH) as pool:
         return sum(pool.map(episode, range(count))), time.perf_counter() - started
+
+
+SYSTEMS = {"rlmenv": ours, "rlms": peer, "plain": functools.partial(ours, method="plain")}
 
 
 def measure(system: str, base_url: str, count: int, *, watch_memory: bool = False) -> dict[str, float]:
@@ -123,7 +132,7 @@ def tree_memory(pid: int) -> int:
 
 
 def run_one(system: str, base_url: str, count: int) -> None:
-    correct, seconds = {"rlmenv": ours, "rlms": peer}[system](base_url, count)
+    correct, seconds = SYSTEMS[system](base_url, count)
     host_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     figures = {"correct": correct, "seconds": seconds, "host_mb": host_mb, "host_cpu_s": time.process_time()}
     print(f"\n{json.dumps(figures)}", file=sys.__stdout__)  # The peer's threads leave `sys.stdout` replaced.
@@ -140,9 +149,9 @@ def compare_times(base_url: str, count: int, systems: list[str]) -> None:
         )
 
 
-def compare_memory(base_url: str, count: int) -> None:
+def compare_memory(base_url: str, count: int, system: str) -> None:
     for tasks in (count, 10 * count):
-        found = measure("rlmenv", base_url, tasks, watch_memory=True)
+        found = measure(system, base_url, tasks, watch_memory=True)
         print(
             f"{found['correct']:,} of {tasks:,} correct in {found['seconds']:.0f} s; "
             f"peak {found['host_mb']:.0f} MB in the host, {found['tree_mb']:.0f} MB with its sandboxes",
@@ -153,7 +162,7 @@ def compare_memory(base_url: str, count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=1000)
-    parser.add_argument("--systems", nargs="+", choices=["rlmenv", "rlms"], default=["rlmenv", "rlms"])
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["rlmenv", "rlms"])
     parser.add_argument("--memory", action="store_true")
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -162,7 +171,7 @@ def main() -> None:
     here, there = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=serve, args=(there,), daemon=True).start()
     if arguments.memory:
-        compare_memory(here.recv(), arguments.episodes)
+        compare_memory(here.recv(), arguments.episodes, arguments.systems[0])
     else:
         compare_times(here.recv(), arguments.episodes, arguments.systems)
     here.send("stop")

@@ -4,6 +4,7 @@ import pytest
 
 from rlmenv.errors import ContextWindowError
 from rlmenv.eval import COMPARISON, evaluate
+from rlmenv.llm.function import FunctionClient
 from rlmenv.tasks import load_tasks
 from tests.eval.support import results_in, write_tasks
 from tests.support.scripts import is_subcall, repl
@@ -78,3 +79,12 @@ def test_plain_shows_a_structured_context_as_json_and_obeys_the_budget(tmp_path)
 
     assert evaluate(path, echo, methods="plain").mean_reward == 1
     assert evaluate(path, echo, methods="plain", max_total_tokens=5).stop_reasons == {"budget": 1}
+
+
+@pytest.mark.parametrize("trait", [{"small": True}, {"small": True, "briefing": "bare"}])
+def test_a_small_model_keeps_its_own_prompt_without_subcalls(tmp_path, trait):
+    prompts = []
+    client = FunctionClient(lambda messages: prompts.append(messages) or "FINAL(110)", "model")
+    vars(client).update(trait)
+    evaluate(write_tasks(tmp_path, 1), client, methods="repl,depth1")
+    assert prompts[0] == prompts[1]

@@ -8,7 +8,6 @@ from typing import Any
 from rlmenv.episode.subcalls import Subcall
 from rlmenv.errors import ConfigError, SubcallError
 from rlmenv.rlm.conversation import Setup
-from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_COMPACT
 
 RLM, PLAIN, REPL = "rlm", "plain", "repl"
 COMPARISON = (PLAIN, REPL, "depth1", "depth2")
@@ -37,8 +36,8 @@ You work alone: sub-calls (`llm_query`, `rlm_query`) are switched off, even if a
 2. If code can settle it (counting, filtering, arithmetic, exact look-ups), use code. It is exact and free.
 3. To find a fact, search with `find_passages` or `re` and read what comes back. Try other words if you must.
 4. If every part must be understood, print it piece by piece and keep your findings in variables.
-5. Check that the result is plausible. Then call `FINAL` in a block of its own, with the answer alone, in the form \
-that the task asks for."""
+5. Check that the result is plausible. Once you have seen it printed, call `FINAL` with the answer alone, in the \
+form that the task asks for."""
 
 
 def parse_methods(methods: str | Iterable[str]) -> tuple[str, ...]:
@@ -56,9 +55,10 @@ def setup_for(method: str, base: Setup) -> Setup:
         return replace(base, options=replace(base.options, max_depth=int(depth[1])))
     if method != REPL:
         return base
-    # The compact prompt offers no sub-calls as it is.
-    built_in = RLM_SYSTEM_PROMPT_COMPACT if base.model.client.small else _NO_SUBCALLS_PROMPT
-    options = replace(base.options, max_depth=0, system_prompt=base.options.system_prompt or built_in)
+    client, prompt = base.model.client, base.options.system_prompt
+    if prompt is None and (client.briefing == "full" or not (client.briefing or client.small)):
+        prompt = _NO_SUBCALLS_PROMPT  # The shorter built-in prompts offer no sub-calls as they are.
+    options = replace(base.options, max_depth=0, system_prompt=prompt)
     return replace(base, options=options, make_subcalls=lambda scope: _refuse)
 
 
