@@ -1,3 +1,4 @@
+import asyncio
 import math
 
 import pytest
@@ -53,14 +54,18 @@ def test_an_episode_stays_within_max_completion_length():
     assert 200 < len(rollout.transcript.completion_ids) <= 300 and rollout.outcome.reward == -0.1
 
 
-def test_a_group_loads_its_context_once_and_is_sampled_in_one_batch(monkeypatch):
+def test_a_group_loads_its_context_once(monkeypatch):
     loads, load = [], TaskSpec.load_context
     monkeypatch.setattr(TaskSpec, "load_context", lambda task: loads.append(task.id) or load(task))
-    monkeypatch.setattr("rlmenv.train.policy._QUIET_S", 0.3)
-    sampler = ScriptedSampler(solve)
-    rollouts = RLMRollouts(TASKS, batch_size=3).play([COUNT.id] * 6, sampler)
-    assert [rollout.outcome.reward for rollout in rollouts] == [1.0] * 6
-    assert loads == [COUNT.id] and 1 < max(sampler.batches) <= 3
+    rollouts = RLMRollouts(TASKS).play([COUNT.id] * 3, ScriptedSampler(solve))
+    assert [rollout.outcome.reward for rollout in rollouts] == [1.0] * 3 and loads == [COUNT.id]
+
+
+async def test_concurrent_calls_share_batches_and_each_gets_its_own_reply():
+    sampler, prompts = ScriptedSampler(lambda messages: messages[0]["content"].upper()), ["eee", "a", "dd", "b", "cc"]
+    with Policy(sampler, max_tokens=9, batch_size=3) as policy:
+        assert await asyncio.gather(*map(policy.complete, prompts)) == [prompt.upper() for prompt in prompts]
+    assert sampler.batches == [3, 2]
 
 
 def test_subcalls_go_to_the_policy_and_are_not_trained_on():
