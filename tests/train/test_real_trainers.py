@@ -14,7 +14,7 @@ from rlmenv.server.app import create_repl_app
 from rlmenv.tasks import load_tasks
 from rlmenv.train import REPLToolsFactory, RLMRollouts, train
 from rlmenv.train.environments import SYSTEM_PROMPT
-from rlmenv.train.models import load_for_training
+from rlmenv.train.models import load_for_testing, load_for_training
 from rlmenv.train.sampling import Draw, Sampler
 from tests.support.command import COMMAND, clean_environment, rlmenv
 from tests.support.serving import serving
@@ -165,11 +165,12 @@ def test_an_untrained_model_makes_no_tool_calls_and_gets_the_failure_reward(tmp_
     assert (log["tools/call_frequency"], log["episodes/answered"], log["reward"]) == (0, 0, pytest.approx(-0.1))
 
 
-def test_a_batch_gives_each_prompt_the_reply_and_log_probabilities_that_it_would_get_alone():
+@pytest.mark.parametrize("load", [load_for_training, load_for_testing])
+def test_a_batch_gives_each_prompt_the_reply_and_log_probabilities_that_it_would_get_alone(load):
     import torch
 
-    model, tokenizer = load_for_training(SMOLLM)
-    sampler = Sampler(model, tokenizer, temperature=0.7)
+    model, tokenizer = load(SMOLLM)
+    sampler = Sampler(model.float(), tokenizer, temperature=0.7)
     questions = ["Name a colour.", "Count from one to twenty, in words, with commas between them.", "Name a colour."]
     prompts = [sampler.encoder.encode([{"role": "user", "content": question}]) for question in questions]
     draws = [Draw(prompt, 3 + 2 * n, (), Random(n)) for n, prompt in enumerate(prompts)]

@@ -17,7 +17,12 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 def load_for_testing(model: str) -> tuple[Any, Any]:
     """The model and its tokenizer, in the precision in which `rlmenv ask` runs it."""
-    return _load(model, dtype=best_dtype(best_device()))
+    from rlmenv.train.attention import GROUPED
+
+    loaded, tokenizer = _load(model, dtype=best_dtype(best_device()))
+    if best_device() == "cpu" and loaded.config._attn_implementation == "sdpa":
+        loaded.set_attn_implementation(GROUPED)
+    return loaded, tokenizer
 
 
 def load_for_training(model: str) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from rlmenv.train.sampling import Draw, Sampler
 from rlmenv.types import Message, Price
 
 _QUIET_S = 0.1  # A batch that is not full starts once no call has come for this long.
+_MOST_PADDING = 200  # Tokens. Prompts that differ by more go in separate batches.
 _MOST_CHARACTERS_PER_TOKEN = 32
 
 
@@ -82,10 +83,12 @@ class Policy(LLMClient):
             while seen < len(self._waiting) < self._batch_size:
                 seen = len(self._waiting)
                 await asyncio.sleep(_QUIET_S)
-            # Prompts of like length go together, so that little of the work is padding.
             waiting, self._waiting = sorted(self._waiting, key=lambda call: len(call[0].prompt)), []
-            for start in range(0, len(waiting), self._batch_size):
-                await self._answer(waiting[start : start + self._batch_size])
+            while waiting:
+                longest = len(waiting[0][0].prompt) + _MOST_PADDING
+                batch = [call for call in waiting[: self._batch_size] if len(call[0].prompt) <= longest]
+                del waiting[: len(batch)]
+                await self._answer(batch)
 
     async def _answer(self, calls: list[tuple[Draw, asyncio.Future[None]]]) -> None:
         failure = None
