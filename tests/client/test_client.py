@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 
+import numpy
 import pydantic
 import pytest
 from hypothesis import given
@@ -134,6 +135,39 @@ def test_a_python_output_type_travels_as_its_schema(url):
     with REPLEnv(url).sync() as env:
         env.reset(output_type=list[Row])
         assert [env.execute(f"FINAL([{{'count': {value}}}])").done for value in ("'x'", 1)] == [False, True]
+
+
+def test_a_typed_answer_that_is_accepted_earns_what_it_would_locally(url):
+    class Row(pydantic.BaseModel):
+        count: int
+        unit: str = "kg"
+        tags: list[str] = pydantic.Field(default_factory=list)
+
+    whole = {"unit": "kg", "count": 1, "tags": []}
+    with REPLEnv(url).sync() as env:
+        for expected in ([Row(count=1)], [{"count": 1}]):
+            env.reset(output_type=list[Row], expected_answer=expected)
+            for inexact in ({"count": 1, "tags": []}, {"count": 1, "unit": "kg"}, whole | {"note": ""}):
+                assert "refused" in env.execute(f"FINAL([{inexact}])").observation.result.exception
+            assert env.execute(f"FINAL([{whole}])").reward == 1.0
+
+
+def test_an_expected_float32_is_the_number_that_it_prints_as(url):
+    with REPLEnv(url).sync() as env:
+        env.reset(expected_answer=numpy.float32(0.1))
+        assert env.execute("FINAL(0.1)").reward == 1.0
+
+
+def test_a_closed_client_opens_no_session_unasked():
+    with serving(create_app(Counter, Add, Total)) as url:
+        with EnvClient(url).sync() as client:
+            client.reset(start=5)
+        for call in (client.state, lambda: client.step({"amount": 1})):
+            with pytest.raises(EpisodeError, match="was closed"):
+                call()
+        assert metric(url, "sessions_opened_total") == 1
+        with client:
+            assert client.step({"amount": 1}).observation["total"] == 1
 
 
 @pytest.mark.parametrize("base_url", ["", "ftp://localhost", "http://user:secret@localhost", "http://localhost:port"])

@@ -15,7 +15,7 @@ from rlmenv.client.errors import ServerError
 from rlmenv.client.loop import on_socket_loop, socket_loop
 from rlmenv.concurrency import in_thread, is_async, run_blocking
 from rlmenv.env.wire import MAX_MESSAGE_BYTES, Feature, encode, is_large, tagged
-from rlmenv.errors import InputError
+from rlmenv.errors import EpisodeError, InputError
 from rlmenv.types import StepResult
 
 Act = TypeVar("Act")
@@ -51,7 +51,9 @@ class EnvClient(Generic[Act, Obs, St]):
         self._endpoint = Endpoint(base_url, headers, connect_timeout_s, int(max_message_size_mb * 2**20))
         self._message_timeout_s = message_timeout_s
         self._channel: Channel | None = None
+        self._closed = False
         self._connecting = asyncio.Lock()
+        self._finalizer: weakref.finalize[Any, Any]
 
     @property
     def base_url(self) -> str:
@@ -85,8 +87,8 @@ class EnvClient(Generic[Act, Obs, St]):
         return branch
 
     async def close(self) -> None:
-        """End the session, and any step under way. A later `reset` opens another."""
-        channel, self._channel = self._channel, None
+        """End the session, and any step under way. Only `reset` and `connect` open another."""
+        channel, self._channel, self._closed = self._channel, None, True
         if channel is not None:
             self._finalizer.detach()
             await on_socket_loop(channel.close())
@@ -126,7 +128,10 @@ class EnvClient(Generic[Act, Obs, St]):
     async def _connected(self, *, replace_lost: bool = False, session_id: str | None = None) -> Channel:
         async with self._connecting:
             if self._channel is None or (replace_lost and self._channel.is_lost):
-                channel = self._channel = await Channel.open(self._endpoint, session_id)
+                channel = await Channel.open(self._endpoint, session_id)
+                if self._channel is not None:
+                    self._finalizer.detach()
+                self._channel, self._closed = channel, False
                 # A client that is dropped without `close` must not keep its place on the server.
                 self._finalizer = weakref.finalize(self, socket_loop().call_soon_threadsafe, channel.abort)
             return self._channel
@@ -145,6 +150,8 @@ class EnvClient(Generic[Act, Obs, St]):
             raise TimeoutError(late) from None
 
     async def _ask(self, message: dict[str, Any], needs: Feature | None = None) -> dict[str, Any]:
+        if self._closed:
+            raise EpisodeError("The environment is not initialized: this client was closed. Call reset() first.")
         async with self._turn() as channel:
             if needs is not None and needs not in channel.features:
                 raise ServerError(f"This server or its environment has no {needs.value.replace('_', ' ')}.")

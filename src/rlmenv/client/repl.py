@@ -3,12 +3,14 @@
 from typing import Any
 
 import pydantic
+from pydantic.json_schema import GenerateJsonSchema
 
 from rlmenv.client.channel import Channel
 from rlmenv.client.generic import EnvClient, SyncEnvClient
 from rlmenv.client.uploads import LargeContext
 from rlmenv.concurrency import run_blocking
 from rlmenv.env.wire import Feature, is_large
+from rlmenv.episode.schema import AnswerType
 from rlmenv.errors import ConfigError
 from rlmenv.types import REPLAction, REPLObservation, REPLState, StepResult
 
@@ -23,8 +25,10 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
     ) -> StepResult[REPLObservation]:
         """Start an episode. The keywords are those of `REPLEnvironment.reset_async`, and `task_id`."""
         arguments = {"context": context, "task_prompt": task_prompt, **overrides}
-        if not isinstance(arguments.get("output_type"), dict | None):
-            arguments["output_type"] = _schema_of(arguments["output_type"])
+        if not isinstance(output_type := arguments.get("output_type"), dict | None):
+            arguments["output_type"] = _schema_of(output_type)
+            if (expected := arguments.get("expected_answer")) is not None:
+                arguments["expected_answer"] = AnswerType(output_type).as_expected(expected)
         return await super().reset(**{name: value for name, value in arguments.items() if value is not None})
 
     async def execute(self, code: str, timeout_s: float | None = None) -> StepResult[REPLObservation]:
@@ -91,10 +95,19 @@ class SyncREPLEnv(SyncEnvClient[REPLAction, REPLObservation, REPLState]):
         return run_blocking(self.async_client.list_variables())
 
 
+class _EveryField(GenerateJsonSchema):
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return super().field_is_required(field, total) or bool(field["schema"]["type"] == "default")
+
+
 def _schema_of(output_type: Any) -> Any:
-    """A Python type's JSON Schema with its definitions written in place, since a server follows no references."""
+    """A Python type's JSON Schema with its definitions written in place, since a server follows no references.
+
+    A schema neither fills in defaults nor drops stray keys, as the type would. So it asks for exactly the type's
+    fields: otherwise a right answer could be accepted, and then scored as wrong.
+    """
     try:
-        schema = pydantic.TypeAdapter(output_type).json_schema()
+        schema = pydantic.TypeAdapter(output_type).json_schema(schema_generator=_EveryField)
         definitions = schema.pop("$defs", {})
         return _inlined(schema, definitions)
     except (pydantic.PydanticUserError, NameError, TypeError, RecursionError) as error:
@@ -111,4 +124,6 @@ def _inlined(part: Any, definitions: dict[str, Any]) -> Any:
     if isinstance(reference := part.get("$ref"), str):
         beside = {key: value for key, value in part.items() if key != "$ref"}
         return _inlined(definitions[reference.rpartition("/")[2]] | beside, definitions)
+    if part.get("type") == "object" and "properties" in part:
+        part = part | {"additionalProperties": part.get("additionalProperties", False)}
     return {key: _inlined(value, definitions) for key, value in part.items()}

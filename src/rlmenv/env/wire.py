@@ -1,5 +1,6 @@
 """What a server and its clients agree on: OpenEnv's error codes, and how values and contexts travel."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -81,7 +82,11 @@ def tagged(value: Any, depth: int = 0) -> Any:
         if isinstance(value, kind):
             items = [tagged(item, depth) for item in value]
             return items if kind is list else {_TAG + kind.__name__: items}
-    return tagged(_from_array(value), depth)
+    plain = _from_array(value)
+    if isinstance(plain, float):
+        with contextlib.suppress(ValueError):  # A rubric reads float32's 0.1 as it prints, not as 0.10000000149.
+            plain = float(str(value))
+    return tagged(plain, depth)
 
 
 def is_large(value: Any) -> bool:
