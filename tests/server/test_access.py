@@ -43,6 +43,31 @@ def test_the_operator_can_allow_a_name_and_an_origin(serve):
     assert http("POST", f"{url}/reset", headers={"Host": "env.example:80", "Origin": "https://ui.example"}).is_success
 
 
+def test_a_browser_lets_an_allowed_page_and_no_other_read_replies(serve):
+    url = serve(create_app(Counter, Add, Total, token=TOKEN, allowed_origins=["https://UI.example/"]))
+    preflight = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    for origin, allowed in (("https://ui.example", "https://ui.example"), ("https://page.example", None)):
+        for method, headers in (("OPTIONS", preflight), ("POST", {"Authorization": f"Bearer {TOKEN}"})):
+            response = http(method, f"{url}/reset", headers={"Origin": origin, **headers})
+            assert (response.is_success, response.headers.get("access-control-allow-origin")) == (
+                bool(allowed),
+                allowed,
+            )
+    assert http("POST", f"{url}/reset", headers={"Origin": "https://ui.example"}).status_code == 401
+
+
+@pytest.mark.parametrize(
+    ("option", "value"),
+    [
+        *(("allowed_origins", origin) for origin in ("*", "", "ui.example", "https://ui.example/app")),
+        *(("allowed_hosts", host) for host in ("*.example", "http://env.example")),
+    ],
+)
+def test_an_origin_or_a_host_that_could_never_match_is_refused(option, value):
+    with pytest.raises(ConfigError, match="Write each allowed"):
+        create_app(Counter, Add, Total, **{option: [value]})
+
+
 def test_a_token_guards_everything_that_runs_code_or_holds_data(serve):
     url = serve(token=TOKEN)
     guarded = ["POST /reset", "POST /step", "GET /state", "POST /sessions", "POST /mcp", "GET /metrics"]

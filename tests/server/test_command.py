@@ -7,7 +7,8 @@ import socket as sockets
 import psutil
 import pytest
 
-from rlmenv import REPLEnv
+from rlmenv import ConfigError, REPLEnv
+from rlmenv.cli.serve import serve
 from rlmenv.client import SessionLostError
 from tests.server.parts import ask, http, metric, socket_to
 from tests.support.command import rlmenv
@@ -45,8 +46,8 @@ def is_running(process):
 
 
 def test_another_address_needs_a_token_or_the_opt_out():
-    result = rlmenv("serve", "--host", "0.0.0.0")
-    assert (result.returncode, "--no-auth" in result.stderr) == (2, True)
+    with pytest.raises(ConfigError, match="--no-auth"):
+        serve(host="0.0.0.0")
 
 
 @pytest.mark.slow

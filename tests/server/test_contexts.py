@@ -8,6 +8,7 @@ import pytest
 
 from rlmenv import InputError, REPLEnv
 from rlmenv.server import uploads
+from rlmenv.server.contexts import ContextStore
 from tests.server.parts import ask, metric, say, socket_to
 
 
@@ -75,3 +76,28 @@ def test_an_upload_that_stalls_or_is_cut_off_is_taken_over(repl_url, monkeypatch
             assert "Offer the context again" in say(first, b"wanted")["data"]["message"]
         assert (ask(third, "upload", **wanted), say(third, b"wanted")["data"]) == ({"missing": 6}, {"missing": 0})
         assert ask(third, "reset", context_ref=f"text:{wanted['sha256']}")["observation"]["context_preview"] == "wanted"
+
+
+def test_an_upload_that_is_given_up_does_not_keep_others_waiting(repl_url):
+    wanted = offer(b"given up")
+    with socket_to(repl_url) as first, socket_to(repl_url) as second:
+        assert ask(first, "upload", **wanted) == {"missing": 8}
+        ask(first, "hello")
+        assert say(first, b'{"type": "hello"}')["type"] == "hello"
+        assert ask(second, "upload", **wanted) == {"missing": 8}
+
+
+async def test_an_upload_that_is_dropped_during_its_last_piece_is_not_kept_cut_short(monkeypatch):
+    under_way = uploads.Uploads(ContextStore(100))
+    slow, wanted = uploads.Receiver(under_way), uploads.Offer(**offer(b"wanted"))
+    await slow.offer(wanted)
+    await slow.add(b"wan")
+
+    async def overtaken(work, *arguments):
+        under_way.end(slow._upload)
+        return work(*arguments)
+
+    monkeypatch.setattr(uploads, "in_thread", overtaken)
+    with pytest.raises(InputError, match="Offer the context again"):
+        await slow.add(b"ted")
+    assert under_way.store.get(wanted.reference) is None

@@ -1,13 +1,15 @@
 """The wire format, for any environment."""
 
 import json
+import socket as sockets
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmenv import ConfigError, create_app
-from tests.server.parts import Add, Counter, Total, ask, http, say, socket_to
+from tests.server.parts import Add, Counter, Total, ask, http, metric, say, socket_to
+from tests.support.serving import wait_until
 
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters(), max_size=5),
@@ -82,10 +84,11 @@ def test_no_message_ends_a_repl_session(repl_url):
         assert ask(socket, "state")["context"] == "é\ud800"
 
 
-def test_messages_sent_together_are_answered_in_order(counter_url):
-    with socket_to(counter_url) as socket:
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_messages_sent_together_are_answered_in_order(counter_url, padding):
+    with socket_to(counter_url, max_queue=None) as socket:
         for _ in range(30):
-            socket.send('{"type": "step", "data": {"amount": 1}}')
+            socket.send('{"type": "step", "data": {"amount": 1}}' + " " * padding)
         assert [json.loads(socket.recv(60))["data"]["observation"]["total"] for _ in range(30)] == list(range(1, 31))
 
 
@@ -96,11 +99,17 @@ def test_http_without_a_session_has_a_fresh_environment_each_time(counter_url):
     assert http("GET", f"{counter_url}/state").json()["step_count"] == 0
     refused = http("POST", f"{counter_url}/step", json={"action": {"amount": "x"}})
     assert (refused.status_code, refused.json()["detail"][0]["loc"]) == (422, ["amount"])
-    assert [http("POST", f"{counter_url}/step", content=body).status_code for body in ("{", "[]", "{}")] == [
-        400,
-        422,
-        422,
-    ]
+    statuses = [http("POST", f"{counter_url}/step", content=body).status_code for body in ("{", "[]", "{}")]
+    assert statuses == [400, 422, 422]
+
+
+@pytest.mark.parametrize("path", ["/reset", "/mcp"])
+def test_a_request_that_is_cut_off_is_no_fault_of_the_servers(serve, caplog, path):
+    url = serve(create_app(Counter, Add, Total))
+    with sockets.create_connection(("127.0.0.1", url.rpartition(":")[2])) as socket:
+        socket.sendall(f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{{".encode())
+    wait_until(lambda: "rlmenv_errors_total{" in http("GET", f"{url}/metrics").text or caplog.text)
+    assert (caplog.text, metric(url, 'errors_total{code="VALIDATION_ERROR"}')) == ("", 1)
 
 
 def test_http_holds_an_episode_in_a_session(repl_url):

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from rlmenv import EnvClient, REPLEnv, create_app
+from rlmenv import EnvClient, REPLAction, REPLEnv, REPLEnvironment, REPLObservation, create_app
 from rlmenv.client import CapacityError, SessionLostError
 from rlmenv.server import sessions
 from tests.server.parts import Add, Counter, Total, ask, http, metric, socket_to
@@ -18,10 +18,8 @@ async def test_the_default_capacity_holds_a_group_of_64_with_its_own_rewards(rep
     group = [REPLEnv(repl_url) for _ in range(64)]
     await asyncio.gather(*(env.reset(str(n), expected_answer=n - n % 2) for n, env in enumerate(group)))
     assert metric(repl_url, "sessions_active") == 64
-    assert [step.reward for step in await asyncio.gather(*(env.execute("FINAL(context)") for env in group))] == [
-        1,
-        0,
-    ] * 32
+    steps = await asyncio.gather(*(env.execute("FINAL(context)") for env in group))
+    assert [step.reward for step in steps] == [1, 0] * 32
     await asyncio.gather(*(env.close() for env in group))
     assert (metric(repl_url, "sessions_active"), metric(repl_url, "episodes_finished_total")) == (0, 64)
 
@@ -77,7 +75,44 @@ def test_a_blocking_environment_that_is_stuck_is_closed_all_the_same(serve, monk
         env = wait_until(lambda: next((env for env in made if env.hanging.is_set()), None))
         with socket_to(url) as neighbour:
             assert ask(neighbour, "step", amount=2)["reward"] == 1.0
+        for _ in range(50):  # As a client does that times out and tries again.
+            stuck.send('{"type": "state"}')
     assert env.closed.wait(60)
+
+
+def test_what_an_abandoned_reset_takes_after_its_close_is_released(serve, monkeypatch):
+    began, closed, released = threading.Event(), threading.Event(), threading.Event()
+
+    class Slow(Counter):
+        container = False
+
+        def reset(self):
+            began.set()
+            closed.wait()
+            self.container = True
+            return Total()
+
+        def close(self):
+            (released if self.container else closed).set()
+
+    monkeypatch.setattr("rlmenv.server.driver._STUCK_AFTER_S", 0.05)
+    with socket_to(serve(create_app(Slow, Add, Total))) as socket:
+        socket.send('{"type": "reset"}')
+        assert began.wait(60)
+    assert released.wait(60)
+
+
+async def test_stuck_resets_of_a_subclass_hold_up_no_other(serve):
+    together = asyncio.Barrier(6)
+
+    class Waiting(REPLEnvironment):
+        async def reset_async(self):
+            await together.wait()
+            return REPLObservation(iteration=7)
+
+    url = serve(create_app(Waiting, REPLAction, REPLObservation))
+    group = [REPLEnv(url, message_timeout_s=60) for _ in range(6)]
+    assert [first.observation.iteration for first in await asyncio.gather(*(env.reset() for env in group))] == [7] * 6
 
 
 def test_a_silent_session_is_reclaimed_and_its_client_is_told_why(serve):

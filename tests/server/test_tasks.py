@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rlmenv import ConfigError, InputError, REPLEnv
+from rlmenv.server.app import create_repl_app
 from rlmenv.tasks import load_tasks
 from tests.server.parts import http
 
@@ -31,6 +32,21 @@ def test_the_routes_list_questions_and_no_answers(url):
     assert post("task_range", start=1).json() == {"tasks": tasks[1:]}
     assert [post("task", index=2).status_code, post("tasks", split="other").status_code] == [400, 400]
     assert http("GET", f"{url}/other/splits").status_code == 404
+    for body in ('{"split": NaN}', '["\\ud800"]', "{"):
+        refused = http("POST", f"{url}/repl_env/tasks", content=body, headers={"Content-Type": "application/json"})
+        assert (refused.status_code, refused.json()["code"]) == (422, "VALIDATION_ERROR")
+
+
+def test_a_task_file_that_cells_or_agents_could_read_is_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tasks.jsonl").write_text('{"id": "a", "task_prompt": "?", "context": "c", "expected_answer": "gold"}')
+    (tmp_path / "open").mkdir()
+    (tmp_path / "open" / "notes.txt").write_text("notes")
+    for tasks in ("tasks.jsonl", "tasks.jsonl?count=1", "t*.jsonl", tmp_path / "tasks.jsonl"):
+        for shown in ({"readable_paths": [tmp_path]}, {"files": ["."]}, {"files": ["open", "*.jsonl"]}):
+            with pytest.raises(ConfigError, match=r"read the answers in .*tasks\.jsonl"):
+                create_repl_app(tasks=tasks, **shown)
+    create_repl_app(tasks="tasks.jsonl", readable_paths=[tmp_path / "open"], files=["open"])
 
 
 def test_each_task_is_scored_by_its_own_rubric(url):

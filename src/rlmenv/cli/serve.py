@@ -92,7 +92,7 @@ def serve(
         **flags.given(
             token=token,
             no_auth=no_auth,
-            allowed_hosts=[name for names in allow_host or () for name in names.split(",")],
+            allowed_hosts=[name.strip() for names in allow_host or () for name in names.split(",")],
             allowed_origins=allow_origin,
             max_sessions=max_sessions,
             idle_timeout_s=idle_timeout,

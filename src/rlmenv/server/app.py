@@ -7,9 +7,12 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
+from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 
+from rlmenv.checks import require_count
 from rlmenv.env.options import ClientLimits
 from rlmenv.env.repl import REPLEnvironment
 from rlmenv.server.access import Gatekeeper
@@ -72,13 +75,15 @@ def create_repl_app(
     `options` are those of `ServerOptions` and of `REPLEnvironment`. The latter are ceilings for every client.
     """
     from rlmenv.server.agent_tools import AgentEndpoint
-    from rlmenv.server.catalogue import Catalogue
+    from rlmenv.server.catalogue import Catalogue, require_out_of_reach
     from rlmenv.server.web import playground_routes
 
+    require_count("max_sessions", max_sessions, optional=True)
     server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
     limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
     factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
-    factory()  # A bad option fails now, rather than in every session.
+    sandbox = factory().options.run.episode.sandbox  # A bad option fails now, rather than in every session.
+    require_out_of_reach(tasks, {"--allow-read": sandbox.readable_paths, "--files": files})
     catalogue = None if tasks is None else Catalogue(tasks)
     service = Service(factory, REPLAction, max_sessions, server_options, catalogue)
     agents = AgentEndpoint(
@@ -110,13 +115,25 @@ def _assemble(
                 await service.sessions.close_all()
 
     async def refuse(_: Request, refusal: Exception) -> Response:
+        if isinstance(refusal, RequestValidationError):
+            refusal = Refusal.of_validation("request", refusal.errors())
         return error_response(service, refusal)
 
     description = "An OpenEnv environment. Clients hold a session on the WebSocket at `/ws`."
     app = FastAPI(title=name, description=description, version=_PROTOCOL_VERSION, redoc_url=None, lifespan=lifespan)
     app.state.sessions = service.sessions
     app.add_middleware(Gatekeeper, options=service.options)
+    if origins := [origin.lower().rstrip("/") for origin in service.options.allowed_origins]:
+        # Outermost, since a browser's preflight request carries no token.
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["Mcp-Session-Id"],
+        )
     app.add_exception_handler(Refusal, refuse)
+    app.add_exception_handler(RequestValidationError, refuse)
     app.router.routes.insert(0, WebSocketRoute("/ws", SocketEndpoint(service)))
     add_episode_routes(app, service)
     add_information_routes(app, service, models)

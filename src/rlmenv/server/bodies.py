@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from rlmenv.env.wire import MAX_MESSAGE_BYTES, ErrorCode, decode, encode
@@ -13,12 +13,15 @@ async def read_body(request: Request, limit: int = MAX_MESSAGE_BYTES) -> bytes:
     declared = request.headers.get("content-length", "")
     size, chunks = 0, []
     if not (declared.isdecimal() and int(declared) > limit):
-        async for chunk in request.stream():
-            chunks.append(chunk)
-            if (size := size + len(chunk)) > limit:
-                break
-        else:
-            return b"".join(chunks)
+        try:
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > limit:
+                    break
+            else:
+                return b"".join(chunks)
+        except ClientDisconnect:
+            raise Refusal.invalid("The client hung up before its request was complete.") from None
     raise Refusal(ErrorCode.VALIDATION_ERROR, f"A request may take {limit:,} bytes.", status=413)
 
 

@@ -1,7 +1,9 @@
 """The operator's tasks. Clients see their questions; their answers and rubrics stay here."""
 
+import glob
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from rlmenv.concurrency import in_thread
@@ -77,6 +79,25 @@ class Catalogue:
         if not isinstance(split, str) or split not in self._splits:
             raise InputError(f"split must be one of {', '.join(self._splits)}, not {one_line(repr(split))}.")
         return self._splits[split]
+
+
+def require_out_of_reach(source: TaskSource | None, exposed: Mapping[str, Iterable[str | os.PathLike[str]]]) -> None:
+    """Refuse a task file, with its answers, among the paths that each flag in `exposed` shows to clients."""
+    if not isinstance(source, str | os.PathLike):
+        return
+    name = os.fspath(source)
+    files = [path for path in _matching(name) or _matching(name.partition("?")[0]) if path.is_file()]
+    for flag, patterns in exposed.items():
+        shown = {path for pattern in patterns for path in _matching(os.fspath(pattern))}
+        for file in files:
+            if not shown.isdisjoint([file, *file.parents]):
+                raise ConfigError(f"{flag} would let clients read the answers in {file}. Keep that file elsewhere.")
+
+
+def _matching(pattern: str) -> list[Path]:
+    pattern = os.path.expanduser(pattern)
+    found = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)
+    return [Path(os.path.realpath(path)) for path in found]
 
 
 def _is_family(tasks: TaskSet) -> bool:

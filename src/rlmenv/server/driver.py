@@ -1,6 +1,7 @@
 """Call any environment without blocking the event loop."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
@@ -49,16 +50,25 @@ class Driver:
         return await (call() if is_async(method) else self._thread.call(call))
 
     async def close(self) -> None:
-        """Close on the environment's thread, or on another if an abandoned call is stuck there."""
+        """Close on the environment's thread, or on another if an abandoned call is stuck there.
+
+        That call may go on to take more resources, so the environment is closed again once it returns.
+        """
         try:
             try:
                 await asyncio.wait_for(self._thread.call(lambda: None), _STUCK_AFTER_S)
             except TimeoutError:
+                self._thread.call(self._close_again)
                 await call_user(self.env.close)
             else:
                 await self.call(self.env.close)
         finally:
             self._thread.release()
+
+    def _close_again(self) -> None:
+        with contextlib.suppress(Exception):  # Not every environment expects a second call.
+            if not is_async(self.env.close):
+                self.env.close()
 
     def _driving(self, branch: Any) -> "Driver":
         return Driver(branch, SessionThread())

@@ -1,9 +1,8 @@
 """How a failure is worded for a client."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import pydantic
 
 from rlmenv.env.wire import ErrorCode
 from rlmenv.errors import ConfigError, EpisodeError, InputError, RLMEnvError, describe
@@ -29,11 +28,11 @@ class Refusal(RLMEnvError):
         return cls(ErrorCode.VALIDATION_ERROR, message)
 
     @classmethod
-    def of_validation(cls, what: str, error: pydantic.ValidationError) -> "Refusal":
+    def of_validation(cls, what: str, found: Sequence[Mapping[str, Any]]) -> "Refusal":
         """The offending input is left out: it may be huge, or a secret."""
         errors = [
             {"type": item["type"], "loc": [_short(part) for part in item["loc"]], "msg": item["msg"]}
-            for item in error.errors(include_url=False, include_context=False, include_input=False)[:10]
+            for item in found[:10]
         ]
         problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in errors)
         return cls(ErrorCode.VALIDATION_ERROR, f"Invalid {what}: {problems}.", errors=errors)

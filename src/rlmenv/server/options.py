@@ -1,5 +1,6 @@
 """How a server is set up."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -33,3 +34,9 @@ class ServerOptions:
         for name in ("allowed_hosts", "allowed_origins"):
             if isinstance(getattr(self, name), str):
                 raise ConfigError(f"{name} must be a list, such as [{getattr(self, name)!r}].")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"[A-Za-z][\w+.-]*://[^/*\s]+/?", origin):
+                raise ConfigError(f"Write each allowed origin in full, like https://ui.example, not {origin!r}.")
+        for host in self.allowed_hosts:
+            if re.search(r"[/*\s]", host):
+                raise ConfigError(f"Write each allowed host as one bare name, like env.example, not {host!r}.")

@@ -36,6 +36,7 @@ class REPLDriver(Driver):
         self._uploads = uploads
         self._store = uploads.store
         self._tasks = tasks
+        self._has_own_reset = getattr(self._reset, "__func__", None) is not REPLEnvironment.reset_async
         self._operators_rubric = env.rubric if rubric is None else rubric
 
     @property
@@ -44,7 +45,7 @@ class REPLDriver(Driver):
 
     async def reset(self, arguments: dict[str, Any]) -> Any:
         given = {name: value for name, value in arguments.items() if value is not None}
-        if self._reset.__func__ is REPLEnvironment.reset_async:  # A subclass has its own arguments.
+        if not self._has_own_reset:  # A subclass has its own arguments.
             _require_known(given)
             choice = [given.pop(name, None) for name in _TASK_CHOICE]
             if any(part is not None for part in choice):
@@ -73,6 +74,8 @@ class REPLDriver(Driver):
         return REPLDriver(branch, self._uploads, self._tasks, self._operators_rubric)
 
     async def _start(self, arguments: dict[str, Any]) -> Any:
+        if self._has_own_reset:  # It may hang, and must not do so in everyone's queue.
+            return await self.call(self._reset, **arguments)
         async with _LARGE_STARTS if is_large(arguments.get("context")) else _SMALL_STARTS:
             return await self.call(self._reset, **arguments)
 

@@ -114,7 +114,7 @@ def validated(model: Any, data: object, what: str) -> Any:
     try:
         return model.model_validate(data)
     except pydantic.ValidationError as error:
-        raise Refusal.of_validation(what, error) from None
+        raise Refusal.of_validation(what, error.errors(include_url=False, include_input=False)) from None
 
 
 def _result(session: Session, observation: Any) -> dict[str, Any]:

@@ -118,9 +118,9 @@ class Receiver:
         upload = self._upload
         assert upload is not None
         try:
-            if not self._uploads.is_under_way(upload):
-                raise ValueError(f"nothing came for {_STALLED_AFTER_S:g} s")
             await in_thread(upload.add, piece)
+            if not self._uploads.is_under_way(upload):  # Asked last, since it may have lost its parts meanwhile.
+                raise ValueError(f"nothing came for {_STALLED_AFTER_S:g} s")
             if not upload.missing:
                 context = await self._store.keep(upload.offer.reference, await in_thread(upload.finish))
                 self.abandon()

@@ -8,7 +8,7 @@ from typing import Any
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
-from rlmenv.env.wire import ErrorCode, decode, encode
+from rlmenv.env.wire import LARGE, ErrorCode, decode, encode
 from rlmenv.server.access import SUBPROTOCOL
 from rlmenv.server.failures import Refusal
 from rlmenv.server.repl_driver import REPLDriver
@@ -18,7 +18,8 @@ from rlmenv.server.sessions import Session
 from rlmenv.server.uploads import Offer
 from rlmenv.text import one_line
 
-_MAX_WAITING_MESSAGES = 8
+_MAX_WAITING_MESSAGES = 1024
+_MAX_WAITING_LARGE_MESSAGES = 8
 _FIELDS = frozenset({"type", "data", "timeout_s"})
 
 
@@ -51,7 +52,7 @@ class SocketEndpoint:
 
     async def _converse(self, session: Session, receive: Receive, send: Send) -> None:
         """Listening goes on during a step, so that a client's departure ends the step."""
-        waiting: asyncio.Queue[str | bytes] = asyncio.Queue(_MAX_WAITING_MESSAGES)
+        waiting: asyncio.Queue[str | bytes] = asyncio.Queue()
         conversation = _Conversation(self._service, session, self._rpc_only)
         tasks = [asyncio.create_task(_listen(receive, waiting)), asyncio.create_task(conversation.run(waiting, send))]
         try:
@@ -70,8 +71,12 @@ class SocketEndpoint:
 
 async def _listen(receive: Receive, waiting: asyncio.Queue[str | bytes]) -> None:
     while (event := await receive())["type"] == "websocket.receive":
-        await waiting.put(event["bytes"] if event.get("text") is None else event["text"])
-        del event  # An idle session must not keep its last message alive.
+        raw = event["bytes"] if event.get("text") is None else event["text"]
+        limit = _MAX_WAITING_MESSAGES if len(raw) < LARGE else _MAX_WAITING_LARGE_MESSAGES
+        waiting.put_nowait(raw)
+        del event, raw  # An idle session must not keep its last message alive.
+        if waiting.qsize() >= limit:  # Rarely, because a client's departure goes unseen while this waits.
+            await waiting.join()
 
 
 async def _send_last(send: Send, event: dict[str, Any]) -> None:
@@ -88,6 +93,7 @@ class _Conversation:
     async def run(self, waiting: asyncio.Queue[str | bytes], send: Send) -> None:
         while (reply := await self._reply(await waiting.get())) is not None:
             await send({"type": "websocket.send", "text": reply})
+            waiting.task_done()
 
     async def _reply(self, raw: str | bytes) -> str | None:
         """`None` ends the conversation."""
@@ -97,9 +103,11 @@ class _Conversation:
                 driver = session.driver
                 if self._rpc_only:
                     return encode(await answer_rpc(self._service, raw, session))
-                if isinstance(raw, bytes) and isinstance(driver, REPLDriver) and driver.receiver.expects_piece:
-                    self._service.metrics.uploaded.inc(len(raw))
-                    return encode({"type": "upload", "data": {"missing": await driver.receiver.add(raw)}})
+                if isinstance(driver, REPLDriver) and driver.receiver.expects_piece:
+                    if isinstance(raw, bytes):
+                        self._service.metrics.uploaded.inc(len(raw))
+                        return encode({"type": "upload", "data": {"missing": await driver.receiver.add(raw)}})
+                    driver.receiver.abandon()  # Its reset was given up, and others may be waiting for that context.
                 kind, data, message = await _read(raw)
                 if kind == "close":
                     return None
