@@ -70,3 +70,16 @@ def http(method, url, **options):
 def metric(url, name):
     lines = http("GET", f"{url}/metrics").text.splitlines()
     return next(float(line.split()[-1]) for line in lines if line.startswith(f"rlmenv_{name} "))
+
+
+def agent_at(url):
+    """Opens an MCP session, and gives a function that runs a cell in it."""
+    headers = {"Accept": "application/json, text/event-stream"}
+
+    def rpc(method, **params):
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        return http("POST", f"{url}/mcp", json=message, headers=headers)
+
+    hello = rpc("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "t", "version": "1"})
+    headers["Mcp-Session-Id"] = hello.headers["mcp-session-id"]
+    return lambda code: rpc("tools/call", name="run_python", arguments={"code": code}).text

@@ -50,6 +50,15 @@ def test_another_address_needs_a_token_or_the_opt_out():
         serve(host="0.0.0.0")
 
 
+@pytest.mark.parametrize("price", [None, "1,2"])
+def test_a_cost_limit_with_no_price_is_pointed_out(monkeypatch, capsys, price):
+    monkeypatch.setenv("LLM_MODEL", "")
+    monkeypatch.setattr("rlmenv.server.running.Server.run", lambda *_: None)
+    with ModelServer(lambda request: "") as model:
+        serve(port=0, model="m", base_url=model.base_url, max_cost_usd=1, price=price)
+    assert ("set --price" in capsys.readouterr().err) == (price is None)
+
+
 @pytest.mark.slow
 def test_a_port_in_use_is_one_line():
     with sockets.create_server(("127.0.0.1", 0)) as taken:

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlmenv import ConfigError, REPLEnv, load_model
-from tests.server.parts import http
+from tests.server.parts import agent_at, http
 from tests.support.model_server import ModelServer
 from tests.support.scripts import repl
 
@@ -82,17 +82,8 @@ def test_the_operators_key_buys_only_the_models_on_offer(serve, models):
 
 
 def test_an_agents_cell_is_held_to_the_same_models(serve, models):
-    url = serve(sub_model=load_model("openai:chosen")) + "/mcp"
-    headers = {"Accept": "application/json, text/event-stream"}
-
-    def rpc(method, **params):
-        return http("POST", url, json={"jsonrpc": "2.0", "id": 1, "method": method, "params": params}, headers=headers)
-
-    hello = rpc("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "t", "version": "1"})
-    headers["Mcp-Session-Id"] = hello.headers["mcp-session-id"]
-    tools = http("POST", url, json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).json()["result"]["tools"]
-    name = next(tool["name"] for tool in tools if "code" in tool["inputSchema"].get("properties", {}))
-    reply = rpc("tools/call", name=name, arguments={"code": "print(llm_query('x'), llm_query('x', 'dear'))"}).text
+    run = agent_at(serve(sub_model=load_model("openai:chosen")))
+    reply = run("print(llm_query('x'), llm_query('x', 'dear'))")
     assert "chosen operators-key Error: This server does not offer" in reply
 
 

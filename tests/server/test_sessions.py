@@ -2,15 +2,19 @@
 
 import asyncio
 import json
+import signal
 import socket as sockets
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from rlmenv import EnvClient, REPLAction, REPLEnv, REPLEnvironment, REPLObservation, create_app
 from rlmenv.client import CapacityError, SessionLostError
 from rlmenv.server import sessions
-from tests.server.parts import Add, Counter, Total, ask, http, metric, socket_to
+from rlmenv.server.app import create_repl_app
+from rlmenv.server.running import Server, listen
+from tests.server.parts import Add, Counter, Total, agent_at, ask, http, metric, socket_to
 from tests.support.serving import wait_until
 
 
@@ -134,3 +138,24 @@ def test_a_fork_that_nobody_claims_is_reclaimed(serve, monkeypatch):
         wait_until(lambda: metric(url, "sessions_active") == 1)
         with socket_to(url, f"/ws?session_id={branch}") as late:
             assert json.loads(late.recv(60))["data"]["code"] == "SESSION_ERROR"
+
+
+@pytest.mark.parametrize("second_signal", [False, True])
+def test_an_agents_cell_is_drained_or_else_told_of_the_shutdown(caplog, second_signal):
+    running, release = threading.Event(), threading.Event()
+    server = Server(create_repl_app(tools={"wait": lambda: running.set() or release.wait()}), 100)
+    with listen("127.0.0.1", 0) as listener, ThreadPoolExecutor() as threads:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        stopped = threads.submit(server.run, [listener])
+        try:
+            reply = threads.submit(agent_at(url), "wait(); 'finished'")
+            assert running.wait(60)
+            server.handle_exit(signal.SIGTERM, None)
+            wait_until(lambda: http("GET", f"{url}/health").status_code == 503)
+            server.handle_exit(signal.SIGTERM, None) if second_signal else release.set()
+            assert ("shutting down" if second_signal else "finished") in reply.result(60)
+        finally:
+            release.set()
+            server.handle_exit(signal.SIGINT, None)
+        stopped.result(60)
+    assert "Traceback" not in caplog.text

@@ -8,6 +8,9 @@ import typer
 from rlmenv.cli import flags
 
 _NO_MODEL = "Sub-calls need a client's hf_token. For a model of its own, set HF_TOKEN or --model PROVIDER:NAME."
+_NO_PRICE = (
+    "--max-cost-usd needs a price. Unless the provider states one, every sub-call will fail: set --price IN,OUT."
+)
 
 
 def _setting(variable: str, text: str) -> Any:
@@ -76,8 +79,8 @@ def serve(
 ) -> None:
     """Serve the REPL environment to OpenEnv clients. Limits hold for each episode, and no client can raise them."""
     from rlmenv.cli.failures import say
+    from rlmenv.env.wire import is_loopback
     from rlmenv.errors import ConfigError
-    from rlmenv.server.access import is_loopback
     from rlmenv.server.app import create_repl_app
     from rlmenv.server.running import Server, listen
 
@@ -123,6 +126,8 @@ def serve(
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")
         say(f"Sub-calls go to {sub_model.model}." if sub_model else _NO_MODEL)
+        if sub_model and max_cost_usd is not None and sub_model.price is None:
+            say(_NO_PRICE)
         server.run([listener])
 
 

@@ -1,6 +1,5 @@
 """Where a server is, and how to open a socket to it."""
 
-import ipaddress
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, WebSocketException
 
 from rlmenv.checks import require_amount
+from rlmenv.env.wire import is_loopback
 from rlmenv.errors import ConfigError, describe
 from rlmenv.text import one_line
 
@@ -41,7 +41,7 @@ class Endpoint:
                 max_size=self.max_message_bytes,
                 ping_timeout=None,  # The channel judges silence itself.
                 compression=None,
-                proxy=None if _is_loopback(urlsplit(url).hostname or "") else True,
+                proxy=None if is_loopback(urlsplit(url).hostname or "") else True,
             )
         except InvalidStatus as error:
             status, reason = error.response.status_code, _reason(bytes(error.response.body))
@@ -69,10 +69,3 @@ def _reason(body: bytes) -> str:
         return one_line(str(json.loads(body)["detail"]), 300)
     except (ValueError, LookupError, TypeError):
         return ""
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

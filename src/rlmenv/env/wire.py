@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import ipaddress
 import json
 import math
 from collections.abc import Iterator
@@ -42,6 +43,14 @@ class Feature(StrEnum):
     TAGGED_VALUES = "tagged_values"
     UPLOAD = "upload"
     FORK = "fork"
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host.lower() == "localhost"
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def encode(message: Any) -> str:

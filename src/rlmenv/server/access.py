@@ -9,18 +9,12 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from rlmenv.env.wire import is_loopback
 from rlmenv.server.options import ServerOptions
 
 SUBPROTOCOL = "rlmenv"
 
 _PUBLIC_PATHS = frozenset({"/", "/health", "/metadata", "/schema", "/docs", "/openapi.json", "/web"})
-
-
-def is_loopback(host: str) -> bool:
-    address = _address(host)
-    if address is None:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 class Gatekeeper:

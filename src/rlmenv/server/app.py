@@ -95,6 +95,7 @@ def create_repl_app(
     )
     models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
     app = _assemble(service, "repl_env", models, agents.lifespan)
+    app.state.agents = agents
     app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
     add_task_routes(app, "repl_env", catalogue.ask if catalogue else service.ask_spare)
     return app

@@ -66,6 +66,7 @@ class Server(uvicorn.Server):
         }
         super().__init__(uvicorn.Config(app, **settings | config))
         self._sessions = getattr(app.state, "sessions", None)
+        self._agents = getattr(app.state, "agents", None)
         self._drain_timeout_s = drain_timeout_s
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
@@ -77,10 +78,15 @@ class Server(uvicorn.Server):
         if self._sessions is not None:
             self._sessions.draining = True
             began = time.monotonic()
-            while self._sessions.has_work and time.monotonic() - began < self._drain_timeout_s:
+            while self._has_work() and time.monotonic() - began < self._drain_timeout_s:
                 await asyncio.sleep(_POLL_S)
+            if self._agents is not None:
+                self._agents.stop_cells()
             await self._sessions.close_all()
         await super().shutdown(sockets)
+
+    def _has_work(self) -> bool:
+        return any(part is not None and part.has_work for part in (self._sessions, self._agents))
 
 
 def run(

@@ -53,6 +53,16 @@ class AgentEndpoint:
         """How many sessions hold a REPL."""
         return self._pool.live
 
+    @property
+    def has_work(self) -> bool:
+        """Whether stopping now would cut a cell short."""
+        return bool(self._pool.running)
+
+    def stop_cells(self) -> None:
+        """Answer each running cell with an error."""
+        for cell in self._pool.running:
+            cell.cancel()
+
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
         """Ends every session, with its REPL, on the way out."""

@@ -45,6 +45,8 @@ class ReplPool:
         self.subcalls = SubcallSource.of(model, *callbacks).after_client_reset(None, None, tuple(allowed_models))
         self.max_sessions = max_sessions
         self.live = 0
+        self.running: set[asyncio.Task[Any]] = set()
+        """The cells under way, in every REPL."""
 
     @cached_property
     def shape(self) -> ContextShape:
@@ -83,10 +85,14 @@ class AgentRepl:
     async def run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
         # The SDK cancels a handler again at every await. A task of its own is cancelled once, and so can roll back.
         task = asyncio.create_task(self._run(code))
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        for running in (self._running, self.pool.running):
+            running.add(task)
+            task.add_done_callback(running.discard)
         try:
-            return await asyncio.shield(task)
+            await asyncio.wait([task])
+            if task.cancelled():
+                raise SandboxError("The cell was stopped, because its session or the server is shutting down.")
+            return task.result()
         finally:
             task.cancel()
 
