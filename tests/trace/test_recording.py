@@ -167,3 +167,18 @@ def test_a_full_disk_stops_the_run_and_leaves_a_trace_to_resume(tmp_path):
     plan = Plan()
     assert LocalRLMRunner(plan).resume(tmp_path / "run").final_answer == "8"
     assert sorted(plan.answered) == list("bcdefgh")
+
+
+def test_a_setting_that_is_named_like_a_key_leaves_the_code_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("SORT_KEY", "created_at")
+    plan = Plan(root=["FINAL(context['created_at'])"])
+    LocalRLMRunner(plan).run({"created_at": 7}, "root", trace=tmp_path / "run")
+    assert LocalRLMRunner(pytest.fail).resume(tmp_path / "run").final_answer == "7"
+
+
+def test_shortening_a_prompt_leaves_no_part_of_a_credential(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", secret := "env-8c9d0e1f2a3b4c5d")
+    context = "." * (1001 - len(secret)) + secret + "." * 3000
+    plan = Plan(root=["FINAL(len(llm_query(context)))"])
+    LocalRLMRunner(plan).run(context, "root", trace=TraceFile(tmp_path / "run", source="settings"))
+    assert secret[:-1] not in (tmp_path / "run").read_text()

@@ -8,6 +8,8 @@ from rlmenv import FuzzyMatchRubric, LocalRLMRunner, REPLRubric, Rubric, load_co
 from rlmenv.replay import replay_trace, rescore_trace
 from rlmenv.trace.writer import TraceFile
 from rlmenv.types import Usage
+from rlmenv.viewer import write_view
+from tests.support.model_server import ModelServer, Response
 from tests.support.scripts import Script, repl
 from tests.trace.support import Plan, name_of, read_whole
 
@@ -114,3 +116,57 @@ def test_a_run_whose_rubric_failed_can_be_scored_later(tmp_path):
         LocalRLMRunner(Plan(root=["FINAL(7)"]), rubric=Broken()).run("", "root", trace=tmp_path / "run")
     assert rescore_trace(tmp_path / "run", expected_answer="7").reward == 1.0
     assert read_whole(tmp_path / "run").usage != Usage()
+
+
+def test_printing_a_credential_is_no_divergence_and_a_divergence_shows_none(tmp_path, monkeypatch):
+    monkeypatch.setenv("SERVICE_TOKEN", secret := "env-8c9d0e1f")
+    context, target = f"TOKEN={secret}", TraceFile(tmp_path, source="settings")
+    same, other = (
+        LocalRLMRunner(Plan(root=[code])).run(context, "root", trace=target).trace_path
+        for code in ("print(context)\nFINAL(context)", "import time\nprint(context, time.time_ns())\nFINAL(1)")
+    )
+    assert secret not in str(replay_trace(other, context=context).divergence)
+    assert replay_trace(same, context=context).divergence is None
+    monkeypatch.delenv("SERVICE_TOKEN")
+    assert replay_trace(same, context=context).divergence is None
+
+
+def test_a_typed_subcall_whose_first_reply_was_cut_off_replays(tmp_path):
+    replies = [repl("FINAL(rlm_query('n', output_type=int))"), Response("Well, the", truncated=True), "7"]
+    with ModelServer(replies) as server:
+        result = LocalRLMRunner("m", base_url=server.base_url, max_depth=1).run("", "q", trace=tmp_path)
+    assert (result.final_answer, replay_trace(result.trace_path).divergence) == ("7", None)
+
+
+@pytest.mark.parametrize("damage", ["another answer", "a missing line"])
+def test_an_answer_that_no_step_gave_does_not_match(tmp_path, damage):
+    path = record(tmp_path, root=["x = 41", "FINAL(x)"])
+    lines = path.read_text().splitlines(keepends=True)
+    if damage == "another answer":
+        lines[-1] = lines[-1].replace('"final_answer":"41"', '"final_answer":"42"')
+    else:
+        lines.remove(next(line for line in lines if "cell_finished" in line))
+    path.write_text("".join(lines))
+    assert replay_trace(path).divergence.what == "None of its steps gives its answer."
+
+
+def test_a_timeout_that_the_code_raised_itself_hides_no_divergence(tmp_path):
+    path = record(tmp_path, root=["import time\nprint(time.time_ns())\nraise TimeoutError('mine')", "FINAL(1)"])
+    assert replay_trace(path).divergence.what == "Its output differs at line 1."
+
+
+@pytest.mark.parametrize("page", ["its view", "part of the input"])
+def test_a_page_beside_a_trace_in_its_input_folder_is_no_change(tmp_path, page):
+    (tmp_path / ("notes.txt" if page == "its view" else "run.html")).write_text("one")
+    target = TraceFile(tmp_path / "run.jsonl", paths=tmp_path)
+    LocalRLMRunner(Plan(root=["FINAL(len(context))"])).run(load_context(tmp_path), "root", trace=target)
+    if page == "its view":
+        write_view(target.path)
+    assert replay_trace(target.path).final_answer == "1"
+
+
+@pytest.mark.parametrize(("call", "id"), [("note(1)", "f1"), ("llm_query('a')", "s1")])
+def test_a_call_that_is_no_longer_made_is_a_divergence(tmp_path, call, id):
+    path = record(tmp_path, {"tools": {"note": lambda _: 1}}, root=[f"if 1 < 2: {call}\nFINAL(1)"])
+    path.write_text(path.read_text().replace("1 < 2", "1 > 2"))
+    assert replay_trace(path).divergence.what == f"It no longer makes the call q1.t1.c1.{id}."

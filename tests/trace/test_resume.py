@@ -216,3 +216,51 @@ def test_another_input_is_refused(path):
     with pytest.raises(InputError, match="The input has changed"):
         LocalRLMRunner(pytest.fail).resume(path, context="two")
     assert path.read_bytes() == before
+
+
+def test_a_guess_is_replaced_even_if_the_first_resume_died_in_its_retry(path):
+    plan = Plan(down=["b"], root=["r = llm_query_batched(['a', 'b'])", "FINAL('a guess')"])
+    LocalRLMRunner(plan).run("", "root", trace=path)
+    plan = Plan(root=["", "FINAL(''.join(r))"])
+    LocalRLMRunner(plan).resume(path)
+    data = path.read_bytes()
+    path.write_bytes(data[: data.index(b'{"event":"turn_set_aside"')])
+    assert (LocalRLMRunner(plan).resume(path).final_answer, plan.answered.count("b")) == ("AB", 1)
+
+
+@pytest.mark.parametrize(
+    ("cells", "answer"),
+    [
+        (["s = llm_query('join ' + llm_query('b')[0])", "FINAL(s)"], "JOIN B"),
+        (["r = llm_query('b')\nassert r == 'B'\nFINAL(r)", "print(r)"], "B"),
+    ],
+    ids=["its cell now sends another prompt", "its cell now answers"],
+)
+def test_a_run_replays_after_a_retry_changed_its_course(path, cells, answer):
+    plan = Plan(down=["b", "root:2" if "join" in cells[0] else "root:3"], root=cells)
+    run_into_outage(plan, path)
+    for _ in range(2):
+        assert LocalRLMRunner(plan).resume(path).final_answer == answer
+        replay = replay_trace(path)
+        assert (replay.divergence, replay.final_answer) == (None, answer)
+
+
+@pytest.mark.parametrize("questions", [1, 2])
+def test_a_cell_that_the_sandbox_now_refuses_stops_the_resume(path, tmp_path, questions):
+    (folder := tmp_path / "data").mkdir()
+    (folder / "count").write_text("42")
+    cells = [f"total = 0\ntotal += int(open({str(folder / 'count')!r}).read())", *["FINAL(total)"] * questions]
+    runner = LocalRLMRunner(Script(*map(repl, cells)), readable_paths=[folder])
+    with runner.conversation("", trace=path) as conversation:
+        assert [conversation.ask("q").final_answer for _ in range(questions)] == ["42"] * questions
+    with pytest.raises(ConfigError, match=r"q1\.t1\.c1 .*PermissionError"):
+        LocalRLMRunner(pytest.fail).resume(path)
+    assert LocalRLMRunner(pytest.fail, readable_paths=[folder]).resume(path).final_answer == "42"
+
+
+def test_a_turn_that_is_taken_again_records_its_own_tool_calls(path):
+    tools = {"count": lambda: 7}
+    script = Script(repl("x = 1"), repl("FINAL(count())"))
+    assert LocalRLMRunner(script, tools=tools, max_iterations=1).run("", "q", trace=path).stop_reason == "forced"
+    assert LocalRLMRunner(Script(repl("FINAL(count())")), tools=tools).resume(path).stop_reason == "final"
+    assert replay_trace(path).final_answer == "7"

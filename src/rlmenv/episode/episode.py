@@ -135,6 +135,8 @@ class Episode:
                 cell, action.code, self._subcalls, self._emit, timeout_s, self._recall
             )
             self._execution_time += result.execution_time
+            if self._recall is not None:
+                self._recall.require_rebuilt(cell, result.exception)
         if action.is_final and (action.final_answer is not None or submission is None):
             submission = Submission(action.final_answer or "")
         if submission is not None:
@@ -148,6 +150,7 @@ class Episode:
                     stderr=result.stderr,
                     success=result.success,
                     duration_s=result.execution_time,
+                    dropped=tuple(self._recall.unclaimed(cell)) if self._recall else (),
                 )
             )
         return result, submission

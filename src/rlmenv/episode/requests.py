@@ -124,7 +124,7 @@ class CellRequests:
                 if call.id not in recalled:
                     self._emit(SubcallFailed(id=call.id, parent=self._cell, error=str(result)))
                 continue
-            recorded = self._recall.reply(call.id)
+            recorded = self._recall.reply(call.id) if call.answer_type is None else None
             self._cut_replies += isinstance(result, CutReply) or bool(recorded and recorded.truncated)
             if call.id not in reused:
                 self._paid.append((call, result))

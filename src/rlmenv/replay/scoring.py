@@ -61,8 +61,7 @@ async def rescore_trace_async(
         action = REPLAction(code=step.code, is_final=stated is not None, final_answer=stated)
         taken += bool(step.code or action.is_final)
         scores.append((await explain(rubric, action, _observation(run, step, taken, max_steps, helpers)))[1])
-        if ended := step.outcome.stop_reason is not None:
-            break
+        ended = step.outcome.stop_reason is not None
     return Rescored(scores[-1] if ended else None, scores)
 
 

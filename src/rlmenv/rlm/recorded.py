@@ -84,7 +84,13 @@ class Recorded(BaseModel, defer_build=True):
             return context
         # A trace that was written into the folder that it is about is no change to that folder.
         created = {key: float(match[1]) for key, text in context.items() if (match := _TRACE_OPENING.match(text))}
-        return {key: text for key, text in context.items() if created.get(key, -1.0) < self.created}
+        traces = {key for key, time in created.items() if time >= self.created}
+        context = {key: text for key, text in context.items() if key not in traces}
+        # Nor is the page that `view` put beside it, unless a file of that name was part of the input.
+        pages = {f"{os.path.splitext(key)[0]}.html" for key in traces}
+        if pages.isdisjoint(context) or context_sha256(context) == self.context.sha256:
+            return context
+        return {key: text for key, text in context.items() if key not in pages}
 
 
 def recorded_context(trace: Trace, context: Any = FROM_TRACE) -> Any:

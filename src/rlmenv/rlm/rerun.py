@@ -16,7 +16,8 @@ from rlmenv.episode.options import EpisodeOptions
 from rlmenv.episode.subcalls import Subcall
 from rlmenv.errors import SubcallError
 from rlmenv.text import one_line
-from rlmenv.trace.events import Event, RunStarted, ToolCalled
+from rlmenv.trace.credentials import Credentials, same_but_for_secrets
+from rlmenv.trace.events import Event, RunFinished, RunStarted, ToolCalled
 from rlmenv.trace.recall import Recall
 from rlmenv.trace.steps import Step, steps_by_run
 from rlmenv.types import CodeBlockResult
@@ -24,11 +25,12 @@ from rlmenv.types import CodeBlockResult
 _CHILDREN_AT_ONCE = 8
 _ADDRESS = re.compile(r"(?<= at 0x)[0-9a-fA-F]+")
 _SHOWN_CHARACTERS = 160
+_STEP_TIMEOUT = "TimeoutError: the step timed out"
 
 
 @dataclass(frozen=True)
 class Divergence:
-    """A place where the code did not do what the trace says. `where` is a cell's id, or `input`."""
+    """A place where the code did not do what the trace says. `where` is a cell's or a run's id, or `input`."""
 
     where: str
     what: str
@@ -58,6 +60,8 @@ class Rerun:
         self.cells_run = 0
         self._recall = _IdsOnly(events)
         self._steps = steps_by_run(events)
+        self._answers = {event.id: event.final_answer for event in events if isinstance(event, RunFinished)}
+        self._clean = Credentials().clean_text
         self._check = check
         self._same_release = same_release
         self._divergences: list[Divergence] = []
@@ -71,7 +75,8 @@ class Rerun:
         """Run the finished cells of one question or child."""
         cells.begin_question(typed=run.output_schema is not None)
         compactions = [event for event in self._recall.compactions.values() if event.id == run.id]
-        for step in self._steps.get(run.id, ()):
+        steps = self._steps.get(run.id, [])
+        for step in steps:
             while compactions and _order(compactions[0].turn)[:-1] < _order(step.id)[:-1]:
                 for name, value in compactions.pop(0).variables.items():
                     cells.set_variable(name, value)
@@ -79,6 +84,9 @@ class Rerun:
                 await self._run_cell(step, cells)
             if self._check and any(found.where.startswith(f"{run.id}.") for found in self._divergences):
                 return
+        if (answer := self._answers.get(run.id)) not in (None, steps[-1].outcome.answer if steps else None):
+            shown = _shown(answer, 0, quote=True)
+            self._divergences.append(Divergence(run.id, "None of its steps gives its answer.", shown))
 
     async def _run_cell(self, step: Step, cells: Cells) -> None:
         def diverge(what: str, recorded: str | None = None, replayed: str | None = None) -> None:
@@ -86,21 +94,27 @@ class Rerun:
 
         def watch(event: Event) -> None:
             if isinstance(event, ToolCalled):
-                diverge("It makes a tool call that is not in the trace.", None, one_line(f"{event.name} {event.args}"))
+                call = one_line(self._clean(f"{event.name} {event.args}"))
+                diverge("It makes a tool call that is not in the trace.", None, call)
 
         async def answer(calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
             if new := next((call for call in calls if call.id not in self._recall.requested), None):
-                diverge("It makes a sub-call that is not in the trace.", None, repr(one_line(new.prompt, 160)))
+                prompt = one_line(self._clean(new.prompt), _SHOWN_CHARACTERS)
+                diverge("It makes a sub-call that is not in the trace.", None, repr(prompt))
             elif self._check:
                 await self._run_children(calls, cells.options)
             return [self._recall.outcomes.get(call.id, SubcallError("The trace has no reply.")) for call in calls]
 
         result, submission = await cells.run(step.id, step.code, answer, watch, None, self._recall)
         self.cells_run += 1
-        if difference := self._difference(step, result, submission):
+        if not self._check:
+            self._recall.require_rebuilt(step.id, result.exception)
+        elif all(str(exception).startswith(_STEP_TIMEOUT) for exception in (step.outcome.exception, result.exception)):
+            pass  # How far it got depends on the clock.
+        elif difference := self._difference(step, result, submission):
             diverge(*difference)
-        elif missed := self._recall.unclaimed(step.id):
-            diverge(f"It no longer makes the sub-call {missed[0]}.")
+        elif missed := [call for call in self._recall.unclaimed(step.id) if call not in step.dropped]:
+            diverge(f"It no longer makes the call {missed[0]}.")
 
     async def _run_children(self, calls: Sequence[Subcall], options: EpisodeOptions) -> None:
         children = [(call, self._recall.runs[call.id]) for call in calls if call.id in self._recall.runs]
@@ -121,16 +135,15 @@ class Rerun:
     ) -> tuple[str, str, str] | None:
         refused = step.outcome.submitted is not None and step.outcome.answer is None  # Its record has the refusal.
         if not refused and (step.success, _kind(step.outcome.exception)) != (result.success, _kind(result.exception)):
-            return "It ends differently.", step.outcome.exception or "no error", result.exception or "no error"
-        if _kind(result.exception) == "TimeoutError":
-            return None  # How far it got depends on the clock.
+            ending = self._clean(result.exception or "no error")
+            return "It ends differently.", step.outcome.exception or "no error", ending
         compared = [("output", step.stdout, result.stdout)]
         if self._same_release and step.success:
             compared.append(("standard error", step.stderr, result.stderr))
         for name, recorded, replayed in compared:
-            if lines := _first_different_line(recorded, replayed):
+            if lines := _first_different_line(recorded, self._clean(replayed)):
                 return f"Its {name} differs at line {lines[0]}.", lines[1], lines[2]
-        given = submission.text if submission else None
+        given = self._clean(submission.text) if submission else None
         if lines := _first_different_line(repr(step.outcome.submitted), repr(given), quote=False):
             return "Its answer differs.", lines[1], lines[2]
         return None
@@ -145,7 +158,7 @@ def _first_different_line(recorded: str, replayed: str, *, quote: bool = True) -
     """Its number, and both forms around the difference. The address in `<function f at 0x7f3a>` does not count."""
     texts = [_ADDRESS.sub("", text).split("\n") for text in (recorded, replayed)]
     for number, (one, other) in enumerate(itertools.zip_longest(*texts), 1):
-        if one != other:
+        if one is None or other is None or not (same_but_for_secrets(one, other) or same_but_for_secrets(other, one)):
             pairs = enumerate(itertools.zip_longest(one or "", other or ""))
             same = next((column for column, (left, right) in pairs if left != right), 0)
             start = max(0, same - _SHOWN_CHARACTERS // 2)

@@ -42,10 +42,16 @@ class Credentials:
                 return True
         return False
 
+    def clean_text(self, text: str) -> str:
+        for secret in self._distinctive:
+            if secret in text:
+                return _hide(text, self._distinctive)
+        return text
+
     def clean(self, value: Any) -> Any:
         """JSON data without secrets."""
         if isinstance(value, str):
-            return _hide(value, self._distinctive)
+            return self.clean_text(value)
         if isinstance(value, dict):
             return {self.clean(key): self.clean(item) for key, item in value.items()}
         return [self.clean(item) for item in value] if isinstance(value, list) else value
@@ -58,10 +64,23 @@ class Credentials:
                 self._distinctive = self._distinctive | {secret: json.dumps(secret)[1:-1].encode()}
 
 
+def same_but_for_secrets(recorded: str, text: str) -> bool:
+    """Whether `text` is `recorded`, with anything at all wherever that has a secret hidden."""
+    if HIDDEN not in recorded:
+        return recorded == text
+    first, *middle, last = recorded.split(HIDDEN)
+    position = len(first)
+    for part in middle:
+        if (position := text.find(part, position)) < 0:
+            return False
+        position += len(part)
+    return text.startswith(first) and text[position:].endswith(last)
+
+
 def _is_distinctive(secret: str) -> bool:
     if not secret.isascii() or re.fullmatch(r"[\d.:-]*|\d{4}-\d\d-\d\d-\w+", secret):  # A count, a date or a version.
         return False
-    return len(secret) >= 16 or (len(secret) >= 8 and not secret.isalpha())
+    return len(secret) >= 16 or (len(secret) >= 8 and not secret.replace("_", "").isalpha())
 
 
 def _hide(text: str, secrets: Iterable[str]) -> str:

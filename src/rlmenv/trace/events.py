@@ -85,10 +85,13 @@ class CellStarted(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CellFinished(Event):
+    """`dropped` has the sub-calls and tool calls that the cell made before a resume, and then no longer made."""
+
     stdout: str
     stderr: str
     success: bool
     duration_s: float
+    dropped: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -6,12 +6,18 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from rlmenv.errors import SubcallError
+from rlmenv.errors import ConfigError, SubcallError
+from rlmenv.text import one_line
 from rlmenv.trace import events as ev
 from rlmenv.trace.ids import SECOND_ATTEMPT, SET_ASIDE, lineage, place_of
 from rlmenv.types import StopReason, Usage
 
 BATCH_LIMIT = "max_children_per_batch exceeded"
+
+_SANDBOX_FAILURES = (
+    "TimeoutError:", "MemoryError", "Crash:", "PermissionError:", "FileNotFoundError:", "OSError:",
+    "BlockingIOError:", "ModuleNotFoundError:",
+)  # fmt: skip
 
 
 def content_key(text: str, *details: Any) -> str:
@@ -42,10 +48,11 @@ class Recall:
         self._spent: defaultdict[str, Usage] = defaultdict(Usage)
         self._known_costs: defaultdict[str, float] = defaultdict(float)
         self._unclaimed: defaultdict[str, defaultdict[str, deque[str]]] = defaultdict(lambda: defaultdict(deque))
-        self._tools: defaultdict[tuple[str | None, str], deque[ev.ToolCalled]] = defaultdict(deque)
+        self._tools: dict[str, defaultdict[str, deque[ev.ToolCalled]]] = {}
         self._numbers: dict[str, int] = {}
         self._answering_turns: dict[str, str] = {}
         self._forced_turns: set[str] = set()
+        self._succeeded: set[str] = set()
         self._last_purchases: dict[str, tuple[int, int]] = {}
         for event in events or ():
             self._learn(event)
@@ -77,23 +84,32 @@ class Recall:
         return ids.popleft() if ids else None
 
     def unclaimed(self, cell: str) -> list[str]:
-        """The sub-calls that were answered before, and that the cell has not made this time."""
-        ids = (call for calls in self._unclaimed.get(cell, {}).values() for call in calls)
-        return [call for call in ids if call in self.outcomes and not isinstance(self.outcomes[call], SubcallError)]
+        """The sub-calls and tool calls that were answered before, and that the cell has not made this time."""
+        ids = (call for calls in self._unclaimed.get(cell, {}).values() for call in calls if call in self.outcomes)
+        tools = [call.id for calls in self._tools.get(cell, {}).values() for call in calls]
+        return [call for call in ids if not isinstance(self.outcomes[call], SubcallError)] + tools
 
     def settled(self, calls: Iterable[str]) -> dict[str, Any]:
         """The outcomes that a resume keeps, of these sub-calls."""
         return {call: self.outcomes[call] for call in calls if call in self.outcomes and self._stands(call)}
 
     def tool_result(self, cell: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> ev.ToolCalled | None:
-        calls = self._tools.get((cell, content_key(name, args, kwargs))) if self._tools else None
+        calls = self._tools[cell].get(content_key(name, args, kwargs)) if cell in self._tools else None
         return calls.popleft() if calls else None
+
+    def require_rebuilt(self, cell: str, exception: str | None) -> None:
+        """Raise if the sandbox has stopped a cell that once succeeded: later turns would build on work not done."""
+        if exception is not None and exception.startswith(_SANDBOX_FAILURES) and cell in self._succeeded:
+            raise ConfigError(
+                f"The REPL cannot be rebuilt: the cell {cell} succeeded when it was recorded, and now ends with "
+                f"{one_line(exception, 300)!r}. Resume with the limits, readable paths and packages that the run had."
+            )
 
     def set_aside_answer(self, cell: str, answered: Iterable[str]) -> ev.TurnSetAside | None:
         """If one of these sub-calls had failed, forget the later turn that gave its answer in view of that."""
         run = place_of(cell)[0]
         turn = self._answering_turns.get(run)
-        if turn is None or cell.startswith(f"{turn}.") or self.outcomes.keys().isdisjoint(answered):
+        if turn is None or cell.startswith(f"{turn}.") or self.requested.isdisjoint(answered):
             return None
         return self._set_aside(turn)
 
@@ -105,8 +121,11 @@ class Recall:
         run = turn.rpartition(".")[0]
         self._answering_turns.pop(run, None)
         self._replies.pop(turn, None)
-        for cell in [cell for cell in self._unclaimed if cell.startswith(f"{turn}.")]:
-            del self._unclaimed[cell]
+        for cell in {*self._unclaimed, *self._tools, *self._succeeded}:
+            if cell.startswith(f"{turn}."):
+                self._unclaimed.pop(cell, None)
+                self._tools.pop(cell, None)
+                self._succeeded.discard(cell)
         return ev.TurnSetAside(id=turn, parent=run)
 
     def _stands(self, call: str) -> bool:
@@ -133,6 +152,8 @@ class Recall:
                 is_turn = event.purpose is ev.Purpose.TURN
                 self._replies[event.id.removesuffix(SECOND_ATTEMPT) if is_turn else event.id] = event
                 self._note_purchase(event.id)
+            case ev.CellFinished(success=True):
+                self._succeeded.add(event.id)
             case ev.SubcallsRequested():
                 for call, key in event.keys.items():
                     self._count(call)
@@ -143,8 +164,9 @@ class Recall:
                 self._note_purchase(event.id)
             case ev.SubcallFailed():
                 self.outcomes[event.id] = SubcallError(event.error)
-            case ev.ToolCalled():
-                self._tools[event.parent, content_key(event.name, event.args, event.kwargs)].append(event)
+            case ev.ToolCalled(parent=str(cell)):
+                key = content_key(event.name, event.args, event.kwargs)
+                self._tools.setdefault(cell, defaultdict(deque))[key].append(event)
                 self._note_purchase(event.id)
             case ev.StepFinished(answer=str(), parent=str(turn)):
                 self._answering_turns[turn.rpartition(".")[0]] = turn

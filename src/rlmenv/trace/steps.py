@@ -17,6 +17,7 @@ class Step:
     stderr: str = ""
     success: bool = True
     duration_s: float = 0.0
+    dropped: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:
@@ -24,22 +25,28 @@ class Step:
 
 
 def steps_by_run(events: Iterable[ev.Event]) -> dict[str, list[Step]]:
-    """Each run's steps in order, up to the first cell that did not finish."""
+    """Each run's steps in order, up to its last or to a cell that did not finish. A resume may end a run sooner."""
     standing = [event for event in events if SET_ASIDE not in event.id]
     codes = {event.id: event.code for event in standing if isinstance(event, ev.CellStarted)}
     cells = {event.id: event for event in standing if isinstance(event, ev.CellFinished)}
     outcomes = {event.id: event for event in standing if isinstance(event, ev.StepFinished)}
     steps: dict[str, list[Step]] = {}
-    broken_off = set()
+    over = set()
     for id in sorted(codes.keys() | outcomes.keys(), key=lambda id: (id.endswith(".end"), place_of(id))):
         run = place_of(id)[0] or id.removesuffix(".end")
         if id not in outcomes or (id in codes and id not in cells):
-            broken_off.add(run)
-        elif run not in broken_off:
-            cell = cells.get(id)
-            ran = (codes.get(id, ""), cell.stdout, cell.stderr, cell.success, cell.duration_s) if cell else None
-            steps.setdefault(run, []).append(Step(outcomes[id], *ran) if ran else Step(outcomes[id]))
+            over.add(run)
+        elif run not in over:
+            steps.setdefault(run, []).append(_step(outcomes[id], codes.get(id, ""), cells.get(id)))
+            if outcomes[id].stop_reason is not None:
+                over.add(run)
     return steps
+
+
+def _step(outcome: ev.StepFinished, code: str, cell: ev.CellFinished | None) -> Step:
+    if cell is None:
+        return Step(outcome)
+    return Step(outcome, code, cell.stdout, cell.stderr, cell.success, cell.duration_s, cell.dropped)
 
 
 def turns_of(run: str, events: list[ev.Event]) -> Iterator[tuple[ev.CallStarted, ev.CallFinished | None]]:

@@ -9,7 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeAlias
 
@@ -19,16 +19,27 @@ from rlmenv.errors import ConfigError, RLMEnvError
 from rlmenv.text import excerpt
 from rlmenv.trace.contexts import context_sha256, tagged
 from rlmenv.trace.credentials import Credentials
-from rlmenv.trace.events import CallStarted, CellFinished, CellStarted, Event, Purpose, StepFinished
+from rlmenv.trace.events import (
+    CallFinished,
+    CallStarted,
+    CellFinished,
+    CellStarted,
+    Event,
+    Purpose,
+    StepFinished,
+    ToolCalled,
+)
 from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION, release
 from rlmenv.trace.reader import Trace
+from rlmenv.types import Message, Usage
 
 SUBCALL_PROMPT_CHARACTERS = 2000
 """How much of a sub-call's prompt is kept. In full, the prompts would repeat the context many times over."""
 
 _UNPAID = frozenset({CallStarted, CellStarted, CellFinished, StepFinished})
 _LONGEST_WAIT_S = 0.05
-_OPENINGS = {kind: b'{"event":"%s",' % name.encode() for name, kind in KINDS.items()}
+_KEYS: dict[type, list[str]] = {kind: [item.name for item in fields(kind)] for kind in (*KINDS.values(), Usage)}
+_NAMES = {kind: name for name, kind in KINDS.items()}
 
 
 class TraceWriteError(RLMEnvError):
@@ -137,14 +148,7 @@ class TraceWriter:
         return writer
 
     def __call__(self, event: Event) -> None:
-        if type(event) is CallStarted:
-            event = self._shortened(event)
-        elif error := getattr(event, "error", None):
-            event = replace(event, error=self._credentials.clean_error(error))  # type: ignore[call-arg]
-        elif raised := getattr(event, "outcome", {}).get("raise"):
-            outcome = {"raise": raised | {"message": self._credentials.clean_error(raised["message"])}}
-            event = replace(event, outcome=outcome)  # type: ignore[call-arg]
-        line = b"%s%s\n" % (_OPENINGS[type(event)], self._encode(event)[1:])
+        line = self._encode(self._record(event)) + b"\n"
         if type(event) not in _UNPAID or self._failure is not None:
             self._write(line)
             return
@@ -164,11 +168,29 @@ class TraceWriter:
         with contextlib.suppress(TraceWriteError):  # The next event raises it.
             self._write(b"")
 
-    def _shortened(self, event: CallStarted) -> CallStarted:
-        messages, limit = event.new_messages, SUBCALL_PROMPT_CHARACTERS
-        if event.purpose is not Purpose.SUBCALL or (len(messages) == 1 and len(messages[0]["content"]) <= limit):
-            return event
-        return replace(event, new_messages=[item | {"content": excerpt(item["content"], limit)} for item in messages])
+    def _record(self, event: Event) -> dict[str, Any]:
+        """The event in built-in types, which encode faster than dataclasses and enums do."""
+        record: dict[str, Any] = {"event": _NAMES[type(event)]}
+        for key in _KEYS[type(event)]:
+            record[key] = getattr(event, key)
+        if type(event) is CallStarted:
+            record["purpose"] = str(event.purpose)
+            if event.purpose is Purpose.SUBCALL:
+                record["new_messages"] = list(map(self._shortened, event.new_messages))
+        elif type(event) is CallFinished:
+            record["purpose"] = str(event.purpose)
+            record["usage"] = {key: getattr(event.usage, key) for key in _KEYS[Usage]}
+        elif type(event) is ToolCalled and (raised := event.outcome.get("raise")):
+            record["outcome"] = {"raise": raised | {"message": self._credentials.clean_error(raised["message"])}}
+        if error := record.get("error"):
+            record["error"] = self._credentials.clean_error(error)
+        return record
+
+    def _shortened(self, message: Message) -> Message:
+        if len(text := message["content"]) <= SUBCALL_PROMPT_CHARACTERS:
+            return message
+        # Cleaned first, since a secret that the cut runs through would no longer be recognised.
+        return message | {"content": excerpt(self._credentials.clean_text(text), SUBCALL_PROMPT_CHARACTERS)}
 
     def _encode(self, value: Any) -> bytes:
         try:
