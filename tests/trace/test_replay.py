@@ -170,3 +170,9 @@ def test_a_call_that_is_no_longer_made_is_a_divergence(tmp_path, call, id):
     path = record(tmp_path, {"tools": {"note": lambda _: 1}}, root=[f"if 1 < 2: {call}\nFINAL(1)"])
     path.write_text(path.read_text().replace("1 < 2", "1 > 2"))
     assert replay_trace(path).divergence.what == f"It no longer makes the call q1.t1.c1.{id}."
+
+
+def test_an_answering_turn_may_make_calls_after_an_earlier_turn_did(tmp_path):
+    root = ["parts = llm_query_batched(['a', 'b'])", "FINAL(llm_query(note(''.join(parts))))"]
+    replay = replay_trace(record(tmp_path, {"tools": {"note": lambda text: f"{text}c"}}, root=root))
+    assert (replay.divergence, replay.final_answer) == (None, "ABC")

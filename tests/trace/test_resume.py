@@ -264,3 +264,18 @@ def test_a_turn_that_is_taken_again_records_its_own_tool_calls(path):
     assert LocalRLMRunner(script, tools=tools, max_iterations=1).run("", "q", trace=path).stop_reason == "forced"
     assert LocalRLMRunner(Script(repl("FINAL(count())")), tools=tools).resume(path).stop_reason == "final"
     assert replay_trace(path).final_answer == "7"
+
+
+@pytest.mark.parametrize("dies", [False, True], ids=["at once", "after a resume that died"])
+def test_a_child_that_guessed_in_an_outage_is_taken_up_again(path, dies):
+    root = ["r = rlm_query('kid', context='x')", "FINAL('a guess')"]
+    plan = Plan(down=["x"], root=root, kid=["loud = llm_query(context)", "FINAL('no idea')"])
+    LocalRLMRunner(plan).run("", "root", trace=path)
+    assert LocalRLMRunner(plan).resume(path).final_answer == "a guess" and len(plan.answered) == 4
+    plan = Plan(root=["", "FINAL(r)"], kid=["", "FINAL(loud)"])
+    if dies:
+        LocalRLMRunner(plan).resume(path)
+        path.write_bytes(path.read_bytes().partition(b'{"event":"turn_set_aside"')[0])
+        del plan.answered[1:]
+    assert (LocalRLMRunner(plan).resume(path).final_answer, plan.answered) == ("X", ["x", "kid:2", "root:2"])
+    assert read_whole(path).usage.calls == 9 and replay_trace(path).final_answer == "X"

@@ -6,7 +6,7 @@ No prompt is built and no reply is parsed here, so a trace runs the same way in 
 import itertools
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,9 @@ class _IdsOnly(Recall):
 
     def settled(self, calls: Iterable[str]) -> dict[str, Any]:
         return {}
+
+    def set_aside_answer(self, cell: str, values: Mapping[str, Any]) -> None:
+        """Nothing is retried here, so every recorded turn stands."""
 
 
 class Rerun:

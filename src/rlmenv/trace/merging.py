@@ -23,7 +23,7 @@ def _still_standing(earlier: list[ev.Event], later: list[ev.Event], mark: str) -
     reopened = {event.id for event in later if isinstance(event, ev.RunStarted)}
     called = {event.id for event in later if isinstance(event, ev.CallStarted)}
     retried = {call for event in later if isinstance(event, ev.SubcallsRequested) for call in event.keys}
-    changed = {event.parent for event in earlier if isinstance(event, ev.SubcallFailed) and event.id in retried}
+    changed = {call.rpartition(".")[0] for call in retried}
     turns = [event.id for event in later if isinstance(event, ev.TurnSetAside)]
     for event in earlier:
         if turn := next((turn for turn in turns if f"{event.id}.".startswith(f"{turn}.")), None):
@@ -34,11 +34,13 @@ def _still_standing(earlier: list[ev.Event], later: list[ev.Event], mark: str) -
         elif isinstance(event, ev.SubcallsRequested) and not retried.isdisjoint(event.keys):
             keys = {call: key for call, key in event.keys.items() if call not in retried}
             yield replace(event, count=len(keys), keys=keys)
+        elif isinstance(event, ev.SubcallsAnswered) and not retried.isdisjoint(event.values):
+            yield replace(event, values={call: value for call, value in event.values.items() if call not in retried})
         elif not _is_overruled(event, reopened, retried, changed):
             yield event
 
 
-def _is_overruled(event: ev.Event, reopened: set[str], retried: set[str], changed: set[str | None]) -> bool:
+def _is_overruled(event: ev.Event, reopened: set[str], retried: set[str], changed: set[str]) -> bool:
     if isinstance(event, ev.CellFinished | ev.StepFinished):
         return event.id in changed or event.parent in reopened  # Only the step of giving up lies right under a run.
     if isinstance(event, ev.RunFinished):

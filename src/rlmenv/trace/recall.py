@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rlmenv.errors import ConfigError, SubcallError
@@ -59,6 +59,7 @@ class Recall:
         for by_key in self._unclaimed.values():
             for key, ids in by_key.items():
                 by_key[key] = deque(sorted(ids, key=lambda call: (len(call), call)))
+        self._retried = set(self._worth_retrying())
 
     def reply(self, call: str) -> ev.CallFinished | None:
         return self._replies.get(call)
@@ -91,7 +92,7 @@ class Recall:
 
     def settled(self, calls: Iterable[str]) -> dict[str, Any]:
         """The outcomes that a resume keeps, of these sub-calls."""
-        return {call: self.outcomes[call] for call in calls if call in self.outcomes and self._stands(call)}
+        return {call: self.outcomes[call] for call in calls if call in self.outcomes and call not in self._retried}
 
     def tool_result(self, cell: str, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> ev.ToolCalled | None:
         calls = self._tools[cell].get(content_key(name, args, kwargs)) if cell in self._tools else None
@@ -105,13 +106,14 @@ class Recall:
                 f"{one_line(exception, 300)!r}. Resume with the limits, readable paths and packages that the run had."
             )
 
-    def set_aside_answer(self, cell: str, answered: Iterable[str]) -> ev.TurnSetAside | None:
-        """If one of these sub-calls had failed, forget the later turn that gave its answer in view of that."""
-        run = place_of(cell)[0]
-        turn = self._answering_turns.get(run)
-        if turn is None or cell.startswith(f"{turn}.") or self.requested.isdisjoint(answered):
+    def set_aside_answer(self, cell: str, values: Mapping[str, Any]) -> ev.TurnSetAside | None:
+        """If a retry has changed what `cell` gets, forget the later turn that answered in view of what it got then."""
+        turn = self._answering_turns.get(place_of(cell)[0])
+        if turn is None or cell.startswith(f"{turn}."):
             return None
-        return self._set_aside(turn)
+        retried = self.requested.intersection(values)
+        changed = any(call not in self.outcomes or self.outcomes[call] != values[call] for call in retried)
+        return self._set_aside(turn) if changed else None
 
     def set_aside_forced(self, turn: str) -> ev.TurnSetAside | None:
         """Forget `turn` if it was a guess, demanded when the turns had run out. The run now has more."""
@@ -128,12 +130,15 @@ class Recall:
                 self._succeeded.discard(cell)
         return ev.TurnSetAside(id=turn, parent=run)
 
-    def _stands(self, call: str) -> bool:
-        """A failure is tried again unless a later cell has paid for something, which a new outcome would waste."""
-        if not isinstance(outcome := self.outcomes[call], SubcallError):
-            return True
-        run, place = place_of(call.rpartition(".")[0])
-        return BATCH_LIMIT in outcome or self._last_purchases.get(run, place) > place
+    def _worth_retrying(self) -> Iterator[str]:
+        """Failures, and the children that went on from one, unless a later cell paid for what a retry would waste."""
+        for call, outcome in self.outcomes.items():
+            if isinstance(outcome, SubcallError) and BATCH_LIMIT not in outcome:
+                for affected in (call, *(run for run in lineage(call) if run in self.runs)):
+                    run, place = place_of(affected.rpartition(".")[0])
+                    if self._last_purchases.get(run, place) > place:
+                        break
+                    yield affected
 
     def _learn(self, event: ev.Event) -> None:
         if isinstance(event, ev.CallFinished):

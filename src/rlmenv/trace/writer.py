@@ -38,7 +38,8 @@ SUBCALL_PROMPT_CHARACTERS = 2000
 
 _UNPAID = frozenset({CallStarted, CellStarted, CellFinished, StepFinished})
 _LONGEST_WAIT_S = 0.05
-_KEYS: dict[type, list[str]] = {kind: [item.name for item in fields(kind)] for kind in (*KINDS.values(), Usage)}
+_KEYS = {kind: [item.name for item in fields(kind)] for kind in KINDS.values()}
+_USAGE_KEYS = [item.name for item in fields(Usage)]
 _NAMES = {kind: name for name, kind in KINDS.items()}
 
 
@@ -179,7 +180,7 @@ class TraceWriter:
                 record["new_messages"] = list(map(self._shortened, event.new_messages))
         elif type(event) is CallFinished:
             record["purpose"] = str(event.purpose)
-            record["usage"] = {key: getattr(event.usage, key) for key in _KEYS[Usage]}
+            record["usage"] = {key: getattr(event.usage, key) for key in _USAGE_KEYS}
         elif type(event) is ToolCalled and (raised := event.outcome.get("raise")):
             record["outcome"] = {"raise": raised | {"message": self._credentials.clean_error(raised["message"])}}
         if error := record.get("error"):
