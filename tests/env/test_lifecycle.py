@@ -1,8 +1,11 @@
 """Resets, endings, rewards and forks, as a client sees them."""
 
+from enum import Enum
+
+import numpy
 import pytest
 
-from rlmenv import ExactMatchRubric, REPLAction, REPLRubric
+from rlmenv import ConfigError, ExactMatchRubric, REPLAction, REPLRubric
 
 
 def test_reset_describes_the_episode(make_env):
@@ -140,3 +143,17 @@ def test_a_lost_step_keeps_earlier_variables(make_env):
     env.execute("numbers = iter(range(5)); next(numbers)")
     assert not env.execute("next(numbers)\nimport os; os._exit(1)").observation.result.success
     assert env.execute("next(numbers)").observation.result.stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("expected", "answer"), [(numpy.array([1, 2]), "[1, 2]"), (Enum("Sky", {"DAY": "blue"}).DAY, "blue")]
+)
+def test_an_array_or_an_enum_member_may_be_expected(make_env, expected, answer):
+    env = make_env()
+    env.reset(expected_answer=expected)
+    assert env.submit_final_answer(answer).reward == 1.0
+
+
+def test_a_cost_cap_with_no_price_fails_at_reset(make_env):
+    with pytest.raises(ConfigError, match="needs a price"):
+        make_env(llm_query_fn=str, max_cost_usd=1).reset()

@@ -19,6 +19,7 @@ from rlmenv.episode.task import Task
 from rlmenv.episode.tools import Tools
 from rlmenv.errors import ConfigError, EpisodeError
 from rlmenv.options import FlatOptions, with_options
+from rlmenv.rlm.calls import require_price
 from rlmenv.rlm.model import Model, ModelLike, PriceLike
 from rlmenv.rlm.scope import Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
@@ -128,6 +129,9 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         else:
             source = self._source.after_client_reset(hf_token, llm_model, self.client_limits.models)
         scope = source.scope(options.for_children(), seed)
+        if scope is not None and scope.options.budget.max_cost_usd is not None:
+            await scope.sub_model.client.prepare()
+            require_price(scope, scope.sub_model)  # Else every sub-call would fail, and rewards would quietly drop.
         template = self._template if self.rubric is self._shown else as_rubric(self.rubric)
 
         cells = await Cells.open(task.context, options.run.episode, seed)

@@ -10,6 +10,7 @@ import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
+from enum import Enum
 from fractions import Fraction
 from typing import Any, ClassVar
 
@@ -68,6 +69,10 @@ class OutcomeRubric(Rubric):
         return 0.0 if answer is None else self.compare(self._expected, str(answer))
 
     def set_expected(self, expected: Any) -> None:
+        if isinstance(expected, Enum):
+            expected = expected.value
+        elif getattr(expected, "ndim", 0) and hasattr(expected, "tolist"):  # An array prints without its commas.
+            expected = expected.tolist()
         vars(self)["_expected"] = expected
 
     def reset(self) -> None:
