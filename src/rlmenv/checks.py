@@ -1,6 +1,7 @@
 """Checks for numeric options, so that a bad value fails where it is given and names its option."""
 
 import math
+import sys
 
 from rlmenv.errors import ConfigError
 
@@ -18,6 +19,6 @@ def require_amount(name: str, value: object, *, allow_zero: bool = False, option
     if value is None and optional:
         return
     number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
-    if not (0 < number < math.inf or (allow_zero and number == 0)):
+    if not (0 < number <= sys.float_info.max or (allow_zero and number == 0)):
         bound = "of at least 0" if allow_zero else "above 0"
         raise ConfigError(f"{name} must be a finite number {bound}, not {value!r}.")

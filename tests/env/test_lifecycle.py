@@ -146,7 +146,7 @@ def test_a_lost_step_keeps_earlier_variables(make_env):
 
 
 @pytest.mark.parametrize(
-    ("expected", "answer"), [(numpy.array([1, 2]), "[1, 2]"), (Enum("Sky", {"DAY": "blue"}).DAY, "blue")]
+    ("expected", "answer"), [(numpy.array([1, 2]), "[1, 2]"), (Enum("Sky", {"DAY": "blue"}, type=str).DAY, "blue")]
 )
 def test_an_array_or_an_enum_member_may_be_expected(make_env, expected, answer):
     env = make_env()

@@ -23,6 +23,7 @@ def test_options_read_and_set_by_their_flat_names():
     [
         ({"step_timeout": 1}, TypeError, "Did you mean 'step_timeout_s'"),
         ({"max_depth": 2}, TypeError, "rlm_max_depth"),
+        ({"max_cost_usd": 10**400}, ConfigError, "finite number"),
         ({"max_llm_calls": -1}, ConfigError, "max_llm_calls"),
         ({"llm_query_fn": "gpt"}, ConfigError, "llm_query_fn must be a function"),
         ({"tools": [lambda: 1]}, ConfigError, "needs a public Python name"),

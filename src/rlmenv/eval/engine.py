@@ -1,4 +1,4 @@
-"""The only place where an evaluation reaches behind the runner's public face."""
+"""An evaluation's hold on the runner's engine."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from rlmenv.trace.credentials import Credentials
 
 def make_setup(model: ModelLike, runner_options: dict[str, Any]) -> Setup:
     """The runner's checked options and loaded clients. Each episode varies a copy, so models load once."""
-    return LocalRLMRunner(model, **runner_options)._setup(None)
+    return LocalRLMRunner(model, **runner_options).setup()
 
 
 def recording_of(setup: Setup, seed: int = 0) -> Recording:
@@ -19,4 +19,4 @@ def recording_of(setup: Setup, seed: int = 0) -> Recording:
 
 
 def credentials_of(setup: Setup) -> Credentials:
-    return Credentials(recording_of(setup)._secrets())
+    return Credentials(recording_of(setup).secrets())

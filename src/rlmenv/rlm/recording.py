@@ -37,8 +37,8 @@ class Recording:
         """This blocks while a large context is hashed or stored."""
         if isinstance(target, TraceFile):
             settings = {"python": platform.python_version(), "seed": self.seed, **self._settings()}
-            return TraceWriter.create(target, context, settings, self._secrets())
-        writer = TraceWriter.reopen(target.trace, self._secrets())
+            return TraceWriter.create(target, context, settings, self.secrets())
+        writer = TraceWriter.reopen(target.trace, self.secrets())
         metadata = {} if target.metadata is None else {"metadata": dict(target.metadata)}
         try:
             writer(Resumed(id=question, parent=None, settings=self._settings() | metadata))
@@ -57,7 +57,7 @@ class Recording:
             "options": options,
         }
 
-    def _secrets(self) -> list[str]:
+    def secrets(self) -> list[str]:
         """The clients' keys, and the query values of their addresses."""
         found = []
         for client in (self.model.client, self.sub_model.client):

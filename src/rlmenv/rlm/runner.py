@@ -152,7 +152,7 @@ class LocalRLMRunner(FlatOptions):
         """Open `context` for several questions that share variables and history."""
         trace = self.trace if trace is None else trace
         target = trace if isinstance(trace, TraceFile | None) else TraceFile(trace)
-        return Conversation(self._setup(model), context, seed, target)
+        return Conversation(self.setup(model), context, seed, target)
 
     def resume(
         self, trace: str | os.PathLike[str] | Trace, *, context: Any = FROM_TRACE, **question: Any
@@ -189,9 +189,10 @@ class LocalRLMRunner(FlatOptions):
                 "Resume it from Python, with LocalRLMRunner(model, tools=[...]).resume(trace)."
             )
         context = recorded_context(trace, context)
-        return Conversation(self._setup(model), context, recorded.seed, Reopened(trace, metadata))
+        return Conversation(self.setup(model), context, recorded.seed, Reopened(trace, metadata))
 
-    def _setup(self, model: str | None) -> Setup:
+    def setup(self, model: str | None = None) -> Setup:
+        """The checked options and the clients, as the engine takes them."""
         custom = self.backend_factory != self._default_backend_factory
         root = self._model.called(model)
         return Setup(
