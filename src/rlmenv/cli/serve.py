@@ -9,7 +9,7 @@ from rlmenv.cli import flags
 
 _NO_MODEL = "Sub-calls need a client's hf_token. For a model of its own, set HF_TOKEN or --model PROVIDER:NAME."
 _NO_PRICE = (
-    "--max-cost-usd needs a price. Unless the provider states one, every sub-call will fail: set --price IN,OUT."
+    "--max-cost-usd needs a price. Unless the provider states one, resets or sub-calls will fail: set --price IN,OUT."
 )
 
 
