@@ -21,7 +21,7 @@ OnStep = Callable[[int, int, dict[str, Any]], None]
 
 _IGNORED = -100
 _WARM_START_BATCH = 4
-_MICRO_BATCH = 16
+_MICRO_BATCH = 8
 
 
 def warm_start(
