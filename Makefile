@@ -9,6 +9,7 @@ demo: $(VENV)/.has-local
 	@$(BIN)/python scripts/demo.py
 
 test: $(VENV)/.has-test
+	@$(BIN)/python -m compileall -q src  # Many tests start the command, and must not compile it each time.
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not real_model and not slow and not browser"
 
 test-slow: $(VENV)/.has-test
