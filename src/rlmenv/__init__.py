@@ -58,7 +58,12 @@ if TYPE_CHECKING:
     )
     from rlmenv.rlm.conversation import Conversation
     from rlmenv.rlm.messages import QueryMetadata, build_rlm_system_prompt, build_user_prompt, format_observations
-    from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT, RLM_SYSTEM_PROMPT_COMPACT, RLM_SYSTEM_PROMPT_QWEN
+    from rlmenv.rlm.prompts import (
+        RLM_SYSTEM_PROMPT,
+        RLM_SYSTEM_PROMPT_BARE,
+        RLM_SYSTEM_PROMPT_COMPACT,
+        RLM_SYSTEM_PROMPT_QWEN,
+    )
     from rlmenv.rlm.replies import extract_code_blocks
     from rlmenv.rlm.result import ChildTrace, RLMRunResult
     from rlmenv.rlm.runner import LocalRLMRunner
@@ -113,6 +118,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "RLM_SYSTEM_PROMPT",
+    "RLM_SYSTEM_PROMPT_BARE",
     "RLM_SYSTEM_PROMPT_COMPACT",
     "RLM_SYSTEM_PROMPT_QWEN",
     "Action",
@@ -243,7 +249,7 @@ _HOMES = {
     ),
     "rlm.conversation": "Conversation",
     "rlm.messages": "QueryMetadata build_rlm_system_prompt build_user_prompt format_observations",
-    "rlm.prompts": "RLM_SYSTEM_PROMPT RLM_SYSTEM_PROMPT_COMPACT RLM_SYSTEM_PROMPT_QWEN",
+    "rlm.prompts": "RLM_SYSTEM_PROMPT RLM_SYSTEM_PROMPT_BARE RLM_SYSTEM_PROMPT_COMPACT RLM_SYSTEM_PROMPT_QWEN",
     "rlm.replies": "extract_code_blocks",
     "rlm.result": "ChildTrace RLMRunResult",
     "rlm.runner": "LocalRLMRunner",

@@ -1,6 +1,8 @@
 """What only the in-process environment can show."""
 
 import asyncio
+import subprocess
+import sys
 
 import pytest
 
@@ -114,3 +116,21 @@ def test_a_local_reset_may_raise_the_depth():
     with LocalREPLEnv(sub_model=lambda messages: repl("FINAL(len(context))") if messages[1:] else "plain") as env:
         env.reset(rlm_max_depth=2)
         assert env.execute("rlm_query('How long?', context='12345')").observation.result.stdout == "'5'\n"
+
+
+def test_ctrl_c_stops_a_step_and_the_episode_goes_on():
+    script = """
+import os, signal, threading
+from rlmenv import LocalREPLEnv
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with LocalREPLEnv() as env:
+    env.reset()
+    env.execute("x = 1")
+    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    try:
+        env.execute("x = 2\\nwhile True: pass")
+    except KeyboardInterrupt:
+        print(env.execute("x").observation.result.stdout, end="")
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=60)
+    assert (done.stdout, done.stderr) == ("1\n", "")

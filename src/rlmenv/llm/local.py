@@ -1,6 +1,7 @@
 """A model that runs in this process, through transformers."""
 
 import asyncio
+import functools
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -63,6 +64,12 @@ class LocalClient(LLMClient):
     def __deepcopy__(self, memo: object) -> "LocalClient":
         return self  # A copy of its owner must not load the weights again.
 
+    def __reduce__(self) -> tuple[Any, tuple[str]]:
+        """It travels by name, and each process loads its own weights."""
+        names = ("system_prompt", "temperature", "max_tokens", "context_window", "price")
+        options = {name: getattr(self, name) for name in names}
+        return functools.partial(type(self), device=self._device, dtype=self._dtype, **options), (self.model,)
+
     async def prepare(self) -> None:
         await self._load()
 
@@ -108,7 +115,7 @@ class LocalClient(LLMClient):
                     loading = self._worker.submit(LocalModel, self._source, tokenizer, self._device, self._dtype)
                     loaded = await asyncio.wrap_future(loading)
                 except Exception as error:
-                    raise _load_error(self.model, error) from error
+                    raise load_error(self.model, error) from error
                 self.context_window = min(filter(None, (self.context_window, loaded.context_window)), default=None)
                 self.small = loaded.parameters < SMALL_MODEL_PARAMETERS
                 self.briefing = declared_briefing(self._source)  # A hub model's config has only now arrived.
@@ -153,7 +160,7 @@ class LocalClient(LLMClient):
         )
 
 
-def _load_error(model: str, error: Exception) -> Exception:
+def load_error(model: str, error: Exception) -> Exception:
     first_line = str(error).strip().partition("\n")[0]
     cause = first_line.partition(". ")[0].rstrip(".")[:300] or type(error).__name__
     if isinstance(error, ImportError):

@@ -56,10 +56,10 @@ class LocalModel:
     def __init__(self, source: str, tokenizer: Any, device: str | None, dtype: str | None) -> None:
         from transformers import AutoModelForCausalLM
 
-        self._device = device or _best_device()
+        self._device = device or best_device()
         with _quietly():
             model: Any = AutoModelForCausalLM.from_pretrained(
-                source, dtype=dtype or _best_dtype(self._device), local_files_only=True, trust_remote_code=False
+                source, dtype=dtype or best_dtype(self._device), local_files_only=True, trust_remote_code=False
             )
         self._model = model.to(self._device).eval()
         self._cache = PrefixCache()
@@ -109,7 +109,7 @@ def _choose(logits: Any, temperature: float) -> int:
     return int((logits.float() / temperature).softmax(-1).multinomial(1))
 
 
-def _best_device() -> str:
+def best_device() -> str:
     import torch
 
     if torch.cuda.is_available():
@@ -117,7 +117,7 @@ def _best_device() -> str:
     return "mps" if torch.backends.mps.is_available() else "cpu"
 
 
-def _best_dtype(device: str) -> str:
+def best_dtype(device: str) -> str:
     """bfloat16 halves memory and the time per token, but only where the hardware computes in it."""
     import torch
 

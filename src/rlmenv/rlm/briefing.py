@@ -41,6 +41,8 @@ class Briefing:
     def _setting(self) -> list[str]:
         shape, scope = self._episode.cells.shape, self._scope
         facts = [describe_context(shape)]
+        if scope.options.system_prompt == prompts.RLM_SYSTEM_PROMPT_NO_SUBCALLS:
+            return facts
         if window := scope.sub_model.window:
             facts.append(f"Keep each sub-call's prompt under {window * 2:,} characters.")
         if not scope.may_recurse:

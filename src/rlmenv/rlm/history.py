@@ -10,6 +10,11 @@ from rlmenv.types import Message
 _TEMPLATE_TOKENS = 8  # What a chat template may add around a reply when it is sent back.
 
 
+def assistant_message(text: str) -> Message:
+    """A reply as it is sent back. Some providers refuse an empty message."""
+    return {"role": "assistant", "content": text if text.strip() else "(empty reply)"}
+
+
 class History:
     """Roles always alternate, and no message is empty."""
 
@@ -30,7 +35,7 @@ class History:
             messages.append({"role": "user", "content": earlier + text})
 
     def hear(self, reply: Reply) -> None:
-        message = {"role": "assistant", "content": reply.text if reply.text.strip() else "(empty reply)"}
+        message = assistant_message(reply.text)
         self.transcript.append(message)
         self.visible.append(message)
         self.kept_messages = len(self.visible)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.rlm.history import assistant_message
 from rlmenv.trace.events import CallFinished, CallStarted, Purpose, RunStarted
 from rlmenv.trace.format import FORMAT
 from rlmenv.trace.ids import SET_ASIDE, lineage
@@ -100,7 +101,7 @@ def _stretches(trace: Trace, roots: dict[str, str]) -> Iterator[tuple[str, list[
                 yield latest[chat]
             latest[chat] = (
                 run,
-                [*prompt, {"role": "assistant", "content": event.text if event.text.strip() else "(empty reply)"}],
+                [*prompt, assistant_message(event.text)],
             )
     yield from latest.values()
 

@@ -4,11 +4,9 @@ import contextlib
 import ctypes
 from typing import Any
 
-from rlmenv.llm.local import _load_error as load_error
+from rlmenv.llm.local import load_error
 from rlmenv.llm.local_files import resolve_source
-from rlmenv.llm.local_model import _best_device as best_device
-from rlmenv.llm.local_model import _best_dtype as best_dtype
-from rlmenv.llm.local_model import fetch
+from rlmenv.llm.local_model import best_device, best_dtype, fetch
 
 __all__ = ["best_device", "best_dtype", "keep_freed_memory", "load_for_testing", "load_for_training"]
 

@@ -1,7 +1,5 @@
 """What runs on each node: one actor, whose episodes share its sandbox and its copies of the contexts."""
 
-import copyreg
-import functools
 import pickle
 import shutil
 import tempfile
@@ -16,7 +14,6 @@ from rlmenv.eval.outages import PERMANENT
 from rlmenv.eval.plan import Job
 from rlmenv.eval.player import Player
 from rlmenv.eval.records import EpisodeResult
-from rlmenv.llm.local import LocalClient
 
 
 class Node:
@@ -54,16 +51,3 @@ class Node:
     async def close(self) -> None:
         if self._scratch is not None:
             shutil.rmtree(self._scratch, ignore_errors=True)
-
-
-def _without_weights(client: LocalClient) -> tuple[Any, tuple[str]]:
-    """A local model travels by name, and each node loads its own."""
-    options = {
-        name: getattr(client, name)
-        for name in ("system_prompt", "temperature", "max_tokens", "context_window", "price")
-    }
-    return functools.partial(LocalClient, device=client._device, dtype=client._dtype, **options), (client.model,)
-
-
-if LocalClient.__reduce__ is object.__reduce__:
-    copyreg.pickle(LocalClient, _without_weights)
