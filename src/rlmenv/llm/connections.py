@@ -48,11 +48,13 @@ class Pool:
         try:
             yield
         finally:
-            await self._close()
+            if _pools.pop(self._loop, None) is self and self._http_client is not None:
+                await self._http_client.aclose()
 
     async def _close(self) -> None:
-        if _pools.pop(self._loop, None) is self and self._http_client is not None:
-            await self._http_client.aclose()
+        """End the generator too, or its finalizer would wait for a loop that never runs again."""
+        with contextlib.suppress(RuntimeError):  # Another thread is closing it.
+            await self._lifetime.aclose()
 
     def close_at_exit(self) -> None:
         """Close a pool whose loop never ended properly, or aiohttp would complain on stderr."""
