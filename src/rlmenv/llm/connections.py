@@ -7,7 +7,7 @@ import functools
 import importlib
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 from rlmenv.concurrency import in_thread
@@ -43,7 +43,7 @@ class Pool:
                     await pool._close()
         return _pools[loop]
 
-    async def _live(self) -> AsyncIterator[None]:
+    async def _live(self) -> AsyncGenerator[None, None]:
         """asyncio has no hook for a loop's end, except that it closes the async generators still open."""
         try:
             yield
