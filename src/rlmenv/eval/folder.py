@@ -1,7 +1,6 @@
 """An evaluation's folder: its settings, and its results in the order in which they came."""
 
 import contextlib
-import fcntl
 import json
 import os
 import time
@@ -13,6 +12,7 @@ from rlmenv import __version__
 from rlmenv.errors import ConfigError, InputError, RLMEnvError
 from rlmenv.eval.records import EpisodeResult, Status
 from rlmenv.eval.settings import differences
+from rlmenv.locks import try_lock
 
 FORMAT, VERSION = "rlmenv-evaluation", 1
 HEADER, RESULTS, SUMMARY, REPORT = "evaluation.json", "results.jsonl", "summary.json", "report.html"
@@ -42,12 +42,8 @@ class Folder:
         except OSError as error:
             raise ConfigError(f"{path} cannot be used as a folder ({error.strerror}). Choose another.") from None
         with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"Another evaluation is running in {path}. Wait for it, or stop it.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+            if not try_lock(file):
+                raise ConfigError(f"Another evaluation is running in {path}. Wait for it, or stop it.")
             yield cls(path, file)
 
     def adopt(self, settings: dict[str, Any]) -> None:

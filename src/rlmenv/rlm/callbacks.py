@@ -11,6 +11,7 @@ from rlmenv.episode.subcalls import Subcall, SubcallHandler
 from rlmenv.errors import BudgetExceededError, ModelError, SubcallError, describe
 from rlmenv.llm.function import Callback
 from rlmenv.rlm.scope import Scope
+from rlmenv.trace.recall import BATCH_LIMIT
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ class CallbackSubcalls:
         for count in range(len(calls)):
             try:
                 if count == per_batch:
-                    raise BudgetExceededError(f"max_children_per_batch exceeded: a batch may start {count} children.")
+                    raise BudgetExceededError(f"{BATCH_LIMIT}: a batch may start {count} children.")
                 if children:
                     scope.children.take()
                 scope.ledger.count_call()

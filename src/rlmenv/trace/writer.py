@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import fcntl
 import json
 import os
 import threading
@@ -16,6 +15,7 @@ from typing import Any, BinaryIO, Self, TypeAlias
 from pydantic_core import PydanticSerializationError, to_json
 
 from rlmenv.errors import ConfigError, RLMEnvError
+from rlmenv.locks import try_lock
 from rlmenv.text import excerpt
 from rlmenv.trace.contexts import context_sha256, tagged
 from rlmenv.trace.credentials import Credentials
@@ -105,13 +105,9 @@ class TraceWriter:
         self._failure: str | None = None
         self._waiting: list[bytes] = []
         self._flush_due = False
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(file):
             file.close()
-            raise ConfigError(f"Another run is still writing the trace {path}. Wait for it, or stop it.") from None
-        except OSError:
-            pass  # Some network file systems have no locks.
+            raise ConfigError(f"Another run is still writing the trace {path}. Wait for it, or stop it.")
 
     @classmethod
     def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], secrets: Iterable[str]) -> Self:

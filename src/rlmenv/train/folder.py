@@ -1,7 +1,6 @@
 """A training run's folder: the finished model at the top, and all that led to it under `run/`."""
 
 import contextlib
-import fcntl
 import json
 import shutil
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.locks import try_lock
 
 _FREE_TO_CHANGE = {"save_every", "report_to"}
 
@@ -34,12 +34,8 @@ class RunFolder:
         except OSError as error:
             raise ConfigError(f"{path} cannot be used as a folder ({error.strerror}). Choose another.") from None
         with lock:
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise ConfigError(f"Another training run is using {path}. Wait for it, or stop it.") from None
-            except OSError:
-                pass  # Some network file systems have no locks.
+            if not try_lock(lock):
+                raise ConfigError(f"Another training run is using {path}. Wait for it, or stop it.")
             folder._adopt(json.loads(json.dumps(settings)))
             yield folder
 
