@@ -6,6 +6,8 @@ from typing import Any
 
 
 class CellStatus(StrEnum):
+    """How a cell ended."""
+
     OK = "ok"
     ERROR = "error"
     """The cell raised an ordinary exception."""
@@ -16,6 +18,8 @@ class CellStatus(StrEnum):
 
 @dataclass(frozen=True)
 class CellResult:
+    """What `Sandbox.run` gives back."""
+
     status: CellStatus
     stdout: str
     stderr: str
