@@ -25,7 +25,8 @@ def with_options(options: Options, changes: Mapping[str, Any]) -> Options:
     """A copy of `options` with `changes` applied at whichever level declares each name."""
     unplaced = dict(changes)
     changed: Options = _place(options, unplaced)
-    for name in unplaced:
+    if unplaced:
+        name = next(iter(unplaced))
         close = difflib.get_close_matches(name, flatten_options(options), n=1)
         raise TypeError(f"Unknown option {name!r}." + (f" Did you mean {close[0]!r}?" if close else ""))
     return changed

@@ -36,6 +36,7 @@ class Usage:
 
     @property
     def total_tokens(self) -> int:
+        """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
 
     def __add__(self, other: "Usage") -> "Usage":
@@ -64,6 +65,7 @@ class Price:
         require_amount("An output price", self.output, allow_zero=True)
 
     def cost(self, input_tokens: int, output_tokens: int) -> float:
+        """What so many tokens cost, in US dollars."""
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
 
 
@@ -108,6 +110,7 @@ class StepResult(Generic[Obs]):
 
     @classmethod
     def of(cls, observation: Any) -> "StepResult[Any]":
+        """The result that holds `observation`, with its reward, ending and metadata."""
         return cls(observation, observation.reward, observation.done, observation.metadata)
 
 

@@ -1,11 +1,12 @@
 """Resets, endings, rewards and forks, as a client sees them."""
 
+import random
 from enum import Enum
 
 import numpy
 import pytest
 
-from rlmenv import ConfigError, ExactMatchRubric, REPLAction, REPLRubric
+from rlmenv import ConfigError, ExactMatchRubric, REPLAction, REPLRubric, RLMEnvError
 
 
 def test_reset_describes_the_episode(make_env):
@@ -157,3 +158,20 @@ def test_an_array_or_an_enum_member_may_be_expected(make_env, expected, answer):
 def test_a_cost_cap_with_no_price_fails_at_reset(make_env):
     with pytest.raises(ConfigError, match="needs a price"):
         make_env(llm_query_fn=str, max_cost_usd=1).reset()
+
+
+@pytest.mark.parametrize(("option", "value"), [("seed", "seven"), ("seed", 1.5), ("episode_id", 7)])
+def test_a_reset_refuses_a_wrong_type_and_keeps_the_episode(make_env, option, value):
+    env = make_env()
+    env.reset(context="kept")
+    with pytest.raises(RLMEnvError, match=option):
+        env.reset(**{option: value})
+    assert env.execute("context").observation.result.stdout == "'kept'\n"
+
+
+def test_a_numpy_seed_is_the_same_seed(make_env):
+    env, draws = make_env(), []
+    for seed in (7, numpy.int64(7)):
+        env.reset(seed=seed)
+        draws.append(env.execute("import random\nrandom.random()").observation.result.stdout)
+    assert draws == [f"{random.Random(7).random()}\n"] * 2

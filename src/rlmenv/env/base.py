@@ -72,6 +72,7 @@ class Environment(ABC, Generic[Act, Obs, St]):
         """Release what the environment holds."""
 
     def get_metadata(self) -> EnvironmentMetadata:
+        """What a server's `/metadata` route says of the environment."""
         name = type(self).__name__
         return EnvironmentMetadata(name=name, description=f"{name} environment", version="1.0.0")
 

@@ -24,6 +24,7 @@ class LocalREPLEnv:
         return StepResult.of(self._env.reset(context=context, task_prompt=task_prompt, **overrides))
 
     def step(self, action: REPLAction, timeout_s: float | None = None) -> StepResult[REPLObservation]:
+        """Take one action. `timeout_s` replaces `step_timeout_s` for it."""
         return StepResult.of(self._env.step(action, timeout_s))
 
     def execute(self, code: str, timeout_s: float | None = None) -> StepResult[REPLObservation]:
@@ -39,9 +40,11 @@ class LocalREPLEnv:
         return self.step(REPLAction.showing(name))
 
     def state(self) -> REPLState:
+        """The episode so far, without taking a step."""
         return self._env.state
 
     def list_variables(self) -> list[str]:
+        """The names in the REPL, helpers included, without taking a step."""
         return self.state().namespace_keys
 
     def fork(self) -> "LocalREPLEnv":
@@ -51,6 +54,7 @@ class LocalREPLEnv:
         return branch
 
     def close(self) -> None:
+        """End the episode and its process. A later `reset` starts another."""
         self._env.close()
 
     def __enter__(self) -> "LocalREPLEnv":

@@ -109,6 +109,8 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
 
         If this raises, the episode before it goes on as it was.
         """
+        if not isinstance(episode_id, str | None):
+            raise ConfigError(f"episode_id must be text, not a {type(episode_id).__name__}.")
         limits = {
             "max_iterations": max_iterations,
             "rlm_max_depth": rlm_max_depth,
@@ -157,6 +159,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         return run_blocking(self.step_async(action, timeout_s))
 
     async def step_async(self, action: REPLAction, timeout_s: float | None = None, **kwargs: Any) -> REPLObservation:
+        """`step`, for async code."""
         if not isinstance(action, REPLAction):
             raise TypeError(f"step takes a REPLAction, not a {type(action).__name__}. Write REPLAction(code=...).")
         if self.client_limits is not None and timeout_s is not None:
@@ -169,6 +172,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         return run_blocking(self.fork_async())
 
     async def fork_async(self) -> "REPLEnvironment":
+        """`fork`, for async code."""
         scope = self._scope and self._scope.branch()
         episode = await self._live().fork(self._source.handler(scope))
         branch = copy.copy(self)
@@ -177,6 +181,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
 
     @property
     def state(self) -> REPLState:
+        """The episode so far. Raises `EpisodeError` before `reset` and after `close`."""
         return self._live().state()
 
     def close(self) -> None:
@@ -194,10 +199,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             return AnswerType(output_type)
         if not isinstance(output_type, dict):
             raise ConfigError(f"A server takes output_type as a JSON Schema, not as a {type(output_type).__name__}.")
-        try:
-            return AnswerType.untrusted(output_type)
-        except ConfigError as error:
-            raise ConfigError(str(error).replace("A child's", "A client's")) from None
+        return AnswerType.untrusted(output_type)
 
     def _adopt(self, episode: Episode, scope: Scope | None) -> None:
         self._episode, self._scope = episode, scope

@@ -54,7 +54,7 @@ class AnswerType:
 
     @classmethod
     def untrusted(cls, schema: dict[str, Any]) -> "AnswerType":
-        """A schema that came from the sandbox."""
+        """A schema that came from the sandbox or from a client."""
         if len(json.dumps(schema)) > _MAX_UNTRUSTED_CHARACTERS:
             raise ConfigError(f"output_type may take {_MAX_UNTRUSTED_CHARACTERS:,} characters as a JSON Schema.")
         _require_plain(schema)
@@ -135,7 +135,10 @@ def _require_plain(schema: Any) -> None:
         elif keyword in _PLAIN_KEYWORDS | _BOUND_KEYWORDS:
             inner = []
         else:
-            raise ConfigError(f"A child's output_type cannot use the JSON Schema keyword {keyword!r}.")
+            raise ConfigError(
+                f"output_type cannot use the JSON Schema keyword {keyword!r} when it comes from a cell or a client. "
+                "Leave it out, and check the answer afterwards."
+            )
         for part in inner:
             _require_plain(part)
 

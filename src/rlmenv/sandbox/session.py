@@ -6,10 +6,11 @@ import dataclasses
 import itertools
 import time
 import weakref
+from numbers import Integral
 from typing import TYPE_CHECKING, Any, Self
 
 from rlmenv.checks import require_amount
-from rlmenv.errors import InputError, SandboxError
+from rlmenv.errors import ConfigError, InputError, SandboxError
 from rlmenv.sandbox import holders, launcher, outcomes, spares
 from rlmenv.sandbox.branch import Branch
 from rlmenv.sandbox.connection import WorkerLostError
@@ -64,6 +65,10 @@ class Sandbox:
 
         `extension` names a class, as `package.module:Class`, that the worker builds with `settings`.
         """
+        if seed is not None:
+            if not isinstance(seed, Integral):
+                raise ConfigError(f"seed must be a whole number, not {seed!r}.")
+            seed = int(seed)  # NumPy's integers have no JSON form.
         for _ in range(_START_ATTEMPTS):
             try:
                 source = await holders.source_of(context, extension)
@@ -121,6 +126,7 @@ class Sandbox:
 
     @property
     def closed(self) -> bool:
+        """Whether the sandbox was closed, or lost for good."""
         return self._branch.closed
 
     def __enter__(self) -> Self:
