@@ -11,6 +11,8 @@ def clean_environment(monkeypatch):
     for provider in (OPENAI, ANTHROPIC, HUGGING_FACE):
         monkeypatch.delenv(provider.key_variable, raising=False)
         monkeypatch.delenv(provider.url_variable, raising=False)
+    for variable in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS", "ANTHROPIC_CUSTOM_HEADERS"):
+        monkeypatch.delenv(variable, raising=False)
     monkeypatch.setattr(hosted, "_FIRST_BACKOFF_S", 0.001)
 
 

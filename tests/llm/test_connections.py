@@ -1,6 +1,7 @@
 import asyncio
 import copy
 import pickle
+import socket
 import subprocess
 import sys
 import time
@@ -8,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from rlmenv.llm import transport
 from rlmenv.llm.openai import OpenAIClient
 from tests.support.model_server import ModelServer
 
@@ -44,6 +46,15 @@ async def test_short_lived_clients_share_a_connection_but_not_a_key():
             await OpenAIClient(server.base_url, None, "m", key).complete("hi")
         assert server.open_connections == 1
     assert [request.headers["authorization"] for request in server.requests] == ["Bearer first", "Bearer second"]
+
+
+async def test_a_silent_connection_is_kept_alive(monkeypatch):
+    made, make = [], transport._probing_socket
+    monkeypatch.setattr(transport, "_probing_socket", lambda address: made.append(make(address)) or made[-1])
+    with ModelServer() as server:
+        await OpenAIClient(server.base_url, None, "m").complete("hi")
+        assert made[0].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert made[0].getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 60
 
 
 async def test_a_cancelled_call_stops_and_the_client_lives_on(connect):

@@ -1,10 +1,11 @@
 import pytest
 
-from rlmenv.errors import ConfigError
+from rlmenv.errors import ConfigError, ModelAccessError
+from rlmenv.llm.address import OPENAI, Address
 from rlmenv.llm.anthropic import AnthropicClient
 from rlmenv.llm.factory import create_llm_client, load_model
 from rlmenv.llm.openai import OpenAIClient
-from tests.support.model_server import ModelServer
+from tests.support.model_server import ModelServer, Response
 
 VARIABLES = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY", "hf": "HF_TOKEN"}
 
@@ -78,11 +79,69 @@ async def test_a_providers_variable_moves_it_along_with_its_key(keys, monkeypatc
             assert keys_sent(server) == [provider]
 
 
+@pytest.mark.parametrize("key", ["sk-proj-canary", "sk-canaryT3BlbkFJcanary"])
+async def test_a_key_that_openai_issued_leaves_home_only_when_asked_to(monkeypatch, key):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    with ModelServer(lambda r: "ok" if key in r.headers["authorization"] else Response(status=401)) as server:
+        with pytest.raises(ModelAccessError, match=r"No key was sent.*'openai:m'.*OPENAI_API_KEY"):
+            await load_model("m", base_url=server.base_url).complete("hi")
+        assert await load_model("openai:m", base_url=server.base_url).complete("hi") == "ok"
+        assert await load_model("m", base_url=server.base_url, api_key=key).complete("hi") == "ok"
+        monkeypatch.setenv("OPENAI_BASE_URL", server.base_url)
+        assert await load_model("m", base_url=server.base_url).complete("hi") == "ok"
+
+
+@pytest.fixture
+def sdk_variables(monkeypatch):
+    """All that the SDKs read on their own and could send."""
+    for variable in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_ADMIN_KEY", "ANTHROPIC_AUTH_TOKEN"):
+        monkeypatch.setenv(variable, "canary")
+    for variable in ("OPENAI_CUSTOM_HEADERS", "ANTHROPIC_CUSTOM_HEADERS"):
+        monkeypatch.setenv(variable, "X-Gateway: canary\nauthorization: canary\nX-Api-Key: canary")
+
+
+@pytest.mark.parametrize("key", ["own-key", None])
+@pytest.mark.parametrize("spec", ["m", "openai:m", "anthropic:m", "hf:m"])
+async def test_what_the_sdks_read_from_the_environment_reaches_no_other_address(sdk_variables, spec, key):
+    with ModelServer() as server:
+        client = load_model(spec, base_url=server.base_url, api_key=key)
+        await client.prepare()
+        await client.complete("hi")
+    for request in (server.listings[0], server.requests[0]):
+        assert "canary" not in str(request.headers)
+        assert ("own-key" in str(request.headers)) == bool(key)
+        assert ("anthropic-version" in request.headers) == (spec == "anthropic:m")
+
+
+async def test_what_the_sdks_read_from_the_environment_reaches_their_own_provider(keys, sdk_variables, monkeypatch):
+    with ModelServer() as server:
+        for variable in ("OPENAI_BASE_URL", "ANTHROPIC_BASE_URL", "RLMENV_HF_BASE_URL"):
+            monkeypatch.setenv(variable, server.base_url)
+        for provider in VARIABLES:
+            await load_model(f"{provider}:m").complete("hi")
+    assert [request.headers.get("x-gateway") for request in server.requests] == ["canary", "canary", None]
+    assert [request.headers.get("openai-organization") for request in server.requests] == ["canary", None, None]
+
+
+@pytest.mark.parametrize(
+    ("url", "is_openai"),
+    [
+        ("https://eu.api.openai.com/v1", True),
+        ("https://API.openai.com:443", True),
+        ("http://eu.api.openai.com", False),
+        ("https://notapi.openai.com", False),
+        ("https://api.openai.com.example", False),
+    ],
+)
+def test_a_region_is_the_provider_and_a_look_alike_is_not(url, is_openai):
+    assert OPENAI.runs(Address.parse(url)) is is_openai
+
+
 @pytest.mark.parametrize(
     ("client_class", "written", "path"),
     [
         *((OpenAIClient, end, "/v1/chat/completions") for end in ("", "/", "/v1/", "/v1/chat/completions")),
-        (OpenAIClient, "/api/v2?version=3", "/api/v2/chat/completions?version=3"),
+        (OpenAIClient, "/api/v2?version=3&beta=", "/api/v2/chat/completions?version=3&beta="),
         *((AnthropicClient, end, "/v1/messages") for end in ("", "/v1", "/v1/messages")),
         (AnthropicClient, "/proxy/", "/proxy/v1/messages"),
     ],

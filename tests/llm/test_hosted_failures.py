@@ -24,6 +24,11 @@ KEY = "sk-very-secret"
         (400, "test-model is not a valid model ID", ModelAccessError, "model's name"),
         (429, "insufficient_quota", ModelAccessError, "Add credit"),
         (429, "You exceeded your current quota, please check your plan", ModelAccessError, "Add credit"),
+        (429, "enforced_spend_limit_reached", ModelAccessError, "Add credit"),
+        (429, "project_spend_limit_exceeded", ModelAccessError, "Add credit"),
+        (429, "credit_balance_exhausted", ModelAccessError, "Add credit"),
+        (429, "billing_not_active", ModelAccessError, "Add credit"),
+        (400, "organization_on_hold", ModelAccessError, "_API_KEY"),
         (402, "Payment required", ModelAccessError, "Add credit"),
         (400, "Your credit balance is too low", ModelAccessError, "Add credit"),
         (400, "This model's maximum context length is 8192 tokens", ContextWindowError, "less text"),
@@ -119,10 +124,35 @@ async def test_a_redirect_is_not_followed(connect):
     assert elsewhere.requests == []
 
 
-async def test_a_refusal_is_not_an_empty_answer(connect):
-    body = {"choices": [{"message": {"content": None, "refusal": "No."}}], "content": [], "stop_reason": "refusal"}
+@pytest.mark.parametrize(("status", "word", "attempts"), [(500, "false", 1), (400, "true", 2)])
+async def test_the_servers_word_on_retrying_is_obeyed(connect, status, word, attempts):
+    with ModelServer(Response(status=status, headers={"X-Should-Retry": word})) as server, pytest.raises(ModelError):
+        await connect(server, max_retries=1).complete("hi")
+    assert len(server.requests) == attempts
+
+
+async def test_a_refusal_is_no_answer_and_teaches_nothing_about_options(connect):
+    words = "Discussing my system prompt is not allowed"
+    body = {"choices": [{"message": {"content": None, "refusal": words}}], "content": [], "stop_reason": "refusal"}
+    refusal = Response(body=body | {"stop_details": {"explanation": words}})
+    with ModelServer(refusal) as server, pytest.raises(ModelError, match=f"refused.*{words}"):
+        await connect(server, system_prompt="Be brief.").complete("hi")
+    assert len(server.requests) == 1
+
+
+async def test_a_reply_that_a_filter_broke_off_is_no_answer(connect):
+    body = {"choices": [{"message": {"content": "It is 1"}, "finish_reason": "content_filter"}]}
+    body |= {"content": [{"type": "text", "text": "It is 1"}], "stop_reason": "refusal"}
     with ModelServer(Response(body=body)) as server, pytest.raises(ModelError, match="refused"):
         await connect(server).complete("hi")
+
+
+async def test_an_api_with_no_temperature_is_sent_none_after_its_first_refusal(connect):
+    refusal = Response("temperature: Extra inputs are not permitted", status=400)
+    with ModelServer(lambda request: refusal if "temperature" in request.body else "ok") as server:
+        client = connect(server)
+        assert [await client.complete("hi"), await client.complete("hi")] == ["ok", "ok"]
+    assert len(server.requests) == 3
 
 
 async def test_rejected_options_are_adapted_to_once_for_each_model():

@@ -11,8 +11,9 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 @dataclass(frozen=True, slots=True)
 class Provider:
-    """A hosted service, and the environment variables that hold its key and move its address."""
+    """A hosted service: its prefix in model strings, and the variables that hold its key and move its address."""
 
+    name: str
     url: str
     key_variable: str
     url_variable: str
@@ -23,10 +24,20 @@ class Provider:
     def configured_key(self) -> str | None:
         return os.environ.get(self.key_variable, "").strip() or None
 
+    def runs(self, address: "Address") -> bool:
+        """Whether `address` is the service itself, or one of its regions, such as `eu.api.openai.com`."""
+        own = Address.parse(self.url).origin
+        in_region = address.origin.startswith("https://") and address.origin.endswith(own.replace("https://", "."))
+        return address.origin == own or in_region
 
-OPENAI = Provider("https://api.openai.com/v1", "OPENAI_API_KEY", "OPENAI_BASE_URL")
-ANTHROPIC = Provider("https://api.anthropic.com", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
-HUGGING_FACE = Provider("https://router.huggingface.co/v1", "HF_TOKEN", "RLMENV_HF_BASE_URL")
+    def is_home(self, address: "Address") -> bool:
+        """Whether what the environment holds for this provider is meant for `address`."""
+        return self.runs(address) or address.is_at(self.configured_url())
+
+
+OPENAI = Provider("openai", "https://api.openai.com/v1", "OPENAI_API_KEY", "OPENAI_BASE_URL")
+ANTHROPIC = Provider("anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+HUGGING_FACE = Provider("hf", "https://router.huggingface.co/v1", "HF_TOKEN", "RLMENV_HF_BASE_URL")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +68,8 @@ class Address:
             )
         host = f"[{url.hostname}]" if ":" in url.hostname else url.hostname
         suffix = "" if port in (None, _DEFAULT_PORTS[url.scheme]) else f":{port}"
-        return cls(f"{url.scheme}://{host}{suffix}", url.path.rstrip("/"), dict(parse_qsl(url.query)))
+        query = dict(parse_qsl(url.query, keep_blank_values=True))
+        return cls(f"{url.scheme}://{host}{suffix}", url.path.rstrip("/"), query)
 
     def is_at(self, url: str) -> bool:
         """Whether `url` has the same scheme, host and port."""
@@ -70,9 +82,9 @@ class Address:
 def choose_key(given: str | None, address: Address, provider: Provider) -> str | None:
     """The key to send. One from the environment goes only to its provider, or where the provider's variable points."""
     key = (given or "").strip() or None
-    if key is None and (address.is_at(provider.url) or address.is_at(provider.configured_url())):
+    if key is None and provider.is_home(address):
         key = provider.configured_key()
-    if key is None and address.is_at(provider.url):
+    if key is None and provider.runs(address):
         raise missing_key(provider)
     if key is not None and not (key.isascii() and key.isprintable()):
         raise ConfigError(f"The API key holds characters that no key has. Check `api_key` or {provider.key_variable}.")

@@ -18,7 +18,7 @@ _CACHE_READ_RATE = 0.1
 class AnthropicClient(HostedClient):
     """A model on Anthropic: `AnthropicClient("https://api.anthropic.com", None, "NAME")`."""
 
-    provider = ANTHROPIC
+    _provider = ANTHROPIC
     _sdk_name = "anthropic"
     _sdk_class = "AsyncAnthropic"
     _chat_path = "/v1/messages"
@@ -41,8 +41,8 @@ class AnthropicClient(HostedClient):
         if not isinstance(body.get("content"), list):
             raise Failure(Kind.GARBLED, "the body has no content")
         text, ending = _join(body["content"], "text"), body.get("stop_reason")
-        if not text and ending == "refusal":
-            raise Failure(Kind.REFUSED, "the model declined to answer")
+        if ending in ("refusal", "schema_enforcement_failed"):  # Any text is a fragment, and no answer.
+            raise Failure(Kind.WITHHELD, str(mapping(body.get("stop_details")).get("explanation") or ending))
         usage = mapping(body.get("usage"))
         fresh, stored, reused, written = (
             count(usage.get(name)) or 0
@@ -56,7 +56,7 @@ class AnthropicClient(HostedClient):
             fresh + stored + reused,
             written,
             cost_usd=cost,
-            truncated=ending in ("max_tokens", "model_context_window_exceeded"),
+            truncated=ending in ("max_tokens", "model_context_window_exceeded", "pause_turn"),
             reasoning=_join(body["content"], "thinking"),
             cached_input_tokens=reused,
         )

@@ -15,9 +15,16 @@ _TEMPLATE_TOKENS_PER_MESSAGE = 16
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """One model reply. `text` holds no reasoning; `truncated` means that the token limit cut it.
+    """One model reply.
 
-    `input_tokens` counts the whole prompt; `cached_input_tokens` is the part of it that a cache served.
+    Attributes:
+        text: What the model answered, without its reasoning.
+        input_tokens: The whole prompt's tokens.
+        output_tokens: The reply's tokens, reasoning included.
+        cost_usd: What the call cost, if the provider said so or a cache changed the price.
+        truncated: Whether the model was stopped before it had finished, as by the token limit.
+        reasoning: What the model thought first, where it shows that.
+        cached_input_tokens: The part of `input_tokens` that a cache served.
     """
 
     text: str
@@ -74,6 +81,7 @@ class LLMClient:
 
     @property
     def base_url(self) -> str:
+        """The endpoint as it was given, with its port."""
         return self.endpoint if self.port is None else f"{self.endpoint}:{self.port}"
 
     async def complete(self, prompt: str, **kwargs: Any) -> str:

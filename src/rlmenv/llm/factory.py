@@ -1,9 +1,10 @@
 """From a model string to a client."""
 
+import re
 from typing import Any
 
 from rlmenv.errors import ConfigError
-from rlmenv.llm.address import missing_key
+from rlmenv.llm.address import ANTHROPIC, HUGGING_FACE, OPENAI, Provider, missing_key
 from rlmenv.llm.anthropic import AnthropicClient
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.embedded import EmbeddedChoice, embedded_model
@@ -14,7 +15,12 @@ from rlmenv.types import Price
 
 __all__ = ["EmbeddedChoice", "create_llm_client", "embedded_model", "load_model"]
 
-_HOSTED: dict[str, type[HostedClient]] = {"openai": OpenAIClient, "anthropic": AnthropicClient, "hf": HuggingFaceClient}
+_HOSTED: dict[str, tuple[Provider, type[HostedClient]]] = {
+    OPENAI.name: (OPENAI, OpenAIClient),
+    ANTHROPIC.name: (ANTHROPIC, AnthropicClient),
+    HUGGING_FACE.name: (HUGGING_FACE, HuggingFaceClient),
+}
+_ISSUED_BY_OPENAI = re.compile(r"^sk-(proj|svcacct|admin)-|T3BlbkFJ")  # The last is "OpenAI" in base64.
 _HOSTED_REPLY_TOKENS = 8192  # Room for a reasoning model to think and still write its code.
 _FORMS = (
     "Write openai:NAME, anthropic:NAME, hf:NAME or local:HUB_ID_OR_FOLDER, "
@@ -33,11 +39,10 @@ def create_llm_client(
     **options: Any,
 ) -> LLMClient:
     """A client for `"openai"`, `"anthropic"` or `"hf"`. Without `api_key`, the provider's variable must hold one."""
-    client = _HOSTED.get(provider.lower())
-    if client is None:
+    if provider.lower() not in _HOSTED:
         raise ConfigError(f"Unsupported provider {provider!r}. Choose one of: {', '.join(_HOSTED)}.")
-    url = client.provider.configured_url()
-    return client(url, None, model, api_key, system_prompt, temperature, max_tokens, **options)
+    service, client = _HOSTED[provider.lower()]
+    return client(service.configured_url(), None, model, api_key, system_prompt, temperature, max_tokens, **options)
 
 
 def load_model(
@@ -52,8 +57,18 @@ def load_model(
 ) -> LLMClient:
     """The client for a model string. It checks the string and the key now, but loads and sends nothing.
 
-    Naming a provider, or giving a bare name a base URL, allows that provider's key from the environment (OpenAI's,
-    for a bare name) to go to `base_url`. A local model has no use for `base_url` or `api_key`.
+    Args:
+        spec: `openai:NAME`, `anthropic:NAME`, `hf:NAME`, `local:HUB_ID_OR_FOLDER`, or a bare name with `base_url`.
+        base_url: The server, if it is not the provider's own. A local model has no use for it.
+        api_key: By default the named provider's variable, which then goes to `base_url` too. A bare name uses
+            `OPENAI_API_KEY`, but never sends a key that OpenAI issued to another server.
+        max_tokens: The longest reply: by default 8,192 tokens, or 512 for a local model.
+        temperature: By default the server's own, or 0 for a local model.
+        context_window: Tokens that prompt and reply share, if the endpoint does not list it.
+        price: What tokens cost, if the endpoint does not list it.
+
+    Raises:
+        ConfigError: The string, the URL or an option is invalid, or a key or a package is missing.
     """
     spec = spec.strip()
     prefix, _, name = spec.partition(":")
@@ -64,9 +79,11 @@ def load_model(
     options: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
     if prefix == "local":
         return LocalClient(name, **options)
-    client = _HOSTED.get(prefix, OpenAIClient)
-    key = api_key or client.provider.configured_key()
-    if client is HuggingFaceClient and not (key or base_url):
-        raise missing_key(client.provider)
+    provider, client = _HOSTED[prefix if known else OPENAI.name]
+    key = api_key or provider.configured_key()
+    if not (known or api_key) and _ISSUED_BY_OPENAI.search(key or ""):
+        key = None  # Other servers' keys borrow this variable. The client reads it again if the address is OpenAI's.
+    if provider is HUGGING_FACE and not (key or base_url):
+        raise missing_key(provider)
     options = {"max_tokens": _HOSTED_REPLY_TOKENS, "temperature": None, **options}
-    return client(base_url or client.provider.configured_url(), None, name if known else spec, key, **options)
+    return client(base_url or provider.configured_url(), None, name if known else spec, key, **options)

@@ -18,7 +18,8 @@ _LONGEST_BODY_READ = 20_000
 
 _QUOTA = re.compile(
     r"insufficient[_ ](quota|credits|balance|funds)|credit balance|billing_hard_limit|included credits"
-    r"|reached your specified .{0,20}usage limits",
+    r"|reached your specified .{0,20}usage limits|spend_limit_(reached|exceeded)|credit_balance_exhausted"
+    r"|billing_(error|not_active)",
     re.IGNORECASE,
 )
 _WINDOW = re.compile(
@@ -26,7 +27,7 @@ _WINDOW = re.compile(
     r"|request[_ ]too[_ ]large|input token count|`inputs` tokens|too many input tokens",
     re.IGNORECASE,
 )
-_KEY = re.compile(r"(invalid|incorrect)[_ ]api[_ ]key|api key not valid", re.IGNORECASE)
+_KEY = re.compile(r"(invalid|incorrect)[_ ]api[_ ]key|api key not valid|organization_on_hold", re.IGNORECASE)
 _MODEL = re.compile(
     r"model_not_(found|supported)|(invalid|unknown) model|not a valid model|model \S+ (not found|does not exist)",
     re.IGNORECASE,
@@ -43,6 +44,7 @@ class Kind(Enum):
     NOT_FOUND = auto()
     WINDOW = auto()
     REFUSED = auto()
+    WITHHELD = auto()
 
 
 # The error to raise, what happened, and the fix.
@@ -51,11 +53,12 @@ _ACCOUNTS: dict[Kind, tuple[type[ModelError], str, str]] = {
     Kind.GARBLED: (ModelUnavailableError, "did not send a chat reply", "Check that the base URL is a model API's."),
     Kind.BUSY: (ModelUnavailableError, "is busy or failing", "Try again later, or with fewer calls at once."),
     Kind.TIMEOUT: (ModelTimeoutError, "did not reply in time", "Try again, or raise the client's `timeout_s`."),
-    Kind.KEY: (ModelAccessError, "rejected the key", "Set {key_variable} to a key that may use {model}."),
+    Kind.KEY: (ModelAccessError, "rejected the key", "{key_advice}"),
     Kind.QUOTA: (ModelAccessError, "says that the quota is spent", "Add credit, or use another key or model."),
     Kind.NOT_FOUND: (ModelAccessError, "does not offer {model}", "Check the model's name and the base URL."),
     Kind.WINDOW: (ContextWindowError, "says that the prompt is too long for {model}", "Send less text."),
     Kind.REFUSED: (ModelError, "refused a call to {model}", "Change the prompt or the client's options."),
+    Kind.WITHHELD: (ModelError, "refused to give the reply of {model}", "Change the prompt, or use another model."),
 }
 
 
@@ -67,15 +70,23 @@ class Failure(Exception):
     detail: str
     status: int | None = None
     retry_after_s: float | None = None
+    should_retry: bool | None = None  # The server's own word, which both SDKs obey.
 
     @classmethod
     def from_response(cls, status: int, text: str, headers: Mapping[str, str]) -> "Failure":
         text = text[:_LONGEST_BODY_READ]
         retry_after_s = _retry_after(headers)
         detail = f"it redirects to {headers['location']}" if "location" in headers else _message(text)
-        return cls(_kind(status, text, retry_after_s), detail, status, retry_after_s)
+        should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
+        return cls(_kind(status, text, retry_after_s), detail, status, retry_after_s, should_retry)
 
-    def to_error(self, *, endpoint: str, model: str, key_variable: str, secrets: list[str]) -> ModelError:
+    @property
+    def may_pass(self) -> bool:
+        if self.should_retry is not None:
+            return self.should_retry
+        return self.kind in (Kind.BUSY, Kind.UNREACHABLE, Kind.GARBLED)
+
+    def to_error(self, *, endpoint: str, model: str, key_advice: str, secrets: list[str]) -> ModelError:
         error, event, fix = _ACCOUNTS[self.kind]
         detail = self.detail
         for secret in secrets:
@@ -84,7 +95,7 @@ class Failure(Exception):
         facts = [f"HTTP {self.status}" if self.status else "", detail]
         if self.retry_after_s:
             facts.append(f"it asks for a wait of {self.retry_after_s:g} s")
-        names = {"model": repr(model), "key_variable": key_variable}
+        names = {"model": repr(model), "key_advice": key_advice}
         return error(f"{endpoint} {event.format(**names)} ({'; '.join(filter(None, facts))}). {fix.format(**names)}")
 
 

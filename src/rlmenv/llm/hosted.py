@@ -29,6 +29,7 @@ _RETRIES_BEFORE_FIRST_CONTACT = 1
 _LISTING_TIMEOUT_S = 3.0
 _SHORTEST_USEFUL_REPLY = 64
 _SHORTEST_SECRET = 6
+_PLAIN_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version")
 _NO_QUIRKS = Quirks()
 _NO_KEY = "none"  # The SDKs insist on a key, and would otherwise look for one in the environment.
 
@@ -48,13 +49,9 @@ class Call:
 
 
 class HostedClient(LLMClient):
-    """A model reached through an official SDK. A subclass gives the wire format.
+    """A model reached through an official SDK. A subclass gives the wire format."""
 
-    `endpoint` is a scheme and host, or with `port=None` a whole base URL. `timeout_s` bounds each attempt.
-    `temperature=None` leaves the choice to the server.
-    """
-
-    provider: Provider
+    _provider: ClassVar[Provider]
     _sdk_name: ClassVar[str]
     _sdk_class: ClassVar[str]
     _chat_path: ClassVar[str]
@@ -74,6 +71,21 @@ class HostedClient(LLMClient):
         timeout_s: float = 600.0,
         max_retries: int = 4,
     ) -> None:
+        """Check the options. Nothing is sent until the first call.
+
+        Args:
+            endpoint: A scheme and host or, with `port=None`, a whole base URL.
+            port: The server's port, unless `endpoint` has it.
+            model: The model's name at that endpoint.
+            api_key: By default the provider's variable, but only at the provider's own or configured address.
+            system_prompt: For conversations that bring none.
+            temperature: `None` leaves the choice to the server.
+            max_tokens: The longest reply.
+            context_window: Overrides what the endpoint lists.
+            price: Overrides what the endpoint lists.
+            timeout_s: The bound on each attempt.
+            max_retries: Further attempts after a rate limit, a server error or a lost connection.
+        """
         super().__init__(endpoint, port)
         if not isinstance(model, str) or not model.strip():
             raise ConfigError(f"model must be a model's name, not {model!r}.")
@@ -84,15 +96,14 @@ class HostedClient(LLMClient):
         require_count("max_retries", max_retries, minimum=0)
         address = Address.parse(endpoint, port)
         self._address = replace(address, path=self._base_path(address.path))
-        self._api_key = choose_key(api_key, address, self.provider)
-        self._official = address.is_at(self.provider.url)
+        self._api_key = choose_key(api_key, address, self._provider)
         self.model = model
         self.system_prompt = system_prompt
         self.temperature = temperature
         self.max_tokens: int = max_tokens
         self.context_window = context_window
         self.price = price
-        self.may_report_cost = not self._official
+        self.may_report_cost = not self._provider.runs(address)
         self.timeout_s = timeout_s
         self.max_retries = max_retries
         self._quirks: dict[str, Quirks] = {}
@@ -226,13 +237,19 @@ class HostedClient(LLMClient):
         return await (await Pool.current()).sdk_client(self, self._sdk_name, self._build_sdk_client)
 
     def _build_sdk_client(self, sdk: Any, http_client: Any) -> Any:
-        return getattr(sdk, self._sdk_class)(
+        client = getattr(sdk, self._sdk_class)(
             api_key=self._api_key or _NO_KEY,
             base_url=str(self._address),
             default_query=self._address.query,
             http_client=http_client,
             max_retries=0,  # Ours can tell a spent quota from a rate limit.
         )
+        if self._provider.name == self._sdk_name and self._provider.is_home(self._address):
+            return client
+        # The SDKs take an organisation, a project and custom headers from the environment, whatever the base URL.
+        own = {name.lower(): value for name, value in client.auth_headers.items()}
+        others = (name for name in client.default_headers if name.lower() not in _PLAIN_HEADERS)
+        return client.with_options(default_headers={name: own.get(name.lower(), sdk.Omit()) for name in others})
 
     def _learn(self, failure: Failure, call: Call, sent_with: Quirks) -> bool:
         """Remember what a refusal teaches, and say whether the call is worth sending again."""
@@ -253,7 +270,7 @@ class HostedClient(LLMClient):
 
     def _wait_before_retry(self, failure: Failure, retries: int) -> float | None:
         """Seconds to wait, or `None` to give up. A time-out is not retried: the server may still bill for it."""
-        if failure.kind not in (Kind.BUSY, Kind.UNREACHABLE, Kind.GARBLED) or retries >= self.max_retries:
+        if not failure.may_pass or retries >= self.max_retries:
             return None
         if failure.kind is not Kind.BUSY and not self._reached and retries >= _RETRIES_BEFORE_FIRST_CONTACT:
             return None  # An address that has never answered is more likely wrong than busy.
@@ -266,6 +283,13 @@ class HostedClient(LLMClient):
         return failure.to_error(
             endpoint=str(self._address),
             model=call.model,
-            key_variable=self.provider.key_variable if self._api_key else f"{self.provider.key_variable} or `api_key`",
+            key_advice=self._key_advice(call.model),
             secrets=[secret for secret in secrets if len(secret) >= _SHORTEST_SECRET],
         )
+
+    def _key_advice(self, model: str) -> str:
+        variable = self._provider.key_variable
+        if self._api_key:
+            return f"Set {variable} to a key that may use {model!r}."
+        spec = f"{self._provider.name}:{model}"
+        return f"No key was sent. Pass `api_key`, or name the model {spec!r} to send {variable} to this address."

@@ -71,6 +71,7 @@ class LocalClient(LLMClient):
         return functools.partial(type(self), device=self._device, dtype=self._dtype, **options), (self.model,)
 
     async def prepare(self) -> None:
+        """Download and load the weights, unless that is done."""
         await self._load()
 
     async def complete(self, prompt: str, **kwargs: Any) -> str:

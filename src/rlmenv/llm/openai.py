@@ -13,7 +13,7 @@ from rlmenv.llm.quirks import Quirks
 class OpenAIClient(HostedClient):
     """A model on OpenAI or any compatible server: `OpenAIClient("http://localhost", 8000, "NAME")`."""
 
-    provider = OPENAI
+    _provider = OPENAI
     _sdk_name = "openai"
     _sdk_class = "AsyncOpenAI"
     _chat_path = "/chat/completions"
@@ -23,7 +23,7 @@ class OpenAIClient(HostedClient):
 
     def _request_body(self, call: Call, quirks: Quirks) -> dict[str, Any]:
         # OpenAI's own models want the newer name. Other servers may ignore it, and then write without bound.
-        newer_name = self._address.is_at(OPENAI.url) != quirks.limit_renamed
+        newer_name = OPENAI.runs(self._address) != quirks.limit_renamed
         limit = "max_completion_tokens" if newer_name else "max_tokens"
         return {"model": call.model, "messages": call.messages, limit: call.max_tokens}
 
@@ -35,8 +35,8 @@ class OpenAIClient(HostedClient):
         if ending == "error":
             raise Failure(Kind.BUSY, str(mapping(choice.get("error")).get("message") or "the reply broke off"))
         text = _text(message.get("content"))
-        if not text and (message.get("refusal") or ending == "content_filter"):
-            raise Failure(Kind.REFUSED, _text(message.get("refusal")) or "a content filter removed the reply")
+        if ending == "content_filter" or (not text and message.get("refusal")):  # Filtered text is only a fragment.
+            raise Failure(Kind.WITHHELD, _text(message.get("refusal")) or "a content filter stopped it")
         thinking = "".join(_text(part.get("thinking")) for part in mappings(message.get("content")))
         usage = mapping(body.get("usage"))
         sent, written = count(usage.get("prompt_tokens")) or 0, count(usage.get("completion_tokens")) or 0
@@ -53,7 +53,7 @@ class OpenAIClient(HostedClient):
         )
 
     async def _look_up(self) -> ModelFacts:
-        if self._address.is_at(OPENAI.url):
+        if OPENAI.runs(self._address):
             return ModelFacts()  # Its listing has only names.
         return read_listing(await self._fetch("/models"), self.model)
 
@@ -68,4 +68,4 @@ def _text(content: object) -> str:
 class HuggingFaceClient(OpenAIClient):
     """A model on Hugging Face Inference Providers."""
 
-    provider = HUGGING_FACE
+    _provider = HUGGING_FACE

@@ -4,7 +4,9 @@ The SDKs' default client rescans its whole pool on every call, and their aiohttp
 do not use (cookies, redirects, streaming) and that cost more CPU than the call itself.
 """
 
+import contextlib
 import functools
+import socket
 import urllib.request
 from typing import Any
 
@@ -13,6 +15,7 @@ import httpx2
 
 _CONNECT_TIMEOUT_S = 10.0
 _KEEP_ALIVE_S = 30.0
+_PROBE_INTERVAL_S = 60
 
 
 class DirectClient(httpx2.AsyncClient):
@@ -33,7 +36,9 @@ class DirectClient(httpx2.AsyncClient):
     async def send(self, request: httpx2.Request, **_: Any) -> httpx2.Response:
         if self._session is None:
             self._session = aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(limit=0, ssl=self._tls, keepalive_timeout=_KEEP_ALIVE_S),
+                connector=aiohttp.TCPConnector(
+                    limit=0, ssl=self._tls, keepalive_timeout=_KEEP_ALIVE_S, socket_factory=_probing_socket
+                ),
                 timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_TIMEOUT_S),
                 cookie_jar=aiohttp.DummyCookieJar(),
             )
@@ -56,6 +61,16 @@ class DirectClient(httpx2.AsyncClient):
     async def aclose(self) -> None:
         if self._session is not None:
             await self._session.close()
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A long reply is minutes of silence, after which a gateway on the way would forget the connection."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, True)
+    for name in ("TCP_KEEPIDLE", "TCP_KEEPALIVE", "TCP_KEEPINTVL"):  # macOS calls the first by the second name.
+        with contextlib.suppress(AttributeError, OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _PROBE_INTERVAL_S)
+    return connection
 
 
 def _cause(error: Exception) -> str:
