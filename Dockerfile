@@ -4,7 +4,7 @@ FROM python:3.12-slim
 # A Space runs its container as user 1000.
 RUN useradd --create-home --uid 1000 rlmenv
 
-COPY pyproject.toml README.md /tmp/rlmenv/
+COPY pyproject.toml README.md LICENSE /tmp/rlmenv/
 COPY src /tmp/rlmenv/src
 RUN pip install --no-cache-dir /tmp/rlmenv && rm -rf /tmp/rlmenv
 

@@ -1,9 +1,11 @@
 # Each target installs what it needs into .venv, at the versions in constraints.txt.
-PYTHON ?= python3
+IS_PINNED_FOR := import sys; sys.exit(not (3, 11) <= sys.version_info[:2] <= (3, 14))
+PYTHON ?= $(firstword $(shell for each in python3 python3.14 python3.13 python3.12 python3.11; do \
+	$$each -c '$(IS_PINNED_FOR)' 2>/dev/null && echo $$each; done) python3)
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-browser test-model lint format bench clean
+.PHONY: demo test test-slow test-browser test-model lint docs format bench clean
 
 demo: $(VENV)/.has-local
 	@$(BIN)/python scripts/demo.py
@@ -28,6 +30,9 @@ lint: $(VENV)/.has-lint $(VENV)/.has-test $(VENV)/.has-train
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports
 
+docs: $(VENV)/.has-docs
+	$(BIN)/zensical build --strict --clean
+
 format: $(VENV)/.has-lint
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
@@ -47,7 +52,7 @@ clean:
 	rm -rf $(VENV)
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "rlmenv needs Python 3.11 or later: make PYTHON=python3.12")'
+	@$(PYTHON) -c '$(IS_PINNED_FOR)' || { echo "The pinned packages need Python 3.11 to 3.14. Name one, as in: make PYTHON=python3.14"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python

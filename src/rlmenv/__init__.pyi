@@ -111,3 +111,4 @@ from rlmenv.types import StopReason as StopReason
 from rlmenv.types import Usage as Usage
 
 __version__: str
+from rlmenv.env.options import ClientLimits as ClientLimits

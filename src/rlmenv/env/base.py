@@ -77,6 +77,7 @@ class Environment(ABC, Generic[Act, Obs, St]):
         return EnvironmentMetadata(name=name, description=f"{name} environment", version="1.0.0")
 
     def _apply_transform(self, observation: Obs) -> Obs:
+        """The observation after `transform`, if there is one."""
         return observation if self.transform is None else self.transform(observation)
 
     def _apply_rubric(self, action: Act, observation: Obs) -> float:
@@ -86,15 +87,18 @@ class Environment(ABC, Generic[Act, Obs, St]):
         return _report(observation, *explain_blocking(rubric, action, observation))
 
     async def _apply_rubric_async(self, action: Act, observation: Obs) -> float:
+        """`_apply_rubric`, for async code."""
         if (rubric := self._scorer()) is None:
             return 0.0
         return _report(observation, *await explain(rubric, action, observation))
 
     def _reset_rubric(self) -> None:
+        """Clear what the rubric remembers of the last episode."""
         if (rubric := self._scorer()) is not None:
             rubric.reset()
 
     async def _reset_rubric_async(self) -> None:
+        """`_reset_rubric`, for async code. It awaits a rubric's `reset_async` if there is one."""
         if (rubric := self._scorer()) is not None:
             await reset_async(rubric)
 
