@@ -2,6 +2,7 @@ import codecs
 import gzip
 import io
 import random
+import tracemalloc
 import unicodedata
 
 import pytest
@@ -35,8 +36,29 @@ def test_utf16_needs_no_mark_in_any_script(load, text, encoding):
 @pytest.mark.parametrize("padding", range(12))
 def test_crlf_is_mended_across_chunks_and_among_other_line_ends(write, load, padding):
     text = "x" * padding + "a\r\n" * 50_000 + "b\r\r\nc\nd\r" + "e\r\n" * 9
-    write({"a.log": text})
-    assert load("a.log") == text.replace("\r\n", "\n").replace("\r", "\n")
+    write({"a.log": text, "a.gz": gzip.compress(text.encode())})
+    for source in ("a.log", "a.gz", io.BytesIO(text.encode())):
+        assert load(source) == text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_dropped_cr_still_counts_toward_the_limit(load, refusal, pack):
+    data = pack(b"a\r\n" * 100_000)
+    assert load(io.BytesIO(data), max_bytes=300_000) == "a\n" * 100_000
+    assert "larger than the limit" in refusal(io.BytesIO(data), max_bytes=299_999)
+    assert "together" in refusal(io.BytesIO(data), io.BytesIO(data), max_bytes=599_999)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_crlf_in_a_stream_takes_no_more_memory_than_bytes_and_text(load, pack):
+    data = LOG.replace("\n", "\r\n").encode() * 20
+    stream = io.BytesIO(pack(data))
+    tracemalloc.start()
+    try:
+        load(stream)
+        assert tracemalloc.get_traced_memory()[1] < 2.3 * len(data)
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])

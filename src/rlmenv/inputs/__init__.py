@@ -1,6 +1,6 @@
 """Turn people's files, folders, globs and pipes into a context."""
 
-from rlmenv.inputs.loader import DEFAULT_MAX_BYTES, HtmlMode, load_context
+from rlmenv.inputs.loader import load_context
 from rlmenv.inputs.sources import Source
 
-__all__ = ["DEFAULT_MAX_BYTES", "HtmlMode", "Source", "load_context"]
+__all__ = ["Source", "load_context"]

@@ -14,15 +14,11 @@ from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs.decoding import decode
 from rlmenv.inputs.html_text import html_to_text, looks_like_html
 from rlmenv.inputs.pdf_text import pdf_to_text
-from rlmenv.inputs.reading import decompress, read_file, read_stream
+from rlmenv.inputs.reading import Reader
 from rlmenv.inputs.report import Report, Unusable, show_size, unreadable
 from rlmenv.inputs.secret_files import SECRET, has_secret_name, holds_private_key
-from rlmenv.inputs.sniffing import HEAD_BYTES, is_gzip, is_pdf, refuse_binary
+from rlmenv.inputs.sniffing import HEAD_BYTES, is_pdf, refuse_binary
 from rlmenv.inputs.sources import Input, Source, label_of, resolve
-
-DEFAULT_MAX_BYTES = 1 << 30
-
-HtmlMode = Literal["auto", "text", "source"]
 
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 
@@ -30,8 +26,8 @@ _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 def load_context(
     *sources: Source | Sequence[Source],
     encoding: str | None = None,
-    max_bytes: int = DEFAULT_MAX_BYTES,
-    html: HtmlMode = "auto",
+    max_bytes: int = 2**30,
+    html: Literal["auto", "text", "source"] = "auto",
     on_notice: Callable[[str], None] | None = None,
 ) -> str | dict[str, str]:
     """Load files, folders, globs, pipes, binary streams or "-" (standard input) as a context.
@@ -39,6 +35,7 @@ def load_context(
     One file or stream gives a string. Anything else gives a mapping, sorted, from relative POSIX path to text.
 
     Args:
+        *sources: Any number of them, or one list.
         encoding: For text without a byte-order mark. By default it is found from the content.
         max_bytes: The most that all inputs may hold together, after decompression.
         html: "text" keeps what a reader sees, and "source" the markup. "auto" is "source" for files that a folder
@@ -71,7 +68,7 @@ def load_context(
 class _Loader:
     encoding: str | None
     max_bytes: int
-    html: HtmlMode
+    html: str
     report: Report
 
     def load_all(self, inputs: list[Input]) -> dict[str, str]:
@@ -99,13 +96,10 @@ class _Loader:
         """The text of one input, and the bytes that it counts for."""
         note = partial(self.report.note, item.key)
         suffix = _suffix(item)
-        check_head = partial(refuse_binary, suffix=suffix, encoding=self.encoding)
-        data = self._read(item, check_head)
-        if is_gzip(data):
-            data = decompress(data, self.max_bytes, check_head)
+        data, size = self._read(item, suffix)
         if is_pdf(data[:HEAD_BYTES], suffix):
             text = pdf_to_text(data, self.max_bytes, note)
-            return text, max(len(data), len(text))
+            return text, max(size, len(text))
 
         text = decode(data, self.encoding, note)
         if not item.named and holds_private_key(text):
@@ -114,15 +108,15 @@ class _Loader:
             note("Named .pdf but not a PDF, so read as text (a failed download?)")
         if suffix in _HTML_SUFFIXES or (not suffix[1:].isalpha() and looks_like_html(text)):
             text = self._convert_html(text, item, note)
-        return text, len(data)
+        return text, size
 
-    def _read(self, item: Input, check_head: Callable[[bytes], None]) -> bytes:
+    def _read(self, item: Input, suffix: str) -> tuple[bytes, int]:
+        check_head = partial(refuse_binary, suffix=suffix, encoding=self.encoding)
+        reader = Reader(self.max_bytes, check_head, may_drop_cr=self.encoding in (None, "utf-8", "cp1252"))
         if not isinstance(item.origin, str):
-            return read_stream(item.origin, self.max_bytes, check_head)
-        if item.size is not None:
-            return read_file(item.origin, item.size, self.max_bytes, check_head, may_drop_cr=not self.encoding)
-        with open(item.origin, "rb") as pipe:
-            return read_stream(pipe, self.max_bytes, check_head)
+            return reader.read(item.origin)
+        with open(item.origin, "rb") as file:
+            return reader.read(file, item.size)
 
     def _convert_html(self, source: str, item: Input, note: Callable[[str], None]) -> str:
         if self.html == "source" or not source.strip():

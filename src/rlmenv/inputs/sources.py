@@ -17,6 +17,7 @@ from rlmenv.inputs.report import Report, show_name, unreadable
 from rlmenv.inputs.walking import Walker, relative_name
 
 Source = str | os.PathLike[str] | BinaryIO
+"""A file, a folder, a glob, "-" for standard input, or a binary stream."""
 
 _WILDCARD = re.compile(r"[*?]|\[.+\]")
 _DESCRIPTOR = re.compile(r"/dev/stdin|/(?:dev|proc/\w+)/fd/\d+")
