@@ -3,11 +3,13 @@
 import sys
 
 import pytest
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from rlmenv.errors import ConfigError
 from rlmenv.llm import embedded
 from rlmenv.llm.embedded import available_memory, embedded_model
 from rlmenv.llm.factory import load_model
+from rlmenv.llm.local_files import download_weights, is_downloaded
 from rlmenv.llm.prefix_cache import PrefixCache
 
 GB = 10**9
@@ -25,6 +27,50 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
 def test_a_bad_path_is_refused_without_asking_the_hub(tmp_path, name, problem):
     with pytest.raises(ConfigError, match=problem):
         load_model(f"local:{tmp_path / name}")
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """The files that a scripted hub offers. Downloads land in `tmp_path`."""
+    offered = {}
+
+    class Missing(RemoteEntryNotFoundError):
+        __init__ = Exception.__init__
+
+    def download(_, name):
+        if name not in offered:
+            raise Missing(name)
+        (tmp_path / name).write_text(offered[name])
+        return str(tmp_path / name)
+
+    def cached(_, name):
+        return str(tmp_path / name) if (tmp_path / name).exists() else None
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
+    return offered
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"model.safetensors": "", "generation_config.json": "{}"},
+        {"model.safetensors.index.json": '{"weight_map": {"a": "first", "b": "second"}}', "first": "", "second": ""},
+    ],
+)
+def test_a_download_is_whole_with_weights_end_tokens_and_tokenizer(hub, tmp_path, files):
+    hub.update(files)
+    download_weights("owner/name")
+    assert {path.name for path in tmp_path.iterdir()} == set(files)
+    assert not is_downloaded("owner/name")
+    (tmp_path / "tokenizer.json").touch()
+    assert is_downloaded("owner/name")
+
+
+def test_a_model_without_safetensors_says_so(hub):
+    hub["pytorch_model.bin"] = ""
+    with pytest.raises(FileNotFoundError, match="no safetensors"):
+        download_weights("owner/name")
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Find a local model's files, in a folder or the Hugging Face cache, without importing torch."""
 
+import contextlib
 import importlib.util
 import json
 import os
@@ -11,6 +12,8 @@ BRIEFING_KEY = "rlmenv_briefing"
 
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+_GENERATION_CONFIG = "generation_config.json"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
 def require_local_extra() -> None:
@@ -51,7 +54,7 @@ def declared_briefing(source: str) -> str | None:
 
 
 def is_downloaded(source: str) -> bool:
-    """Whether the weights are on this machine already."""
+    """Whether the weights and the tokenizer are on this machine already."""
     if os.path.isdir(source):
         return True
     if importlib.util.find_spec("huggingface_hub") is None:
@@ -62,6 +65,8 @@ def is_downloaded(source: str) -> bool:
         path = try_to_load_from_cache(source, name)
         return path if isinstance(path, str) else None
 
+    if not any(map(cached, _TOKENIZER_FILES)):
+        return False
     if index := cached(_WEIGHTS_INDEX):
         return all(cached(shard) for shard in _shards(index))
     return cached(_WEIGHTS) is not None
@@ -72,11 +77,17 @@ def download_weights(source: str) -> None:
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    try:
+    with contextlib.suppress(RemoteEntryNotFoundError):
+        hf_hub_download(source, _GENERATION_CONFIG)  # Many models name the token that ends a turn only here.
+    with contextlib.suppress(RemoteEntryNotFoundError):
         hf_hub_download(source, _WEIGHTS)
+        return
+    try:
+        index = hf_hub_download(source, _WEIGHTS_INDEX)
     except RemoteEntryNotFoundError:
-        for shard in _shards(hf_hub_download(source, _WEIGHTS_INDEX)):
-            hf_hub_download(source, shard)
+        raise FileNotFoundError("it has no safetensors weights") from None
+    for shard in _shards(index):
+        hf_hub_download(source, shard)
 
 
 def _shards(index: str) -> list[str]:
