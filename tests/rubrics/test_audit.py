@@ -1,9 +1,8 @@
 import json
+import subprocess
 import sys
 
 import pytest
-import typer
-from typer.testing import CliRunner
 
 from rlmenv import (
     CodeExecutionRubric,
@@ -20,7 +19,7 @@ from rlmenv import (
     WeightedSum,
     audit_rubric,
 )
-from rlmenv.cli.audit import audit
+from rlmenv.cli.main import main
 from tests.rubrics.parts import Fixed, Length, Scripted
 
 
@@ -92,14 +91,19 @@ number = 3
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
+def run(tmp_path, monkeypatch, capsys):
     (tmp_path / "my_rewards.py").write_text(REWARDS)
     (tmp_path / "broken.py").write_text("1 / 0")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
-    app = typer.Typer()
-    app.command()(audit)
-    yield lambda line: CliRunner().invoke(app, line.split(), catch_exceptions=False)
+
+    def run(line):
+        monkeypatch.setattr(sys, "argv", ["rlmenv", "audit", *line.split()])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return subprocess.CompletedProcess(line, ending.value.code, *capsys.readouterr())
+
+    yield run
     sys.modules.pop("my_rewards", None)
 
 
@@ -123,7 +127,7 @@ def run(tmp_path, monkeypatch):
 )
 def test_the_command(run, line, status, text):
     result = run(line)
-    assert result.exit_code == status
+    assert result.returncode == status
     assert text in (result.stderr if status == 2 else result.stdout)
 
 

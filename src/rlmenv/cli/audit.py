@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from rlmenv.errors import ConfigError
+from rlmenv.cli import flags
+from rlmenv.cli.failures import FAILED
 from rlmenv.text import printable
 
 
@@ -21,18 +22,14 @@ def audit(
         str | None,
         typer.Option(help="For your own environment: FILE.py:NAME of a function from answer to (action, observation)."),
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Try a rubric before training on it, and flag what can be gamed. Exits with 1 if anything is flagged."""
     from rlmenv.rubrics.audit import audit_rubric
     from rlmenv.rubrics.loading import load_object, load_rubric
 
-    try:
-        with contextlib.redirect_stdout(sys.stderr):  # What the rubric prints must not spoil the report.
-            make_step = None if step is None else load_object(step)
-            report = audit_rubric(load_rubric(rubric), expect, wrong=wrong, make_step=make_step)
-    except ConfigError as error:
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
-        raise typer.Exit(2) from None
+    with contextlib.redirect_stdout(sys.stderr):  # What the rubric prints must not spoil the report.
+        make_step = None if step is None else load_object(step)
+        report = audit_rubric(load_rubric(rubric), expect, wrong=wrong, make_step=make_step)
     print(json.dumps(report.to_dict()) if as_json else printable(str(report)))
-    raise typer.Exit(0 if report.clean else 1)
+    raise typer.Exit(0 if report.clean else FAILED)

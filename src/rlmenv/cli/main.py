@@ -19,7 +19,13 @@ from rlmenv.cli.train import train
 from rlmenv.cli.view import view
 from rlmenv.errors import RLMEnvError
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"default_map": {"help": False}},  # With no default, typer imports pydantic to check this flag.
+)
 
 for command in (ask, serve, mcp, evaluate, replay, view, export, train, audit, doctor):
     app.command(command.__module__.rpartition(".")[2])(command)
