@@ -8,6 +8,7 @@ import pytest
 
 import rlmenv
 from rlmenv import BackendLimits, LocalChildRLMBackend, LocalRLMRunner, ModelAccessError
+from rlmenv.rlm.model import locate_sub_model
 from rlmenv.trace.events import CallFinished, CallStarted, RunFinished, SubcallFailed
 from tests.support.model_server import ModelServer
 from tests.support.scripts import Script, is_subcall, repl, task_of
@@ -242,3 +243,26 @@ def test_another_providers_sub_model_keeps_its_own_address(monkeypatch):
         monkeypatch.setenv("ANTHROPIC_API_KEY", "the-other-key")
         result = LocalRLMRunner("m", base_url=root.base_url, sub_model="anthropic:c").run("", "q")
     assert result.final_answer == "from the other" and "the-other-key" not in repr(root.requests + root.listings)
+
+
+@pytest.mark.parametrize(
+    ("sub", "root", "base_url", "located"),
+    [
+        ("small", "big", "URL", ("small", "URL")),
+        ("small", "hf:big", None, ("hf:small", None)),
+        ("small", "local:big", None, ("local:small", None)),
+        ("small", "local:big", "URL", ("small", "URL")),
+        ("openai:small", "big", "URL", ("openai:small", "URL")),
+        ("anthropic:small", "big", "URL", ("anthropic:small", None)),
+        ("anthropic:small", "local:big", "URL", ("anthropic:small", "URL")),
+    ],
+)
+def test_where_a_sub_model_runs(sub, root, base_url, located):
+    assert locate_sub_model(sub, root, base_url) == located
+
+
+def test_a_preview_has_only_what_the_cell_asked():
+    seen = []
+    script = Script(repl("FINAL(rlm_query('Add 2 and 2.'))"), "FINAL(4)")
+    result = LocalRLMRunner(script, on_subcall_start=lambda *args: seen.append(args[2])).run("", "q")
+    assert seen == [child.prompt_preview for child in result.child_traces] == ["Add 2 and 2."]

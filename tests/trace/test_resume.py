@@ -2,7 +2,15 @@ import asyncio
 
 import pytest
 
-from rlmenv import ConfigError, ContextWindowError, DirectLMBackend, InputError, LocalRLMRunner, ModelUnavailableError
+from rlmenv import (
+    ConfigError,
+    ContextWindowError,
+    DirectLMBackend,
+    InputError,
+    LocalRLMRunner,
+    ModelUnavailableError,
+    Reply,
+)
 from rlmenv.replay import replay_trace
 from rlmenv.trace import events as ev
 from rlmenv.trace.reader import read_trace
@@ -90,6 +98,42 @@ def test_more_turns_replace_a_forced_guess(path):
     result = LocalRLMRunner(Script(repl("FINAL(x)")), max_iterations=2).resume(path)
     assert (result.final_answer, result.stop_reason, result.usage.calls) == ("42", "final", 3)
     assert read_whole(path).usage == result.usage and replay_trace(path).final_answer == "42"
+
+
+BLANK = Reply("", 10, 10, truncated=True)
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_subcall_that_spent_its_tokens_on_nothing_is_tried_again(path, killed):
+    turns = repl("r = llm_query('a')"), repl("FINAL(r)")
+    assert (
+        "token limit" in LocalRLMRunner(Script(*turns, subcall=lambda _: BLANK)).run("", "q", trace=path).final_answer
+    )
+    if killed:
+        path.write_text(path.read_text().partition('{"event":"subcall_failed"')[0])
+    script = Script(turns[1], subcall=str.upper)
+    assert LocalRLMRunner(script).resume(path).final_answer == "A" and "cut off" not in script.heard(0)
+    assert replay_trace(path).final_answer == "A"
+
+
+def test_a_subcall_whose_replies_had_the_wrong_type_is_tried_again(path):
+    code = repl("FINAL(rlm_query('a', output_type=int))")
+    first = LocalRLMRunner(Script(code, subcall=lambda _: "many"), max_depth=1).run("", "q", trace=path)
+    result = LocalRLMRunner(Script(subcall=lambda _: "3"), max_depth=1).resume(path)
+    assert first.final_answer.startswith("Error: ") and (result.final_answer, result.usage.calls) == ("3", 5)
+    assert read_whole(path).usage == result.usage and replay_trace(path).final_answer == "3"
+
+
+def test_last_turns_that_spent_their_tokens_on_nothing_are_taken_again(path):
+    first = LocalRLMRunner(Script(BLANK, repl("x = 42"), BLANK), max_iterations=4).run("", "q", trace=path)
+    assert (first.stop_reason, first.usage.calls) == ("max_iterations", 5)
+    result = LocalRLMRunner(Script(repl("FINAL(x)")), max_iterations=4).resume(path)
+    assert (result.final_answer, result.iterations, result.usage.calls) == ("42", 3, 6)
+    assert read_whole(path).usage == result.usage and replay_trace(path).final_answer == "42"
+    with LocalRLMRunner(Script(repl("FINAL(x + 1)"))).reopen(path) as conversation:
+        messages = conversation.ask("And one more?").messages
+    replies = [message["content"] for message in messages[2::2]]
+    assert replies == ["(empty reply)", repl("x = 42"), repl("FINAL(x)"), repl("FINAL(x + 1)")]
 
 
 def test_a_cell_that_was_stopped_in_an_earlier_question_stays_undone(path):

@@ -15,6 +15,7 @@ from rlmenv.budget import Budget
 from rlmenv.cli.progress import Progress
 from rlmenv.text import excerpt, one_line, printable
 from rlmenv.trace import events as ev
+from rlmenv.trace.ids import without_attempt
 
 _SHOWN_CHARACTERS = 1500
 _SHOWN_RUNS = 10
@@ -86,7 +87,7 @@ class LiveProgress(Progress):
             case ev.SubcallsRequested():
                 run.asked += event.count
             case ev.CallFinished(purpose=ev.Purpose.SUBCALL) | ev.RunFinished() | ev.SubcallFailed():
-                run.settled.add(event.id.rpartition(".a")[0] if event.id.rpartition(".")[2][0] == "a" else event.id)
+                run.settled.add(without_attempt(event.id))
                 run.failed += isinstance(event, ev.SubcallFailed)
             case ev.CallStarted(purpose=ev.Purpose.SUMMARY):
                 run.activity = "compacting its history"

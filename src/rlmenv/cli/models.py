@@ -7,7 +7,7 @@ from rlmenv.cli.failures import say
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.factory import embedded_model, load_model
-from rlmenv.rlm.model import base_url_for_sub_model, provider_of
+from rlmenv.rlm.model import locate_sub_model, provider_of
 from rlmenv.types import Price
 
 EMBEDDED_MODEL_TURNS = 6  # It solves a question early or not at all, and each turn takes seconds.
@@ -15,6 +15,8 @@ EMBEDDED_MODEL_TURNS = 6  # It solves a question early or not at all, and each t
 
 @dataclass(frozen=True)
 class ModelFlags:
+    """What the user typed. A trace keeps these fields, so their names are part of its format."""
+
     model: str | None = None
     sub_model: str | None = None
     base_url: str | None = None
@@ -40,9 +42,7 @@ class ModelFlags:
         options["llm_chat_fn"] = self._load(spec, self.base_url, price, self.context_window)
         if not self.sub_model:
             return options | {"sub_price": sub_price, "sub_context_window": self.sub_context_window}
-        base_url = base_url_for_sub_model(spec, self.sub_model, self.base_url)
-        stands_alone = provider_of(self.sub_model) or (base_url and provider_of(spec) == "local:")
-        sub_spec = self.sub_model if stands_alone else provider_of(spec) + self.sub_model
+        sub_spec, base_url = locate_sub_model(self.sub_model, spec, self.base_url)
         return options | {"sub_model": self._load(sub_spec, base_url, sub_price, self.sub_context_window)}
 
     def _load(self, spec: str, base_url: str | None, price: Price | None, window: int | None) -> LLMClient:

@@ -25,7 +25,8 @@ def replay(
     """Run a trace's code again with no model, and report the first place where it diverges."""
     from rlmenv.cli.results import print_json, usage_record
     from rlmenv.cli.resuming import say_what_is_withheld
-    from rlmenv.replay import Replay, replay_trace, rescore_trace
+    from rlmenv.replay import replay_trace, rescore_trace
+    from rlmenv.replay.running import as_recorded
     from rlmenv.rlm.recorded import FROM_TRACE, Recorded
     from rlmenv.rubrics.loading import load_rubric
     from rlmenv.trace.reader import read_trace
@@ -34,7 +35,7 @@ def replay(
     recorded = Recorded.of(opened)
     scorer = None if rubric is None else load_rubric(rubric)
     if score_only:
-        found = Replay.as_recorded(opened)
+        found = as_recorded(opened)
     else:
         sandbox = flags.given(
             step_timeout_s=step_timeout_s,

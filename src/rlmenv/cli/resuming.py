@@ -18,14 +18,14 @@ from rlmenv.cli.results import describe_usage
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import with_options
 from rlmenv.rlm.conversation import Conversation
-from rlmenv.rlm.model import PROVIDER_PREFIXES
+from rlmenv.rlm.model import provider_of
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.recorded import FROM_TRACE, Recorded, can_be_read_again, recorded_context
 from rlmenv.rlm.runner import LocalRLMRunner
 from rlmenv.text import one_line
 from rlmenv.trace.credentials import HIDDEN
 from rlmenv.trace.reader import read_trace
-from rlmenv.trace.writer import TraceFile, create_private
+from rlmenv.trace.writer import TraceFile, create_private, new_path
 from rlmenv.types import StopReason
 
 _MODELS = "ask_models"
@@ -42,7 +42,7 @@ def new_trace(path: str, paths: list[str], loading: dict[str, Any], models: Mode
     """Files are referred to. What came through a pipe is stored, since it cannot be read again."""
     named = paths if all(map(can_be_read_again, paths)) else []
     trace = TraceFile(path, paths=named, loading=loading, metadata=_metadata(models))
-    trace.new_path()  # An existing file is refused before the input is read.
+    new_path(trace)  # An existing file is refused before the input is read.
     return trace
 
 
@@ -102,7 +102,7 @@ class Resumption:
             return given
         flags = dataclasses.replace(recorded, **{name: value for name, value in vars(given).items() if value})
         taken = {name for name in _ENDPOINT_FLAGS if getattr(flags, name) and not getattr(given, name)}
-        if given.model and not given.model.startswith("local:") and not _names_provider(flags.sub_model):
+        if given.model and not given.model.startswith("local:") and not provider_of(flags.sub_model or ""):
             taken.discard("sub_model")  # It is at the endpoint that the user chose.
         if taken:
             _confirm(flags)
@@ -112,7 +112,7 @@ class Resumption:
         """With `copy_to`, the run goes on in a copy, and the trace stays as it is."""
         trace = self._trace
         if copy_to is not None and os.path.realpath(copy_to) != os.path.realpath(trace.path):
-            path = TraceFile(copy_to).new_path()
+            path = new_path(TraceFile(copy_to))
             try:
                 create_private(path).close()
                 shutil.copyfile(trace.path, path)
@@ -121,10 +121,6 @@ class Resumption:
                 raise ConfigError(f"The trace cannot be copied to {path} ({error.strerror}).") from None
             trace = read_trace(path)
         return runner.reopen(trace, context=context, metadata=self._recorded.metadata | _metadata(models))
-
-
-def _names_provider(spec: str | None) -> bool:
-    return (spec or "").startswith(PROVIDER_PREFIXES)
 
 
 def _confirm(flags: ModelFlags) -> None:

@@ -25,6 +25,7 @@ class Replay:
         divergence: The first place where the code, or the input, differs from the record.
         cells: How many cells ran, those of children included.
         usage: What the recorded question used. The replay itself calls no model.
+        final_answer: The recorded answer, with its `stop_reason` and `reward`.
     """
 
     divergence: Divergence | None
@@ -34,15 +35,9 @@ class Replay:
     stop_reason: StopReason | None = None
     reward: float | None = None
 
-    @classmethod
-    def as_recorded(cls, trace: Trace, cells: int = 0) -> "Replay":
-        last = trace.questions[-1].id
-        if (end := trace.ending(last)) is None:
-            return cls(None, cells, trace.usage_of(last))
-        return cls(None, cells, end.usage, end.final_answer, end.stop_reason, end.reward)
-
     @property
     def matches(self) -> bool:
+        """Whether every cell did what the trace says."""
         return self.divergence is None
 
 
@@ -80,7 +75,15 @@ async def replay_trace_async(
         cells.close()
     if rerun.divergence is not None:
         return Replay(rerun.divergence, rerun.cells_run, opened.usage_of(last))
-    return Replay.as_recorded(opened, rerun.cells_run)
+    return as_recorded(opened, rerun.cells_run)
+
+
+def as_recorded(trace: Trace, cells: int = 0) -> Replay:
+    """The last question's outcome, taken on the trace's word."""
+    last = trace.questions[-1].id
+    if (end := trace.ending(last)) is None:
+        return Replay(None, cells, trace.usage_of(last))
+    return Replay(None, cells, end.usage, end.final_answer, end.stop_reason, end.reward)
 
 
 async def _not_recorded(*args: Any, **kwargs: Any) -> NoReturn:

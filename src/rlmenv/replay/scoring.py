@@ -27,6 +27,7 @@ class Rescored:
 
     @property
     def reward(self) -> float | None:
+        """The value of `score`, as `RLMRunResult.reward` would have it."""
         return self.score.value if self.score else None
 
 

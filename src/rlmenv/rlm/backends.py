@@ -27,13 +27,17 @@ from rlmenv.types import Message
 class RecursiveBackend(Protocol):
     """What answers a REPL's four kinds of sub-call."""
 
-    def query(self, prompt: str, model: str | None = None) -> str: ...
+    def query(self, prompt: str, model: str | None = None) -> str:
+        """Answer `llm_query`."""
 
-    def query_batched(self, prompts: list[str], model: str | None = None) -> list[str]: ...
+    def query_batched(self, prompts: list[str], model: str | None = None) -> list[str]:
+        """Answer `llm_query_batched`, with one reply for each prompt, in order."""
 
-    def recursive_query(self, prompt: str, model: str | None = None) -> str: ...
+    def recursive_query(self, prompt: str, model: str | None = None) -> str:
+        """Answer `rlm_query`. Add a `context` keyword to get the cell's context apart from its prompt."""
 
-    def recursive_query_batched(self, prompts: list[str], model: str | None = None) -> list[str]: ...
+    def recursive_query_batched(self, prompts: list[str], model: str | None = None) -> list[str]:
+        """Answer `rlm_query_batched`. Add a `contexts` keyword to get the contexts apart from the prompts."""
 
 
 @dataclass
@@ -92,17 +96,21 @@ class DirectLMBackend:
         self._scope = replace(scope, options=options, depth=depth, children=children, emit=emit)
 
     def query(self, prompt: str, model: str | None = None) -> str:
+        """The model's reply, or a `SubcallError` if the call fails or is refused."""
         return self._ask([prompt], model, recursive=False, batched=False)[0]
 
     def query_batched(self, prompts: list[str], model: str | None = None) -> list[str]:
+        """`query` for each prompt, concurrently. The replies keep the order of the prompts."""
         return self._ask(prompts, model, recursive=False, batched=True)
 
     def recursive_query(self, prompt: str, model: str | None = None, *, context: Any = None) -> str:
+        """A child's answer about `context`. Where no child may start, one model call gets both as its prompt."""
         return self._ask([prompt], model, [context], recursive=True, batched=False)[0]
 
     def recursive_query_batched(
         self, prompts: list[str], model: str | None = None, *, contexts: list[Any] | None = None
     ) -> list[str]:
+        """`recursive_query` for each prompt and its context, concurrently."""
         return self._ask(prompts, model, contexts, recursive=True, batched=True)
 
     def _ask(

@@ -45,19 +45,22 @@ class CallbackSubcalls:
 
     async def __call__(self, calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
         recursive = calls[0].recursive
-        pair = self._recursive if recursive and self._recursive else self._plain
-        if self._engine is not None and (
-            not pair or (pair is self._plain and (not batched or (recursive and self._scope.may_recurse)))
-        ):
+        children = recursive and bool(self._recursive)
+        # The engine takes single prompts, which it can meter, and children, which a plain callback cannot run.
+        suits_engine = not self._plain or not batched or (recursive and self._scope.may_recurse)
+        if self._engine is not None and suits_engine and not children:
             return await self._engine(calls, batched=batched)
-        pair = pair or self._recursive
 
-        admitted, results = self._admit(calls, children=pair is self._recursive and recursive, batched=batched)
-        if admitted and pair.batch and (batched or not pair.single):
-            return await self._ask(pair.batch, admitted, many=True) + results
-        assert pair.single is not None or not admitted
-        replies = await gather_or_cancel(self._ask(pair.single, [call], many=False) for call in admitted if pair.single)
-        return [reply for (reply,) in replies] + results
+        pair = self._recursive if children else self._plain or self._recursive
+        admitted, refusals = self._admit(calls, children=children, batched=batched)
+        return (await self._ask_pair(pair, admitted, batched=batched) if admitted else []) + refusals
+
+    async def _ask_pair(self, pair: CallbackPair, calls: list[Subcall], *, batched: bool) -> list[Any]:
+        if pair.batch and (batched or not pair.single):
+            return await self._ask(pair.batch, calls, many=True)
+        assert pair.single is not None
+        replies = await gather_or_cancel(self._ask(pair.single, [call], many=False) for call in calls)
+        return [reply for (reply,) in replies]
 
     def _admit(self, calls: Sequence[Subcall], *, children: bool, batched: bool) -> tuple[list[Subcall], list[Any]]:
         """The leading calls that the limits allow, and an error for each of the rest."""

@@ -36,7 +36,7 @@ class Setup:
 
     options: RunOptions
     model: Model
-    sub_model: Model | None
+    sub_model: Model
     rubric: Rubric
     depth: int
     watchers: Watchers
@@ -45,7 +45,10 @@ class Setup:
 
 
 class Conversation:
-    """Follow-up questions on one context. Variables and history stay; each question has the full budget."""
+    """Follow-up questions on one context. Variables and history stay; each question has the full budget.
+
+    Get one from `LocalRLMRunner.conversation` or `LocalRLMRunner.reopen`, and close it or use it in a `with` block.
+    """
 
     def __init__(
         self, setup: Setup, context: Any, seed: int | None = None, trace: TraceFile | Reopened | None = None
@@ -56,7 +59,7 @@ class Conversation:
         self._target = trace
         self._writer: TraceWriter | None = None
         self._past = trace.trace if isinstance(trace, Reopened) else None
-        self._recall = Recall(None if trace is None else self._past.events if self._past else ())
+        self._recall = Recall() if trace is None else Recall(self._past.events if self._past else ())
         self._workspace: Workspace | None = None
         self._questions = self._recall.last_number("q")
         self._busy = self._closed = False
@@ -117,18 +120,8 @@ class Conversation:
 
     async def _put(self, id: str, task: Task, timeout_s: float | None) -> RLMRunResult:
         require_amount("timeout_s", timeout_s, optional=True)
-        observer = Observer(self._setup.watchers)
-        self._busy = True
-        try:
-            result = await self._answer(id, task, observer, timeout_s)
-        finally:
-            self._busy = False
-            if not (current := asyncio.current_task()) or not current.cancelling():
-                await observer.flush()
-        return replace(result, child_traces=observer.child_traces, trace_path=self.trace_path)
-
-    async def _answer(self, id: str, task: Task, observer: Observer, timeout_s: float | None) -> RLMRunResult:
         setup = self._setup
+        observer = Observer(setup.watchers)
 
         def emit(event: Event) -> None:
             if self._writer is not None:
@@ -147,9 +140,15 @@ class Conversation:
             seed=self._seed,
             recall=self._recall,
         )
-        if self._workspace is None:
-            self._workspace = await self._open(scope)
-        return await Run(scope, self._workspace, task, setup.rubric, setup.make_subcalls).finish(timeout_s)
+        self._busy = True
+        try:
+            self._workspace = self._workspace or await self._open(scope)
+            result = await Run(scope, self._workspace, task, setup.rubric, setup.make_subcalls).finish(timeout_s)
+        finally:
+            self._busy = False
+            if not (current := asyncio.current_task()) or not current.cancelling():
+                await observer.flush()
+        return replace(result, child_traces=observer.child_traces, trace_path=self.trace_path)
 
     async def _open(self, scope: Scope) -> Workspace:
         """Start the REPL and the trace. A reopened trace's earlier questions are put back as they were."""

@@ -42,11 +42,11 @@ class Workspace:
         return cls(await Cells.open(context, scope.options.episode, scope.seed))
 
 
-async def run_child(scope: Scope, task: Task, timeout_s: float | None) -> RLMRunResult:
+async def run_child(scope: Scope, task: Task) -> RLMRunResult:
     """Run `task` in a REPL of its own, unscored."""
     workspace = await Workspace.open(task.context, scope)
     try:
-        return await Run(scope, workspace, task).finish(timeout_s)
+        return await Run(scope, workspace, task).finish(scope.options.per_child_timeout_s)
     finally:
         workspace.cells.close()
 
@@ -162,6 +162,8 @@ class Run:
 
     async def _take_turn(self, turn: str) -> Reply:
         scope, history = self._scope, self._history
+        for blank in scope.recall.set_aside_blanks(turn):
+            scope.emit(blank)
         if is_due(scope, history, turn):
             await compact(scope, history, self._episode.cells, self._question, turn)
         try:

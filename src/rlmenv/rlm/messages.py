@@ -13,6 +13,7 @@ _TASK_EXCERPT = 2000
 NOTHING_TO_RUN = "Your reply had no code to run. Write a ```repl block, or give your answer with FINAL(value)."
 BLOCK_LEFT_OPEN = "Your last code block was never closed, so it did not run. Send it again, shorter if it was cut off."
 REPLY_CUT_OFF = "Your reply was cut off at the token limit. Think less, and write a shorter one."
+HELD_IN_CONTEXT = "\n\n(This whole request is also your `context` variable"
 OUT_OF_TURNS = (
     "You have run out of REPL iterations. Give your best answer now, from what you have seen: "
     "write FINAL(the answer), or FINAL_VAR(name) if a variable holds it."
@@ -70,7 +71,5 @@ def describe_context(shape: ContextShape, listed: int = _LISTED_LENGTHS) -> str:
 
 def task_held_in_context(prompt: str) -> str:
     """The task of a child that was given no context of its own."""
-    where = "This whole request is also your `context` variable"
-    if len(prompt) > _TASK_EXCERPT:
-        where += ", which has the part omitted here"
-    return f"{excerpt(prompt, _TASK_EXCERPT)}\n\n({where}.)"
+    omitted = ", which has the part omitted here" if len(prompt) > _TASK_EXCERPT else ""
+    return f"{excerpt(prompt, _TASK_EXCERPT)}{HELD_IN_CONTEXT}{omitted}.)"

@@ -84,16 +84,14 @@ class SubModel:
     def of(
         cls, model: ModelLike | None, root: ModelLike, base_url: str | None, price: PriceLike | None, window: int | None
     ) -> "SubModel":
-        if isinstance(model, str):
-            base_url = base_url_for_sub_model(root, model, base_url)
-            if not provider_of(model) and isinstance(root, str) and provider_of(root) != "local:":
-                model = provider_of(root) + model  # A client of its own learns this model's window and price.
+        if isinstance(model, str) and isinstance(root, str):
+            model, base_url = locate_sub_model(model, root, base_url)
         if model is None or (isinstance(model, str) and not provider_of(model) and base_url is None):
             return cls(Model.of(LLMClient(), "", price=price, context_window=window).called(model), has_client=False)
         return cls(Model.of(model, "sub_model", base_url=base_url, price=price, context_window=window), has_client=True)
 
-    def beside(self, root: Model) -> Model | None:
-        """The model for sub-calls under `root`, or `None` if that is `root` itself."""
+    def beside(self, root: Model) -> Model:
+        """The model for sub-calls under `root`."""
         stated = self.stated
         if self.has_client:
             return stated
@@ -101,7 +99,7 @@ class SubModel:
             return Model(root.client, None, stated.stated_price, stated.stated_window).called(stated.name)
         price, window = stated.stated_price, stated.stated_window
         if price is None and window is None:
-            return None
+            return root
         return replace(root, stated_price=price or root.stated_price, stated_window=window or root.stated_window)
 
 
@@ -110,8 +108,15 @@ def provider_of(spec: str) -> str:
     return next((prefix for prefix in PROVIDER_PREFIXES if spec.startswith(prefix)), "")
 
 
-def base_url_for_sub_model(root: ModelLike, sub_spec: str, base_url: str | None) -> str | None:
-    """`base_url` is the root's server if the root uses one. Another provider's key and prompts must not go there."""
-    if not isinstance(root, str) or provider_of(root) == "local:":
-        return base_url
-    return base_url if provider_of(sub_spec) in ("", provider_of(root) or "openai:") else None
+def locate_sub_model(spec: str, root: str, base_url: str | None) -> tuple[str, str | None]:
+    """The sub-model's own string and base URL. A bare name runs where the root does.
+
+    `base_url` is the root's server, so another provider's key and prompts must not go there. A local root needs no
+    server, and leaves it to the sub-model.
+    """
+    provider, roots = provider_of(spec), provider_of(root)
+    if roots == "local:" and base_url:
+        return spec, base_url
+    if not provider:
+        return roots + spec, base_url
+    return spec, base_url if provider == (roots or "openai:") else None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlmenv.concurrency import call_user
+from rlmenv.rlm.messages import HELD_IN_CONTEXT
 from rlmenv.rlm.result import ChildTrace
 from rlmenv.trace.events import Event, RunFinished, RunStarted
 
@@ -41,7 +42,7 @@ class Observer:
         self._notify(self._watchers.on_event, event)
         if isinstance(event, RunStarted) and event.parent is not None:
             self._running[event.id] = event
-            self._notify(self._watchers.on_subcall_start, event.depth, event.model, event.task_prompt[:_PREVIEW])
+            self._notify(self._watchers.on_subcall_start, event.depth, event.model, _prompt_preview(event))
         elif isinstance(event, RunFinished) and (start := self._running.pop(event.id, None)):
             self.child_traces.append(_child_trace(start, event))
             self._notify(self._watchers.on_subcall_complete, event.depth, start.model, event.duration_s, event.error)
@@ -80,4 +81,9 @@ def child_traces_in(events: Iterable[Event], run: str) -> list[ChildTrace]:
 
 def _child_trace(start: RunStarted, end: RunFinished) -> ChildTrace:
     answer = end.final_answer and end.final_answer[:_PREVIEW]
-    return ChildTrace(end.depth, end.duration_s, start.task_prompt[:_PREVIEW], answer, end.error)
+    return ChildTrace(end.depth, end.duration_s, _prompt_preview(start), answer, end.error)
+
+
+def _prompt_preview(start: RunStarted) -> str:
+    """The start of what the cell asked, without what the engine added to it."""
+    return start.task_prompt.partition(HELD_IN_CONTEXT)[0][:_PREVIEW]

@@ -10,7 +10,7 @@ from rlmenv.types import Message, StopReason, Usage
 
 @dataclass(frozen=True)
 class ChildTrace:
-    """One child run, in brief."""
+    """One child run, in brief. The previews have up to 80 characters, and `error` says why it gave no answer."""
 
     depth: int
     duration_s: float
@@ -27,11 +27,14 @@ class RLMRunResult:
         final_answer: The answer as text, or `None` if there is none; `error` then says why.
         messages: Every message of the run's own conversation, including any that were compacted away.
         iterations: Model turns taken, not counting a forced last one.
+        depth: Where the run stood in its tree. The root is at 0.
         child_traces: Every descendant, in the order in which they ended.
+        stop_reason: Why the run ended.
         usage: Calls, tokens and cost, descendants included.
         reward: The rubric's value for the last step. `None` if it could not score: no expected answer, or a time-out.
         output: The answer parsed as `output_type`, or the text again.
         score: The tree behind `reward`.
+        error: Why there is no answer.
         trace_path: The file in which the run was recorded, if it was.
     """
 

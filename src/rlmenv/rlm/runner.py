@@ -9,7 +9,7 @@ from typing import Any
 
 from rlmenv.budget import Budget
 from rlmenv.checks import require_count
-from rlmenv.concurrency import in_thread, run_blocking
+from rlmenv.concurrency import in_thread
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.tools import Tools
 from rlmenv.errors import ConfigError
@@ -35,9 +35,38 @@ from rlmenv.trace.writer import TraceFile, TraceLike
 class LocalRLMRunner(FlatOptions):
     """Answers a task about a context of any size. One runner can serve many runs at once.
 
-    `llm_chat_fn` and `sub_model` are each a model string, an `LLMClient`, or `fn(messages[, model]) -> str`, sync or
-    async. A bare `sub_model` name is another model at the root's endpoint. `options` are the sandbox's options and
-    `call_timeout_s`. `trace` is for runs that name none: give it a folder, since a file holds only one run.
+    Each limit is also an attribute, which later runs obey. `None` lifts a limit that allows it.
+
+    Args:
+        llm_chat_fn: The root model: a model string, an `LLMClient`, or `fn(messages[, model]) -> str`, sync or async.
+        system_prompt: By default, each model gets the built-in prompt that suits its size.
+        max_iterations: Model turns in each run.
+        max_depth: Levels of runs. With 1 there are no children, and `rlm_query` is a plain `llm_query`.
+        max_batch_workers: Model calls in flight in the whole tree.
+        max_children_total: Child runs in the whole tree.
+        max_children_per_batch: Children from one batch. Each further prompt gets an error.
+        max_llm_calls: Model calls in the whole tree.
+        max_total_tokens: Tokens in the whole tree.
+        max_cost_usd: Dollars for the whole tree. It needs a price for each model.
+        result_truncation_limit: Characters of a sub-call's reply.
+        per_child_timeout_s: Seconds for each child run.
+        env_max_iterations_multiplier: Times `max_iterations`, the most cells in a run.
+        tools: Your own functions for the model's code to call, as a list or by name.
+        sub_model: The model for sub-calls and children. A bare name is another model where the root runs.
+        base_url: The server of a model string.
+        price: Dollars per million input and output tokens, as `(IN, OUT)`.
+        sub_price: The same for `sub_model`.
+        context_window: The root model's window in tokens, if its server does not say.
+        sub_context_window: The same for `sub_model`.
+        rubric: The reward. By default, `REPLRubric()`.
+        backend_factory: `fn(llm_chat_fn, **kwargs)`, which gives the `RecursiveBackend` that answers sub-calls.
+        on_subcall_start: Gets `(depth, model, prompt_preview)` when a child starts.
+        on_subcall_complete: Gets `(depth, model, duration, error)` when a child ends.
+        on_event: Gets every event of `rlmenv.trace.events`.
+        trace: Where to record runs that name no trace. Give a folder, since a file holds only one run.
+        verbose: Describe each run on standard error.
+        depth: The depth at which the root stands.
+        **options: The fields of `SandboxOptions`, and `call_timeout_s`.
     """
 
     options: RunOptions
@@ -76,10 +105,8 @@ class LocalRLMRunner(FlatOptions):
         **options: Any,
     ) -> None:
         given, defaults = locals(), RunOptions()
-        self.options = with_options(
-            defaults, {name: given[name] for name in flatten_options(defaults) if name in given}
-        )
-        self.options = with_options(self.options, options)
+        named = {name: given[name] for name in flatten_options(defaults) if name in given}
+        self.options = with_options(defaults, named | options)
         require_count("depth", depth, minimum=0)
         self._llm_chat_fn = llm_chat_fn
         self.rubric = REPLRubric() if rubric is None else rubric
@@ -96,6 +123,7 @@ class LocalRLMRunner(FlatOptions):
 
     @property
     def llm_chat_fn(self) -> ModelLike:
+        """The root model, as it was given. Assign another to use that in later runs."""
         return self._llm_chat_fn
 
     @llm_chat_fn.setter
@@ -122,10 +150,8 @@ class LocalRLMRunner(FlatOptions):
         new file in which to record the run.
         """
         with self.conversation(context, model=model, seed=seed, trace=trace) as conversation:
-            return run_blocking(
-                conversation.ask_async(
-                    task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
-                )
+            return conversation.ask(
+                task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
             )
 
     async def run_async(
@@ -152,7 +178,7 @@ class LocalRLMRunner(FlatOptions):
         """Open `context` for several questions that share variables and history."""
         trace = self.trace if trace is None else trace
         target = trace if isinstance(trace, TraceFile | None) else TraceFile(trace)
-        return Conversation(self.setup(model), context, seed, target)
+        return Conversation(self._setup(model), context, seed, target)
 
     def resume(
         self, trace: str | os.PathLike[str] | Trace, *, context: Any = FROM_TRACE, **question: Any
@@ -189,10 +215,9 @@ class LocalRLMRunner(FlatOptions):
                 "Resume it from Python, with LocalRLMRunner(model, tools=[...]).resume(trace)."
             )
         context = recorded_context(trace, context)
-        return Conversation(self.setup(model), context, recorded.seed, Reopened(trace, metadata))
+        return Conversation(self._setup(model), context, recorded.seed, Reopened(trace, metadata))
 
-    def setup(self, model: str | None = None) -> Setup:
-        """The checked options and the clients, as the engine takes them."""
+    def _setup(self, model: str | None = None) -> Setup:
         custom = self.backend_factory != self._default_backend_factory
         root = self._model.called(model)
         return Setup(
@@ -205,6 +230,8 @@ class LocalRLMRunner(FlatOptions):
             sinks=(PlainLog(sys.stderr.write),) if self.verbose else (),
             make_subcalls=self._custom_subcalls if custom else None,
         )
+
+    setup = _setup
 
     def _custom_subcalls(self, scope: Scope) -> SubcallHandler:
         options, chat = scope.options, MeteredChat(scope)
@@ -230,3 +257,8 @@ class LocalRLMRunner(FlatOptions):
             depth=flat["depth"],
             limits=BackendLimits(**{limit.name: flat[limit.name] for limit in fields(BackendLimits)}),
         )
+
+
+def make_setup(model: ModelLike, runner_options: Mapping[str, Any]) -> Setup:
+    """A runner's checked options and its clients, for code that opens its own conversations."""
+    return LocalRLMRunner(model, **runner_options)._setup()

@@ -18,7 +18,7 @@ from rlmenv.trace.events import Purpose
 from rlmenv.trace.recall import BATCH_LIMIT
 from rlmenv.types import Message, StopReason
 
-RunChild: TypeAlias = Callable[[Scope, Task, float | None], Awaitable[RLMRunResult]]
+RunChild: TypeAlias = Callable[[Scope, Task], Awaitable[RLMRunResult]]
 
 _TYPED_ATTEMPTS = 3
 
@@ -56,17 +56,15 @@ class Subcalls:
         try:
             result = await (self._child if call.recursive and scope.may_recurse else self._plain)(call, model)
         except Exception as error:
-            broken = isinstance(error, ModelAccessError | ModelUnavailableError | ConfigError)
-            if self._strict and broken and model is scope.sub_model and self._never_worked(model, error):
+            is_down = isinstance(error, ModelAccessError | ModelUnavailableError)
+            never_worked = isinstance(error, ConfigError) or (is_down and not scope.rates.has_answered(model))
+            if self._strict and never_worked and model is scope.sub_model:
                 raise
             await asyncio.sleep(0)  # A refusal never waits, and a huge batch of them must not hold the loop.
             return SubcallError(describe(error))
         if call.answer_type is None and not isinstance(result, SubcallError):
             return type(result)(result[: scope.options.result_truncation_limit])
         return result
-
-    def _never_worked(self, model: Model, error: Exception) -> bool:
-        return isinstance(error, ConfigError) or not self._scope.rates.has_answered(model)
 
     async def _plain(self, call: Subcall, model: Model) -> Any:
         messages: list[Message] = [{"role": "user", "content": call.as_plain_prompt()}]
@@ -94,9 +92,7 @@ class Subcalls:
             task = Task(call.prompt, task_held_in_context(call.prompt), answer_type=call.answer_type)
         else:
             task = Task(call.context, call.prompt, answer_type=call.answer_type)
-        result = await self._run_child(
-            scope.child(call.id, call.parent, model), task, scope.options.per_child_timeout_s
-        )
+        result = await self._run_child(scope.child(call.id, call.parent, model), task)
         if result.stop_reason in (StopReason.FINAL, StopReason.FORCED):
             return result.output
         return SubcallError(result.error or "The child gave no answer.")

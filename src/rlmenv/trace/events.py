@@ -23,6 +23,8 @@ class Purpose(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Event:
+    """Something that happened at the place `id`, under `parent`, at `time` in seconds since the epoch."""
+
     id: str
     parent: str | None
     time: float = field(default_factory=time.time)
@@ -69,6 +71,8 @@ class CallStarted(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CallFinished(Event):
+    """A model call ended, with `text` or with `error`. `truncated` says that the token limit cut it off."""
+
     purpose: Purpose
     usage: Usage
     duration_s: float
@@ -80,6 +84,8 @@ class CallFinished(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CellStarted(Event):
+    """The cell `id` began to run."""
+
     code: str
 
 
@@ -135,6 +141,8 @@ class SubcallFailed(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ToolCalled(Event):
+    """A cell called a tool. `outcome` has what it returned under `value`, or its exception under `raise`."""
+
     name: str
     args: list[Any]
     kwargs: dict[str, Any]
@@ -161,7 +169,7 @@ class Resumed(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class TurnSetAside(Event):
-    """The turn `id` answered for want of turns or of sub-calls, which a resume has made good. It is taken again."""
+    """A resume takes the turn `id` again: it answered for want of turns or of sub-calls, or it wrote nothing."""
 
 
 EventSink: TypeAlias = Callable[[Event], None]

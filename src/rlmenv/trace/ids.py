@@ -15,6 +15,12 @@ def lineage(id: str) -> Iterator[str]:
         yield id
 
 
+def without_attempt(call: str) -> str:
+    """The turn or sub-call that a call belongs to. Its second and later attempts add `.a2`, `.a3`."""
+    first, _, last = call.rpartition(".")
+    return first if last.startswith("a") else call
+
+
 def place_of(cell: str) -> tuple[str, tuple[int, int]]:
     """A cell's run, and its turn and number there. Any other id has no run."""
     run, _, rest = cell.rpartition(".t")

@@ -26,10 +26,11 @@ class Trace:
     """A recorded run.
 
     Attributes:
+        version: The version of the file's format.
         header: The settings with which the run began.
         events: In order. A resumed trace reads as one run, and a call that was made again keeps `~N` after its id.
         cut_off: Whether the file ends before its run did, as after a kill or while it is being written.
-        whole_bytes: Where the last whole line ends.
+        path: The file that was read.
     """
 
     version: int
@@ -37,7 +38,7 @@ class Trace:
     events: list[Event] = field(repr=False)
     cut_off: bool = False
     path: Path = Path()
-    whole_bytes: int = 0
+    _whole_bytes: int = field(default=0, repr=False)  # Where the last whole line ends.
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -50,6 +51,7 @@ class Trace:
 
     @property
     def questions(self) -> list[RunStarted]:
+        """How each question began, in order. Children are left out."""
         return [event for event in self.events if isinstance(event, RunStarted) and event.parent is None]
 
     @property
@@ -122,7 +124,7 @@ def _header(path: Path, line: bytes) -> dict[str, Any]:
     if header["version"] > VERSION:
         raise InputError(
             f"{path} is a version {header['version']} trace, from a newer rlmenv. This one reads up to version "
-            f"{VERSION}. Upgrade it: pip install --upgrade rlmenv"
+            f"{VERSION}. Upgrade rlmenv to read it."
         )
     return header
 

@@ -4,12 +4,13 @@ import hashlib
 import json
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import count, takewhile
 from typing import Any
 
 from rlmenv.errors import ConfigError, SubcallError
 from rlmenv.text import one_line
 from rlmenv.trace import events as ev
-from rlmenv.trace.ids import SECOND_ATTEMPT, SET_ASIDE, lineage, place_of
+from rlmenv.trace.ids import SET_ASIDE, lineage, place_of, without_attempt
 from rlmenv.types import StopReason, Usage
 
 BATCH_LIMIT = "max_children_per_batch exceeded"
@@ -50,6 +51,7 @@ class Recall:
         self._unclaimed: defaultdict[str, defaultdict[str, deque[str]]] = defaultdict(lambda: defaultdict(deque))
         self._tools: dict[str, defaultdict[str, deque[ev.ToolCalled]]] = {}
         self._numbers: dict[str, int] = {}
+        self._asked: set[str] = set()
         self._answering_turns: dict[str, str] = {}
         self._forced_turns: set[str] = set()
         self._succeeded: set[str] = set()
@@ -60,6 +62,7 @@ class Recall:
             for key, ids in by_key.items():
                 by_key[key] = deque(sorted(ids, key=lambda call: (len(call), call)))
         self._retried = set(self._worth_retrying())
+        self._replies = {call: reply for call, reply in self._replies.items() if not self._was_refused(reply)}
 
     def reply(self, call: str) -> ev.CallFinished | None:
         return self._replies.get(call)
@@ -119,6 +122,20 @@ class Recall:
         """Forget `turn` if it was a guess, demanded when the turns had run out. The run now has more."""
         return self._set_aside(turn) if turn in self._forced_turns else None
 
+    def set_aside_blanks(self, turn: str) -> list[ev.TurnSetAside]:
+        """Forget `turn` if it is blank, with the run's later turns, unless one of those wrote something."""
+        if turn not in self._replies or not _is_blank(self._replies[turn]):
+            return []
+        prefix, _, number = turn.rpartition("t")
+        later = list(takewhile(self._asked.__contains__, (f"{prefix}t{each}" for each in count(int(number)))))
+        if not all(_is_blank(self._replies[other]) for other in later if other in self._replies):
+            return []
+        return [self._set_aside(other) for other in later]
+
+    def _was_refused(self, reply: ev.CallFinished) -> bool:
+        """Whether it ended in a failed sub-call, as one of the wrong type does. A retry must not get it again."""
+        return isinstance(self.outcomes.get(without_attempt(reply.id)), SubcallError)
+
     def _set_aside(self, turn: str) -> ev.TurnSetAside:
         run = turn.rpartition(".")[0]
         self._answering_turns.pop(run, None)
@@ -151,11 +168,14 @@ class Recall:
         match event:
             case ev.RunStarted():
                 self.runs[event.id] = event
+            case ev.CallStarted(purpose=ev.Purpose.TURN):
+                self._asked.add(event.id)
             case ev.CallFinished(error=None, purpose=ev.Purpose.SUMMARY):
-                self.notes[event.id.rpartition(".")[0].removesuffix(SECOND_ATTEMPT)] = event.text
+                self.notes[without_attempt(event.id.rpartition(".")[0])] = event.text
+            case ev.CallFinished(purpose=ev.Purpose.SUBCALL) if _is_blank(event):
+                pass  # It failed, even if the trace ends before it says so.
             case ev.CallFinished(error=None):
-                is_turn = event.purpose is ev.Purpose.TURN
-                self._replies[event.id.removesuffix(SECOND_ATTEMPT) if is_turn else event.id] = event
+                self._replies[without_attempt(event.id) if event.purpose is ev.Purpose.TURN else event.id] = event
                 self._note_purchase(event.id)
             case ev.CellFinished(success=True):
                 self._succeeded.add(event.id)
@@ -189,3 +209,8 @@ class Recall:
         for ancestor in (*lineage(id), id):
             run, place = place_of(ancestor)
             self._last_purchases[run] = max(self._last_purchases.get(run, place), place)
+
+
+def _is_blank(reply: ev.CallFinished) -> bool:
+    """Whether the model reached its token limit before it wrote anything, as one that thinks at length does."""
+    return reply.truncated and not reply.text.strip()

@@ -54,6 +54,7 @@ class TraceFile:
     Attributes:
         path: A new file, or a folder in which each run gets a new file.
         paths: The files, folders or globs from which `load_context(*paths, **loading)` gives the context.
+        loading: The options with which `paths` were loaded.
         source: A label for a context that you can produce again, such as a task's id.
         sha256: `context_sha256(context)`, if you have it already.
         metadata: JSON data of your own, kept in the header.
@@ -71,21 +72,6 @@ class TraceFile:
             raise ConfigError(f"trace takes the path of a new file, such as 'run.jsonl', not {self.path!r}.")
         if isinstance(self.paths, str | os.PathLike):
             object.__setattr__(self, "paths", (self.paths,))
-
-    def new_path(self) -> Path:
-        """The file to create. Raises if it exists."""
-        path = Path(self.path).expanduser()
-        if os.path.isdir(path) or os.fspath(self.path).endswith(os.sep):
-            return path / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.jsonl"
-        if os.path.lexists(path):
-            raise _exists(path)
-        return path
-
-    def describe(self, context: Any) -> dict[str, Any]:
-        """The header's entry for the context."""
-        entry: dict[str, Any] = {"sha256": self.sha256 or context_sha256(context), "source": self.source}
-        entry["paths"] = [os.path.abspath(os.path.expanduser(path)) for path in self.paths]
-        return entry | {"loading": dict(self.loading), "stored": not self.paths and self.source is None}
 
 
 TraceLike: TypeAlias = str | os.PathLike[str] | TraceFile
@@ -112,7 +98,7 @@ class TraceWriter:
     @classmethod
     def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], secrets: Iterable[str]) -> Self:
         """Begin a new file."""
-        path, described = target.new_path(), target.describe(context)
+        path, described = new_path(target), _context_entry(target, context)
         header = {"format": FORMAT, "version": VERSION, "rlmenv": release(), "created": time.time(), **settings}
         header |= {"context": described, "metadata": dict(target.metadata)}
         writer = cls(path, create_private(path), secrets)
@@ -134,12 +120,12 @@ class TraceWriter:
         except OSError as error:
             raise ConfigError(f"The trace {trace.path} cannot be written ({error.strerror}). Resume a copy.") from None
         writer = cls(trace.path, file, secrets)
-        file.seek(trace.whole_bytes - 1)
+        file.seek(trace._whole_bytes - 1)
         ending = file.read()
         if not ending or b"\n" in ending[1:]:
             file.close()
             raise ConfigError(f"The trace {trace.path} has changed since it was read. Resume it again.")
-        file.truncate(file.seek(trace.whole_bytes))
+        file.truncate(file.seek(trace._whole_bytes))
         if not ending.startswith(b"\n"):
             writer._write(b"\n")
         return writer
@@ -217,6 +203,16 @@ class TraceWriter:
                 )
 
 
+def new_path(target: TraceFile) -> Path:
+    """The file to create. Raises if it exists."""
+    path = Path(target.path).expanduser()
+    if os.path.isdir(path) or os.fspath(target.path).endswith(os.sep):
+        return path / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.jsonl"
+    if os.path.lexists(path):
+        raise _exists(path)
+    return path
+
+
 def create_private(path: Path) -> BinaryIO:
     """Open a new, unbuffered file that only its owner can read."""
     try:
@@ -225,6 +221,16 @@ def create_private(path: Path) -> BinaryIO:
     except OSError as error:
         problem = f"The trace {path} cannot be created ({error.strerror}). Choose another path."
         raise (_exists(path) if os.path.lexists(path) else ConfigError(problem)) from None
+
+
+def _context_entry(target: TraceFile, context: Any) -> dict[str, Any]:
+    return {
+        "sha256": target.sha256 or context_sha256(context),
+        "source": target.source,
+        "paths": [os.path.abspath(os.path.expanduser(path)) for path in target.paths],
+        "loading": dict(target.loading),
+        "stored": not target.paths and target.source is None,
+    }
 
 
 def _plain(value: Any) -> Any:
