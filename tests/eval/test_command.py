@@ -7,14 +7,14 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from rlmenv.cli.eval import evaluate
+from rlmenv.cli.eval import EvalCommand, evaluate
 from rlmenv.errors import ConfigError, InputError
 from tests.eval.support import SOLUTION, number_of, results_in, write_tasks
 from tests.support.command import COMMAND, clean_environment
 from tests.support.model_server import ModelServer, Response
 
 app = typer.Typer()
-app.command()(evaluate)
+app.command(cls=EvalCommand)(evaluate)
 
 
 def run(server, *arguments):
@@ -47,12 +47,34 @@ def test_a_rejected_key_is_one_line(tmp_path, out):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["count"], ["--compare", "--methods", "rlm"], ["--column", "question"], ["--ray", "count"]]
+    "arguments",
+    [["count"], ["--compare", "--methods", "rlm"], ["--column", "question"], ["--ray", "count"], ["--ray="]],
 )
 def test_bad_usage_calls_no_model(out, arguments):
     with ModelServer() as server, pytest.raises((ConfigError, InputError)):
         run(server, "needle", "--out", out, *arguments)
     assert not server.requests and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "ray"),
+    [
+        (["needle"], False),
+        (["--ray", "needle"], True),
+        (["needle", "--ray", "auto"], "auto"),
+        (["--ray", "head:6379", "needle"], "head:6379"),
+        (["needle", "--ray=head:6379"], "head:6379"),
+        (["--ray=[::1]:6379", "needle"], "[::1]:6379"),
+    ],
+)
+def test_each_spelling_of_ray_gives_its_address(monkeypatch, out, arguments, ray):
+    def stop(tasks, **options):
+        raise InputError(f"{tasks.name} on {options['ray']!r}")
+
+    monkeypatch.setattr("rlmenv.cli.evaluating.evaluate", stop)
+    with ModelServer() as server, pytest.raises(InputError) as caught:
+        run(server, *arguments, "--out", out)
+    assert str(caught.value) == f"needle on {ray!r}"
 
 
 def test_a_rerun_after_a_kill_does_only_what_is_missing(tmp_path, out):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import socket
 import threading
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlmenv.errors import ModelAccessError
+from rlmenv.errors import ConfigError, ModelAccessError
 from rlmenv.eval import evaluate
 from rlmenv.eval.cluster.connection import loopback_only
 from rlmenv.tasks import TaskSpec
@@ -123,6 +124,48 @@ def test_a_rejected_key_stops_the_cluster_with_one_line(cluster, tmp_path):
     assert len(server.requests) <= 2
 
 
+def test_a_node_that_cannot_load_the_model_is_named(cluster, tmp_path):
+    class Unloadable:
+        def __call__(self, messages):
+            return SOLUTION
+
+        def __reduce__(self):
+            return __import__, ("only_on_the_driver",)
+
+    with pytest.raises(ConfigError, match=r"127\.0\.0\.1 cannot run episodes .*'only_on_the_driver'"):
+        evaluate(write_tasks(tmp_path), Unloadable(), ray=True)
+
+
+def eval_command(tmp_path, *arguments, **environment):
+    """Under the `cluster` fixture, the command inherits the setting that keeps Ray on loopback."""
+    with ModelServer(SOLUTION) as server:
+        model = ["--model", "m", "--base-url", server.base_url, "--out", tmp_path / "out", "--json"]
+        return rlmenv("eval", write_tasks(tmp_path), *model, *arguments, **{"RAY_ADDRESS": ""} | environment)
+
+
+@pytest.mark.parametrize("given", ["flag", "variable"])
+def test_the_command_joins_a_running_cluster_and_leaves_it_running(cluster, tmp_path, given):
+    import ray
+
+    jobs = len(ray._private.state.jobs())
+    if given == "flag":
+        done = eval_command(tmp_path, "--ray", cluster.address)
+    else:
+        done = eval_command(tmp_path, "--ray", RAY_ADDRESS=cluster.address)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["mean_reward"] == 1
+    assert len(ray._private.state.jobs()) == jobs + 1 and all(node["Alive"] for node in ray.nodes())
+
+
+def test_a_missing_token_and_a_dead_address_are_named(cluster, tmp_path):
+    done = eval_command(tmp_path, "--ray", cluster.address, HOME=str(tmp_path))
+    assert done.returncode == 2 and "ray get-auth-token" in done.stderr
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        done = eval_command(tmp_path, "--ray", f"127.0.0.1:{deaf.getsockname()[1]}")
+    assert done.returncode == 2 and "ConnectionRefusedError" in done.stderr
+
+
 def test_killing_a_node_loses_and_repeats_nothing(cluster, tmp_path, out):
     killed = threading.Event()
 
@@ -146,9 +189,7 @@ def test_killing_a_node_loses_and_repeats_nothing(cluster, tmp_path, out):
     assert all((out / line["trace"]).exists() for line in lines)
 
 
-def test_the_command_starts_a_cluster_of_its_own(tmp_path, out):
-    with ModelServer(SOLUTION) as server:
-        arguments = ["--model", "m", "--base-url", server.base_url, "--out", out, "--json", "--ray"]
-        done = rlmenv("eval", write_tasks(tmp_path), *arguments, HOME=str(tmp_path), RAY_ADDRESS="")
+def test_the_command_starts_a_cluster_of_its_own(tmp_path):
+    done = eval_command(tmp_path, "--ray", HOME=str(tmp_path))
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["mean_reward"] == 1

@@ -1,11 +1,20 @@
 """`rlmenv eval`: its arguments."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from rlmenv.cli import flags
+
+
+class EvalCommand(TyperCommand):
+    """Reads `--ray=ADDRESS` as `--ray ADDRESS`. Typer has no option whose value may be left out."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        words = [word for arg in args for word in (arg.split("=", 1) if arg.startswith("--ray=") else [arg])]
+        return super().parse_args(ctx, words)
 
 
 def evaluate(

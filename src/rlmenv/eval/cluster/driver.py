@@ -11,7 +11,7 @@ from rlmenv import __version__
 from rlmenv.concurrency import in_thread
 from rlmenv.errors import ConfigError, describe
 from rlmenv.eval.cluster.connection import connect
-from rlmenv.eval.cluster.members import Members
+from rlmenv.eval.cluster.members import Members, cause_of
 from rlmenv.eval.contexts import Context
 from rlmenv.eval.engine import credentials_of
 from rlmenv.eval.folder import Folder
@@ -19,7 +19,6 @@ from rlmenv.eval.plan import Job, Plan, Rules
 from rlmenv.eval.player import failed
 from rlmenv.eval.records import EpisodeResult
 from rlmenv.rlm.conversation import Setup
-from rlmenv.text import one_line
 from rlmenv.trace.credentials import Credentials
 
 _MOST_LOSSES = 5  # Past this, the episode is more likely the cause of the deaths than their victim.
@@ -92,7 +91,7 @@ class Cluster:
             try:
                 outcome = await member.actor.play.remote(job, context)
             except errors.RayError as error:
-                cause = one_line(str(error).strip().rpartition("\n")[2], 300)
+                cause = cause_of(error)
                 if not isinstance(error, errors.RayTaskError):
                     self._members.drop(member)
                 continue

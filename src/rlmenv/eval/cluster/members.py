@@ -1,6 +1,7 @@
 """Keep one actor on each living node, as nodes come and go."""
 
 import asyncio
+import contextlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,7 +71,8 @@ class Members:
     async def _keep_looking(self) -> None:
         while True:
             await asyncio.sleep(_LOOK_EVERY_S)
-            await self._look()
+            with contextlib.suppress(self._ray.exceptions.RayError):  # The head may be restarting.
+                await self._look()
 
     async def _look(self) -> None:
         for node in await in_thread(self._ray.nodes):
@@ -81,15 +83,17 @@ class Members:
                 self._spawn(self._admit(member, node["NodeManagerAddress"]))
 
     async def _admit(self, member: Member, address: str) -> None:
+        errors = self._ray.exceptions
         try:
             await member.actor.ready.remote()
             member.ready = True
-        except self._ray.exceptions.RayError as error:
+        except errors.RayError as error:
             self.drop(member)
-            if getattr(error, "actor_init_failed", False):
-                cause = one_line(str(error).strip().rpartition("\n")[2], 300)
+            # Ray gives an actor that never started the same error type as one whose node died.
+            never_started = getattr(error, "actor_init_failed", False)
+            if never_started or isinstance(error, errors.RayTaskError | errors.RuntimeEnvSetupError):
                 self._failure = ConfigError(
-                    f"The Ray node {address} cannot run episodes ({cause}). "
+                    f"The Ray node {address} cannot run episodes ({cause_of(error)}). "
                     "Give every node this version of rlmenv, and the modules of your own functions."
                 )
 
@@ -97,3 +101,8 @@ class Members:
         task = asyncio.create_task(work)
         self._background.add(task)
         task.add_done_callback(self._background.discard)
+
+
+def cause_of(error: Exception) -> str:
+    """Ray's messages are tracebacks, which end with the cause."""
+    return one_line(str(error).strip().rpartition("\n")[2], 300)
