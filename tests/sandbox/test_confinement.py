@@ -52,6 +52,7 @@ WRITES = [
     "os.link(context, 'mine')",
     "os.truncate(context, 0)",
     "os.open(context, os.O_RDONLY | os.O_TRUNC)",
+    "os.open(context, os.O_ACCMODE)",
     "os.chmod(context, 0o777)",
     "os.symlink(context, 'to-chmod'); os.chmod('to-chmod', 0o777)",
     "os.utime(context, (0, 0))",

@@ -1,9 +1,11 @@
 import json
 
+import pytest
 import typer
 from typer.testing import CliRunner
 
 from rlmenv.cli.doctor import doctor
+from rlmenv.errors import SandboxError
 from rlmenv.sandbox.probes import check_sandbox
 from tests.sandbox.support import run_host
 
@@ -48,6 +50,11 @@ async def test_the_probes_get_through_an_unconfined_worker(monkeypatch):
     monkeypatch.setattr("rlmenv.sandbox.session.tuple", lambda _: (), raising=False)  # Hide what the worker admits.
     holding = {finding.guard for finding in await check_sandbox("none") if finding.holds}
     assert holding == {"memory", "time", "rollback"}
+
+
+async def test_a_thread_that_predates_confinement_is_not_passed_off_as_confined(open_sandbox):
+    with pytest.raises(SandboxError, match="files, network, signals"):
+        await open_sandbox(extension="tests.sandbox.stray_thread:Relay", isolation="strict")
 
 
 def test_doctor_reports_every_guard():

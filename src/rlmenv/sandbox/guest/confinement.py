@@ -58,13 +58,15 @@ class Confinement:
             os.mkdir(folder, 0o700)
             held["disk"] = own_mounts and namespaces.mount_scratch(scratch, options["disk_limit_mb"])
 
+        # What follows binds this thread alone. Another, as a fork hook may have started, would stay free.
+        alone = not kernel.has_other_threads()
         unprivileged = namespaces.drop_privileges()
         if unprivileged and self._abi:
             landlock.restrict(self._abi, readable, [scratch, os.devnull])
         if unprivileged and self._filter is not None and self._filter.install():
             files.tolerate_fixed_metadata(scratch)
             # Without Landlock, /proc would show other processes' memory and environment.
-            held |= {"network": True, "files": self._abi > 0, "signals": self._abi > 0}
+            held |= {"network": alone, "files": alone and self._abi > 0, "signals": alone and self._abi > 0}
         return scratch
 
 

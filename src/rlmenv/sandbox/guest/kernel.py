@@ -69,3 +69,10 @@ def address_space_bytes() -> int:
         return int(os.read(fd, 100).split()[0]) * os.sysconf("SC_PAGE_SIZE")
     finally:
         os.close(fd)
+
+
+def has_other_threads() -> bool:
+    try:
+        return len(os.listdir("/proc/self/task")) > 1
+    except OSError:
+        return False

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import stat
 import struct
@@ -19,7 +20,8 @@ _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446  # The same on every 
 _ASK_VERSION = _PATH_BENEATH = 1
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR, _TRUNCATE = 1, 1 << 1, 1 << 2, 1 << 3, 1 << 14
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE
-_RIGHT_COUNTS = {1: 13, 2: 14, 3: 15, 4: 15}  # By version. Later ones have at least 16.
+_FIRST_RIGHTS = 13
+_VERSIONS_THAT_ADD_A_RIGHT = (2, TRUNCATE_ABI, 5, 9)  # Reparenting, truncating, device ioctls, named Unix sockets.
 _SCOPE_SOCKETS_AND_SIGNALS = 0b11
 
 
@@ -32,8 +34,8 @@ def version() -> int:
 
 
 def restrict(abi: int, readable: Iterable[str], writable: Iterable[str]) -> None:
-    """Deny this process and its descendants every path but these. One that does not exist is skipped."""
-    every_right = (1 << _RIGHT_COUNTS.get(abi, 16)) - 1
+    """Deny this thread and its descendants every path but these. One that does not exist is skipped."""
+    every_right = (1 << (_FIRST_RIGHTS + sum(abi >= added for added in _VERSIONS_THAT_ADD_A_RIGHT))) - 1
     attributes = struct.pack("QQQ", every_right, 0, _SCOPE_SOCKETS_AND_SIGNALS if abi >= SIGNAL_ABI else 0)
     ruleset = kernel.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     try:
@@ -42,6 +44,10 @@ def restrict(abi: int, readable: Iterable[str], writable: Iterable[str]) -> None
         for path in writable:
             _allow(ruleset, path, every_right)
         kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
+    except OSError as error:
+        if error.errno == errno.E2BIG:
+            raise OSError("This process is already inside too many Landlock sandboxes. Run it outside them.") from None
+        raise
     finally:
         os.close(ruleset)
 
@@ -55,5 +61,7 @@ def _allow(ruleset: int, path: str, rights: int) -> None:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= _FILE_RIGHTS
         kernel.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
+    except OSError as error:  # As for a pipe, which is in no folder.
+        raise OSError(f"Landlock cannot grant {path} ({error.strerror}). Name an ordinary file or folder.") from None
     finally:
         os.close(fd)

@@ -31,6 +31,7 @@ _HIDDEN = "clone3 openat2 pidfd_open"  # Callers fall back to older calls, whose
 _ONLY_ON_ITSELF = "prlimit64 sched_setaffinity sched_setscheduler sched_setparam sched_setattr"
 _SIGNALS = "kill tkill tgkill rt_sigqueueinfo rt_tgsigqueueinfo pidfd_send_signal"
 
+_NO_ACCESS = 3  # Both bits of the access mode. musl's O_ACCMODE has a third.
 _NEW_NAMESPACE_FLAGS = 0x7E020000
 _SOCKET_TYPE_MASK, _SOCK_STREAM, _SOCK_SEQPACKET = 0xF, 1, 5  # A datagram pair could send to any socket's path.
 # TCGETS, TCGETS2, TIOCGWINSZ, FIONREAD, FIONBIO, FIONCLEX, FIOCLEX
@@ -51,6 +52,8 @@ _DENY = _fail(errno.EPERM)
 
 
 class Filter:
+    """A compiled program. It binds the thread that installs it, and all that the thread then starts."""
+
     def __init__(self, program: Program) -> None:
         self._code = b"".join(struct.pack("HBBI", *instruction) for instruction in program)
         self._header = struct.pack("HP", len(program), kernel.address_of(self._code))
@@ -70,7 +73,7 @@ def build(landlock_abi: int) -> Filter | None:
         rule = numbered.get(number, _ALLOW)
         if not ranges or ranges[-1][1] != rule:
             ranges.append((number, rule))
-    ranges.append((syscalls.FIRST_UNREVIEWED, _fail(errno.ENOSYS)))
+    ranges.append((syscalls.FIRST_UNREVIEWED, _fail(errno.ENOSYS)))  # This also covers x32's numbers.
     check_arch = [(_LOAD, 0, 0, _ARCH_OFFSET), (_IF_EQUAL, 1, 0, arch), *_fail(errno.ENOSYS)]
     return Filter([*check_arch, (_LOAD, 0, 0, _NUMBER_OFFSET), *_search(ranges)])
 
@@ -88,11 +91,13 @@ def _rules(landlock_abi: int) -> dict[str, Program]:
     rules["fallocate"] = _when(1, [0], _ALLOW, _fail(errno.EOPNOTSUPP))  # Other modes pass the file size limit.
     if landlock_abi < landlock.SIGNAL_ABI:
         rules |= dict.fromkeys(_SIGNALS.split(), _DENY)
-    if landlock_abi < landlock.TRUNCATE_ABI:  # Opening a readable file with O_TRUNC would empty it.
-        truncating_reads, mask = [os.O_TRUNC, os.O_TRUNC | os.O_ACCMODE], os.O_TRUNC | os.O_ACCMODE
-        rules["open"] = _when(1, truncating_reads, _DENY, _ALLOW, mask=mask)
-        rules["openat"] = _when(2, truncating_reads, _DENY, _ALLOW, mask=mask)
+    # Landlock lets any file or device be opened in access mode 3, which is neither reading nor writing.
+    unchecked, mask = [_NO_ACCESS, _NO_ACCESS | os.O_TRUNC], _NO_ACCESS | os.O_TRUNC
+    if landlock_abi < landlock.TRUNCATE_ABI:
+        unchecked.append(os.O_RDONLY | os.O_TRUNC)  # This would empty a readable file.
         rules["truncate"] = _DENY
+    rules["open"] = _when(1, unchecked, _DENY, _ALLOW, mask=mask)
+    rules["openat"] = _when(2, unchecked, _DENY, _ALLOW, mask=mask)
     return rules
 
 
