@@ -90,8 +90,15 @@ _PART_OF_THE_WORK = re.compile(
     r"(?: is| was| should be)?\W*(?:boxed\W)?$"
     r"|\b(?:gives|gave|returns|prints|outputs|equals|should be|instead of"
     r"|passed|failed|errors|bugs|count)\W*(?:boxed\W)?$"
+    r"|\b(?:(?:off|wrong|out|misses|missed|differs|high|low) by|(?:error|failure)(?: rate)?(?: is| of)?)(?: about)? $"
     r"|(?:not|n't|never|perfect \w+ would)(?! bad)(?: \w+){0,3} $"
 )
+_REJECTION = re.compile(
+    r"(?<!\bnot )(?<!n't )(?<!\bno )(?<!nothing )(?<!nothing is )(?<!never )"
+    r"\b(?:wrong|incorrect|inaccurate|invalid|false|untrue|mistaken|broken|fail(?:s|ed)?|disagree|nonsense)\b"
+    r"|(?:\bnot|n't) (?:correct|right|true|accurate|valid|match|work)\b|^no[,.!]"
+)
+_LEAST_EMPHATIC_PERCENT = 90
 _HEADING = re.compile(r"^(?:(?:\d+[.)]|#+) .*|(?:[\w&/]+ ){0,3}[a-z]+:?)$", re.MULTILINE)
 _ENTRY = re.compile(rf"[-•] |\d+[.)] |(?!{_NAME})[a-z &/]{{1,30}}[:(]")
 _CLOSING = re.compile(rf"\b(?:{_WHOLE}|conclusion|summary|verdict|correction)\b")
@@ -122,7 +129,18 @@ def _lead_in(text: str, position: int) -> str:
 
 def _is_meant(text: str, match: re.Match[str], *, is_labelled: bool) -> bool:
     lead_in = _lead_in(text, match.start("value"))
-    return not _NOT_MEANT.search(lead_in) and (is_labelled or not _PART_OF_THE_WORK.search(lead_in))
+    if _NOT_MEANT.search(lead_in) or _is_emphasis(text, match):
+        return False
+    return is_labelled or not _PART_OF_THE_WORK.search(lead_in)
+
+
+def _is_emphasis(text: str, match: re.Match[str]) -> bool:
+    """Whether a bare percentage says how sure the judge is of a rejection, as in "This is wrong, 100%"."""
+    if not match["percent"] or _decimal(match["value"]) < _LEAST_EMPHATIC_PERCENT:
+        return False
+    is_named = re.search("[a-z]", text[match.start() : match.start("value")])
+    measures_merit = text.startswith((" correct", " accurate"), match.end())
+    return not (is_named or measures_merit) and bool(_REJECTION.search(text))
 
 
 def _criteria(text: str, matches: list[re.Match[str]]) -> Iterator[re.Match[str]]:
