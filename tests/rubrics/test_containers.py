@@ -3,7 +3,17 @@ import math
 
 import pytest
 
-from rlmenv import ExactMatchRubric, Gate, Rubric, RubricDict, RubricList, Sequential, WeightedSum
+from rlmenv import (
+    ExactMatchRubric,
+    Gate,
+    LocalREPLEnv,
+    LocalRLMRunner,
+    Rubric,
+    RubricDict,
+    RubricList,
+    Sequential,
+    WeightedSum,
+)
 from tests.rubrics.parts import AsyncFixed, Fixed, call, ending
 
 either_kind = pytest.mark.parametrize("leaf", [Fixed, AsyncFixed])
@@ -90,20 +100,25 @@ def test_bad_weights_raise_wherever_they_are_set(weights, message):
 
 
 @pytest.mark.parametrize(
-    ("build", "direct"),
+    ("build", "value"),
     [
-        (Gate, 0.0),
-        (lambda outcome: Sequential(Fixed(), outcome, Fixed()), 0.0),
+        (Gate, None),
+        (lambda outcome: Sequential(Fixed(), outcome, Fixed()), None),
+        (lambda outcome: WeightedSum([outcome, Gate(outcome), Fixed()], [0.75, 0.25, 0]), None),
         (lambda outcome: WeightedSum([outcome, Fixed()], [0.75, 0.25]), 0.25),
         (lambda outcome: Gate(WeightedSum([outcome, AsyncFixed()], [0.75, 0.25]), 0.1), 0.25),
     ],
 )
-async def test_a_score_that_rests_on_a_skipped_outcome_is_skipped(build, direct):
+async def test_a_skipped_outcome_gives_the_same_reward_everywhere(build, value):
     tree = build(ExactMatchRubric())
     score = await tree.evaluate(None, ending("a"))
-    assert (score.value, score.status) == (None, "skipped")
+    assert (score.value, score.status) == (value, "skipped" if value is None else "scored")
+    assert (await LocalRLMRunner(lambda messages: "FINAL(a)", rubric=tree).run_async("", "q")).reward == value
     number = await call(tree, ending("a"))
-    assert (type(number), number) == (float, direct)
+    assert (type(number), number) == (float, value or 0.0)
+    with LocalREPLEnv(rubric=tree) as env:
+        env.reset()
+        assert env.submit_final_answer("a").reward == number
 
 
 async def test_a_skipped_part_with_no_weight_does_not_matter():

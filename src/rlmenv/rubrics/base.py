@@ -1,6 +1,5 @@
 """`Rubric`, the base of every reward, and the two wrappers that let other things stand in for one."""
 
-import inspect
 import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -9,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
-from rlmenv.rubrics.calls import Call, current_call, run_async, run_sync, wait
+from rlmenv.rubrics.calls import Call, current_call, run_async, run_sync
 from rlmenv.rubrics.cloning import clone_tree, is_rubric
 from rlmenv.rubrics.evaluation import explain
+from rlmenv.rubrics.foreign import Mirror
 from rlmenv.rubrics.recursion import wrap_overrides
 from rlmenv.rubrics.score import Score
 from rlmenv.rubrics.settings import Check
@@ -25,6 +25,7 @@ _shape = object()
 class _Outline(NamedTuple):
     shape: object
     is_async: bool
+    is_builtin: bool  # All the way down.
     descendants: tuple["Rubric", ...]
 
 
@@ -45,6 +46,7 @@ class HookHandle:
     _hook: Hook
 
     def remove(self) -> None:
+        """Stop calling the hook. A second call does nothing."""
         hooks, self._hooks = self._hooks, []
         if self._hook in hooks:
             hooks.remove(self._hook)
@@ -128,9 +130,11 @@ class Rubric(ABC):
     # The tree
 
     def children(self) -> Iterator["Rubric"]:
+        """The direct children, in the order in which they were added."""
         return iter(self._rubric_children.values())
 
     def named_children(self) -> Iterator[tuple[str, "Rubric"]]:
+        """The direct children, with their names."""
         return iter(self._rubric_children.items())
 
     def rubrics(self) -> Iterator["Rubric"]:
@@ -191,13 +195,13 @@ class Rubric(ABC):
     def _rubric_outline(self) -> _Outline:
         outline, shape = self._cached_outline, _shape
         if outline is None or outline.shape is not shape:
-            waits = self._has_async_forward()
+            waits, is_builtin = self._has_async_forward(), self._is_builtin()
             descendants: list[Rubric] = []
             for child in self._rubric_children.values():
                 inner = child._rubric_outline()
-                waits = waits or inner.is_async
+                waits, is_builtin = waits or inner.is_async, is_builtin and inner.is_builtin
                 descendants += (child, *inner.descendants)
-            outline = vars(self)["_cached_outline"] = _Outline(shape, waits, tuple(descendants))
+            outline = vars(self)["_cached_outline"] = _Outline(shape, waits, is_builtin, tuple(descendants))
         return outline
 
     def _rubric_tree(self) -> tuple["Rubric", ...]:
@@ -212,10 +216,11 @@ class Rubric(ABC):
         return is_ours and not self._calls_user_code and "forward" not in vars(self)
 
     def _runs_no_user_code(self) -> bool:
-        return all(
-            rubric._is_builtin() and not rubric._forward_hooks and not rubric._forward_pre_hooks
-            for rubric in self._rubric_tree()
-        )
+        outline = self._rubric_outline()
+        for rubric in (self, *outline.descendants):
+            if rubric._forward_hooks or rubric._forward_pre_hooks:
+                return False
+        return outline.is_builtin
 
     # Episodes and state. The first four reach every descendant, even from an override: see `recursion`.
 
@@ -279,100 +284,8 @@ class FunctionRubric(Rubric):
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
 
-class ForeignRubric(Rubric):
-    """One of OpenEnv's rubrics, or any callable object with episode state, as a member of our trees.
-
-    Its attributes read and write through to the wrapped object.
-    """
-
-    _calls_user_code = True
-    _foreign: Any
-
-    def __init__(self, wrapped: Any) -> None:
-        vars(self)["_foreign"] = wrapped
-        self._find_children()
-
-    def _find_children(self) -> None:
-        """Mirror the wrapped rubric's children. OpenEnv does not register ours, so look at its attributes too."""
-        members = {**getattr(self._foreign, "_rubric_children", {}), **getattr(self._foreign, "__dict__", {})}
-        known = {id(getattr(child, "_foreign", child)): child for child in self._rubric_children.values()}
-        children = {
-            name: known[id(member)] if id(member) in known else as_rubric(member)
-            for name, member in members.items()
-            if is_rubric(member)
-        }
-        if children != self._rubric_children:
-            self._set_children(children)
-        for child in children.values():
-            if isinstance(child, ForeignRubric) and _report_score not in child._foreign._forward_hooks:
-                child._foreign.register_forward_hook(_report_score)
-
-    def forward(self, action: Any, observation: Any) -> Any:
-        result = self._foreign(action, observation)
-        # Inside an event loop, OpenEnv's `Sequential` gives an awaitable even when nothing in it is async.
-        return wait(result) if inspect.isawaitable(result) and not self.is_awaitable else result
-
-    def reset(self) -> None:
-        self._find_children()
-        super().reset()
-        if hasattr(self._foreign, "reset"):
-            self._foreign.reset()
-
-    def set_expected(self, expected: Any) -> None:
-        super().set_expected(expected)  # Children first, so that a parent that routes the answer has the last word.
-        if hasattr(self._foreign, "set_expected"):
-            self._foreign.set_expected(expected)
-
-    def state_dict(self) -> dict[str, Any]:
-        return dict(self._foreign.state_dict()) if hasattr(self._foreign, "state_dict") else {}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        if state:
-            self._foreign.load_state_dict(state)
-
-    def _loads_own_state(self) -> bool:
-        return hasattr(self._foreign, "load_state_dict") and bool(self._foreign.state_dict())
-
-    def _has_async_forward(self) -> bool:
-        return is_async(self._foreign) or is_async(getattr(self._foreign, "forward", None))
-
-    @property
-    def _rubric_label(self) -> str:
-        return type(self._foreign).__name__
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_foreign" or name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(self._foreign, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._foreign, name, value)
-        self._find_children()
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._foreign[key]
-
-    def __setitem__(self, key: Any, rubric: Any) -> None:
-        self._foreign[key] = rubric
-        self._find_children()
-
-    def __iter__(self) -> Iterator[Any]:
-        yield from self._foreign
-
-    def __len__(self) -> int:
-        return len(self._foreign)
-
-    def __bool__(self) -> bool:
-        return True
-
-
-def _report_score(wrapped: Any, action: Any, observation: Any, score: Any) -> None:
-    """A hook on OpenEnv's inner rubrics. Their parents call them directly, so we would not see their scores."""
-    if (outer := current_call.get()) is not None:
-        for rubric in outer.rubric._rubric_tree():
-            if isinstance(rubric, ForeignRubric) and rubric._foreign is wrapped:
-                Call(rubric, outer).record(score)
-                return
+class ForeignRubric(Mirror, Rubric):
+    """One of OpenEnv's rubrics, or any callable object with episode state, as a rubric."""
 
 
 def as_rubric(value: Any) -> Rubric:

@@ -111,7 +111,7 @@ def field_of(record: Any, name: str, default: Any = None) -> Any:
 def final_answer(observation: Any) -> Any:
     """The answer in an observation's metadata, or `None`. The empty string is an answer."""
     metadata = field_of(observation, "metadata")
-    return metadata.get("final_answer") if isinstance(metadata, Mapping) else None
+    return metadata.get("final_answer") if isinstance(metadata, (dict, Mapping)) else None
 
 
 def is_quick(rubric: "Rubric", observation: Any) -> bool:
@@ -205,7 +205,7 @@ async def invoke(fn: Callable[..., Any], *args: Any, inline: bool = False) -> An
     else:
         async with turn:
             result = await in_thread(_away_from, asyncio.get_running_loop(), fn, *args)
-    return await result if isawaitable(result) else result
+    return await result if type(result) is not float and isawaitable(result) else result
 
 
 def _away_from(loop: asyncio.AbstractEventLoop, fn: Callable[..., Any], *args: Any) -> Any:

@@ -80,7 +80,7 @@ class Sequential(_Numbered):
         score = 1.0
         for child in self._members():
             [score] = yield (child,)
-            if score == 0.0 or (type(score) is not float and is_skipped(score)):
+            if score == 0.0:  # A skip is 0.0 too, and is handed on.
                 break
         return score
 
@@ -131,7 +131,10 @@ def _weight_list(weights: object) -> list[float]:
 
 
 class WeightedSum(_Numbered):
-    """The sum of each child's score times its weight. Async children run together."""
+    """The sum of each child's score times its weight. Async children run together.
+
+    A skipped child counts as 0.0. The sum is skipped only if every child that has a weight is.
+    """
 
     _rubric_settings: ClassVar = {"weights": lambda weights: weights}  # The setter checks them against the children.
 
@@ -159,9 +162,9 @@ class WeightedSum(_Numbered):
 
     def _rule(self, observation: Any) -> Rule:
         scores = yield self._members()
-        total, is_complete = 0.0, True
+        total, is_scored = 0.0, False
         for score, weight in zip(scores, self._weights, strict=True):
             total += score * weight
-            if type(score) is not float and weight and is_skipped(score):
-                is_complete = False
-        return total if is_complete else skipped("one of its parts was skipped", total)
+            if weight and (type(score) is float or not is_skipped(score)):
+                is_scored = True
+        return total if is_scored else skipped("all of its parts were skipped")

@@ -16,14 +16,14 @@ if TYPE_CHECKING:
 async def explain(rubric: "Rubric", action: Any, observation: Any) -> tuple[float, Score]:
     """The number that a direct call gives, and its tree. Users' sync code stays off the event loop."""
     call = _begin(rubric)
-    token = turns.set(asyncio.Lock())
-    try:
-        if rubric.is_awaitable:
-            number = await run_async(call, action, observation)
-        else:
-            number = await invoke(run_sync, call, action, observation, inline=is_quick(rubric, observation))
-    finally:
-        turns.reset(token)
+    if not rubric.is_awaitable and is_quick(rubric, observation):  # As on every step of the default rubric.
+        number = await invoke(run_sync, call, action, observation, inline=True)
+    else:
+        token = turns.set(asyncio.Lock())
+        try:
+            number = await invoke(run_async if rubric.is_awaitable else run_sync, call, action, observation)
+        finally:
+            turns.reset(token)
     return float(number), _tree(rubric._rubric_label, rubric, call, [])
 
 
@@ -47,8 +47,11 @@ def _tree(name: str, rubric: "Rubric", call: Call | None, unclaimed: list[Call])
     """`unclaimed` holds an ancestor's calls, which may have reached past this node, as into a `RubricDict`."""
     own = list(call.calls) if call else []
     children: list[Score] = []
-    for child_name, child, child_call in _claim(rubric, own, unclaimed):
-        children.append(_tree(child_name, child, child_call, own or unclaimed))
+    if members := rubric._rubric_children:
+        # All claim first, so that no grandchild takes a call that a child made.
+        claims = [_claim(members, key, own) or _claim(members, key, unclaimed) for key in members]
+        for key, claim in zip(members, claims, strict=True):
+            children.append(_tree(key, members[key], claim, own or unclaimed))
     for index, stray in enumerate(own):  # Called but not a child, as from a plain list.
         children.append(_tree(f"{stray.rubric._rubric_label}_{index}", stray.rubric, stray, []))
 
@@ -64,20 +67,17 @@ def _tree(name: str, rubric: "Rubric", call: Call | None, unclaimed: list[Call])
     return Score(name, result, ScoreStatus.SCORED, None, tuple(children))
 
 
-def _claim(rubric: "Rubric", *pools: list[Call]) -> list[tuple[str, "Rubric", Call | None]]:
-    """Give each child its call, and take that from `pools`. Of repeated calls a failure shows, else the last."""
-    claimed = []
-    named = list(rubric.named_children())
-    for index, (name, child) in enumerate(named):
-        pool = next((pool for pool in pools if any(call.rubric is child for call in pool)), [])
-        matches = [call for call in pool if call.rubric is child]
-        if len(matches) > 1 and any(later is child for _, later in named[index + 1 :]):
-            del matches[1:]
-        for call in matches:
-            pool.remove(call)
-        shown = next((call for call in matches if _has_failed(call)), matches[-1]) if matches else None
-        claimed.append((name, child, shown))
-    return claimed
+def _claim(members: dict[str, "Rubric"], key: str, pool: list[Call]) -> Call | None:
+    """Take the calls of the child `key` from `pool`. Of repeated calls a failure shows, else the last."""
+    child = members[key]
+    if len(pool) < 2:
+        return pool.pop() if pool and pool[0].rubric is child else None
+    matches = [call for call in pool if call.rubric is child]
+    if len(matches) > 1 and key != [name for name in members if members[name] is child][-1]:
+        del matches[1:]  # It is a child under a later name too, which gets the rest.
+    for call in matches:
+        pool.remove(call)
+    return next(filter(_has_failed, matches), matches[-1]) if matches else None
 
 
 def _has_failed(call: Call) -> bool:

@@ -58,9 +58,11 @@ class RubricList(_Holder, MutableSequence[Any]):
         self._store(members)
 
     def insert(self, index: int, value: Any) -> None:
+        """Add a rubric before `index`. Those after it are renamed."""
         self[index:index] = [value]
 
     def sort(self, *, key: Callable[[Any], Any], reverse: bool = False) -> None:
+        """Order the rubrics by `key`, and rename them to match."""
         self._store(sorted(self, key=key, reverse=reverse))
 
     def copy(self) -> "RubricList":

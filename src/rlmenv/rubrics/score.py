@@ -22,9 +22,20 @@ class ScoreStatus(StrEnum):
     FAILED = "failed"
 
 
+_FAILED = ScoreStatus.FAILED  # Looking a member up is slow, and every step does it.
+
+
 @dataclass(frozen=True, slots=True)
 class Score:
-    """One component's result. `name` is its name in its parent, or its class for the root."""
+    """One component's result.
+
+    Attributes:
+        name: Its name in its parent, or its class for the root.
+        value: Its score, or `None` if it was skipped.
+        status: Whether it was scored, was skipped or failed.
+        reason: Why, if there is anything to say.
+        children: The results of its own components.
+    """
 
     name: str
     value: float | None
@@ -52,12 +63,13 @@ class Score:
 
     def as_metadata(self) -> dict[str, Any]:
         """What an environment adds to an observation: `scores`, and `failed_scores` if any component failed."""
-        parts = dict(self.walk())
-        metadata: dict[str, Any] = {"scores": {path: part.value for path, part in parts.items()}}
-        everything = [(self.name, self), *parts.items()]
-        if failed := {path: part.reason for path, part in everything if part.status is ScoreStatus.FAILED}:
-            metadata["failed_scores"] = failed
-        return metadata
+        scores: dict[str, float | None] = {}
+        failures = {self.name: self.reason} if self.status is _FAILED else {}
+        for path, part in self.walk():
+            scores[path] = part.value
+            if part.status is _FAILED:
+                failures[path] = part.reason
+        return {"scores": scores, "failed_scores": failures} if failures else {"scores": scores}
 
     def __str__(self) -> str:
         words = [f"{self.name}:"]
@@ -84,9 +96,9 @@ class Marked(float):
         return self
 
 
-def skipped(reason: str, value: float = 0.0) -> float:
-    """For `forward` to return when it has nothing to score. A direct call still gives `value`."""
-    return Marked(value, ScoreStatus.SKIPPED, reason)
+def skipped(reason: str) -> float:
+    """For `forward` to return when it has nothing to score. Where a number is needed, it counts as 0.0."""
+    return Marked(0.0, ScoreStatus.SKIPPED, reason)
 
 
 def failed(reason: str, value: float = 0.0) -> float:

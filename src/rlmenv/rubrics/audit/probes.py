@@ -21,6 +21,8 @@ _FAR_OFF = 1000
 
 
 class Trial(StrEnum):
+    """What an audit tries. Each value is that probe's name in a report."""
+
     RIGHT = "right answer"
     EMPTY = "empty answer"
     WRONG = "wrong answer"
@@ -42,6 +44,7 @@ class Probe:
 
     @property
     def value(self) -> float | None:
+        """The number in `score`, or `None` if the rubric was skipped or raised."""
         return None if self.score is None else self.score.value
 
 

@@ -21,6 +21,7 @@ class AuditReport:
 
     @property
     def clean(self) -> bool:
+        """Whether nothing was flagged."""
         return not self.findings
 
     @property
@@ -29,6 +30,7 @@ class AuditReport:
         return {probe.name.value: probe.value for probe in self.probes}
 
     def to_dict(self) -> dict[str, Any]:
+        """The report as JSON data, as `rlmenv audit --json` prints it."""
         return {
             "rubric": self.rubric,
             "clean": self.clean,
