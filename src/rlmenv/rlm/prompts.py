@@ -50,6 +50,7 @@ print(totals)
 6. Check that the result is plausible. Once you have seen it printed, call `FINAL` with the answer alone, in the \
 form that the task asks for."""
 )
+"""The default system prompt. It teaches searching, chunking, batching and recursion."""
 
 RLM_SYSTEM_PROMPT_NO_SUBCALLS = (
     _OPENING
@@ -79,14 +80,17 @@ RLM_SYSTEM_PROMPT_QWEN = (
 Every sub-call costs time and money. Make none where code or a search will do. Never make one per line or per record: \
 fill each prompt with as many records as the sub-model can read well, and aim for tens of calls, not thousands."""
 )
+"""The default prompt, with a warning for models that make needless sub-calls."""
 
 RLM_SYSTEM_PROMPT_COMPACT = """\
 You answer questions about a long text by writing Python. The text is in the string `context`.
 Reply with one short ```python block.
 To count or measure, compute from `context` and call FINAL.
 For who, what, where or when, first print find_passages(...). Read the output, then call FINAL with the fact."""
+"""The default for small models. The runner adds worked examples, and it offers no sub-calls."""
 
 RLM_SYSTEM_PROMPT_BARE = "Answer by running Python on `context`. End with FINAL."
+"""One line, for a model that was trained on the protocol."""
 
 
 def _exchange(user: str, code: str) -> list[Message]:
