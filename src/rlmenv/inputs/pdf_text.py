@@ -8,7 +8,7 @@ from collections.abc import Callable
 from rlmenv.errors import describe
 from rlmenv.inputs.report import Unusable, show_name, too_large
 
-_INSTALL = 'pip install ".[pdf]"'
+_INSTALL = '`pip install ".[pdf]"` in the rlmenv folder'
 # Typeset PDFs hold "fi" as one character, which a search for the word would miss.
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 _QUIET = logging.NullHandler()
@@ -34,7 +34,7 @@ def _extract_pages(data: bytes, max_bytes: int) -> list[str]:
         import pypdf
     except ImportError:
         raise Unusable(
-            f"is a PDF, and reading one needs pypdf. Install it with: {_INSTALL}", f"PDF needs pypdf: {_INSTALL}"
+            f"is a PDF, and reading one needs pypdf. Run {_INSTALL}.", f"PDF needs pypdf: run {_INSTALL}"
         ) from None
 
     logging.getLogger("pypdf").addHandler(_QUIET)  # Or each flaw that it works around is a line on stderr.
@@ -54,8 +54,8 @@ def _extract_pages(data: bytes, max_bytes: int) -> list[str]:
         ) from None
     except pypdf.errors.DependencyError as error:
         raise Unusable(
-            f"is an encrypted or specially packed PDF ({error}). Install what it needs with: {_INSTALL}",
-            f"PDF needs another package: {_INSTALL}",
+            f"is an encrypted or specially packed PDF ({error}). For what it needs, run {_INSTALL}.",
+            f"PDF needs another package: run {_INSTALL}",
         ) from None
     except Exception as error:  # On a damaged file, pypdf raises all kinds.
         cause = show_name(describe(error))
