@@ -1,6 +1,7 @@
 """The client's own behaviour. `tests/env` runs the REPL's whole suite through it."""
 
 import asyncio
+import datetime
 import gc
 import json
 import socket as sockets
@@ -150,6 +151,25 @@ def test_a_typed_answer_that_is_accepted_earns_what_it_would_locally(url):
             for inexact in ({"count": 1, "tags": []}, {"count": 1, "unit": "kg"}, whole | {"note": ""}):
                 assert "refused" in env.execute(f"FINAL([{inexact}])").observation.result.exception
             assert env.execute(f"FINAL([{whole}])").reward == 1.0
+
+
+@pytest.mark.parametrize(
+    "output_type", [tuple[int, str], set[int], datetime.date, dict[int, str], list[dict[float, int]]], ids=str
+)
+def test_a_type_whose_answers_need_converting_is_refused_with_its_stand_ins(url, output_type):
+    with pytest.raises(ConfigError, match=r"cannot check output_type.*a list for a set"):
+        REPLEnv(url).sync().reset(output_type=output_type)
+
+
+@pytest.mark.parametrize(
+    ("output_type", "answer"), [(tuple[int, ...], (2, 1)), (dict[str, bool], {"a": True}), (dict, {"a": [1]})], ids=str
+)
+def test_a_type_that_travels_gives_the_local_answer(url, output_type, answer):
+    with LocalREPLEnv() as local, REPLEnv(url).sync() as remote:
+        for env in (local, remote):
+            env.reset(output_type=output_type, expected_answer=answer)
+            last = env.execute(f"FINAL({answer})")
+            assert (last.reward, last.metadata["final_answer"]) == (1.0, json.dumps(answer))
 
 
 def test_an_expected_float32_is_the_number_that_it_prints_as(url):

@@ -31,6 +31,8 @@ _BY_CODE = {ErrorCode.CAPACITY_REACHED.value: CapacityError, ErrorCode.SESSION_E
 def error_from(data: dict[str, Any]) -> Exception:
     """The error that a reply describes, as the nearest of its types that rlmenv or Python defines."""
     message, code = str(data.get("message", "The server gave no reason.")), str(data.get("code"))
+    if data.get("errors") and message == "Invalid message":  # OpenEnv's server gives the cause only in that list.
+        message += "".join(f"; {'.'.join(map(str, item['loc']))}: {item['msg']}" for item in data["errors"][:10])
     error = _rebuilt(data.get("types", ()), message) or _BY_CODE.get(code, ServerError)(message, code)
     for note in data.get("notes", ()):
         error.add_note(str(note))
@@ -39,7 +41,7 @@ def error_from(data: dict[str, Any]) -> Exception:
 
 def _rebuilt(names: list[str], message: str) -> Exception | None:
     for name in names:
-        kind = getattr(rlmenv if name in rlmenv.__all__ else builtins, name, None)
+        kind = getattr(rlmenv if name in dir(rlmenv) else builtins, name, None)
         if isinstance(kind, type) and issubclass(kind, Exception) and kind not in (Exception, StopIteration):
             with contextlib.suppress(TypeError):  # It takes more than a message.
                 return kind(message)

@@ -30,9 +30,13 @@ class EnvClient(Generic[Act, Obs, St]):
     `_step_payload`, `_parse_result` and `_parse_state`.
 
     Args:
+        base_url: The server, such as `http://127.0.0.1:8000`.
+        connect_timeout_s: The longest wait for a connection.
         message_timeout_s: The longest wait for one reply. By default a step takes as long as the server allows it,
             and only a server that stops answering pings is given up.
+        max_message_size_mb: The largest reply. A larger one loses the session.
         token: The server's token, if it has one.
+        headers: Other HTTP headers, such as a proxy needs.
     """
 
     def __init__(
@@ -57,6 +61,7 @@ class EnvClient(Generic[Act, Obs, St]):
 
     @property
     def base_url(self) -> str:
+        """The server's address, as it was given."""
         return self._endpoint.base_url
 
     async def connect(self) -> Self:
@@ -65,9 +70,11 @@ class EnvClient(Generic[Act, Obs, St]):
         return self
 
     async def reset(self, **arguments: Any) -> StepResult[Obs]:
+        """Start an episode. `arguments` go to the environment's `reset`."""
         return self._parse_result(await on_socket_loop(self._reset(arguments)))
 
     async def step(self, action: Act, timeout_s: float | None = None) -> StepResult[Obs]:
+        """Take one action. `timeout_s` goes to the environment's `step`."""
         require_amount("timeout_s", timeout_s, optional=True)
         message = {"type": "step", "data": self._step_payload(action)}
         if timeout_s is None:
@@ -76,6 +83,7 @@ class EnvClient(Generic[Act, Obs, St]):
         return self._parse_result(await on_socket_loop(timed))
 
     async def state(self) -> St:
+        """The episode so far, without taking a step."""
         return self._parse_state(await on_socket_loop(self._ask({"type": "state"})))
 
     async def fork(self) -> Self:
@@ -182,28 +190,38 @@ def _plain(value: Any) -> Any:
 
 
 class SyncEnvClient(Generic[Act, Obs, St]):
-    """An `EnvClient` with blocking methods. It works inside a running event loop too."""
+    """An `EnvClient` with blocking methods, from its `sync()`. It works inside a running event loop too.
+
+    Attributes:
+        async_client: The client whose session this shares.
+    """
 
     def __init__(self, client: EnvClient[Act, Obs, St]) -> None:
         self.async_client = client
 
     def connect(self) -> Self:
+        """Open a session, unless one is open. This is the only call that replaces a lost one."""
         run_blocking(self.async_client.connect())
         return self
 
     def reset(self, **arguments: Any) -> StepResult[Obs]:
+        """Start an episode. `arguments` go to the environment's `reset`."""
         return run_blocking(self.async_client.reset(**arguments))
 
     def step(self, action: Act, timeout_s: float | None = None) -> StepResult[Obs]:
+        """Take one action. `timeout_s` goes to the environment's `step`."""
         return run_blocking(self.async_client.step(action, timeout_s))
 
     def state(self) -> St:
+        """The episode so far, without taking a step."""
         return run_blocking(self.async_client.state())
 
     def fork(self) -> Self:
+        """Branch the live episode into a session of its own, which may outlive this one."""
         return type(self)(run_blocking(self.async_client.fork()))
 
     def close(self) -> None:
+        """End the session, and any step under way. Only `reset` and `connect` open another."""
         run_blocking(self.async_client.close())
 
     def __enter__(self) -> Self:

@@ -2,16 +2,13 @@
 
 from typing import Any
 
-import pydantic
-from pydantic.json_schema import GenerateJsonSchema
-
 from rlmenv.client.channel import Channel
 from rlmenv.client.generic import EnvClient, SyncEnvClient
+from rlmenv.client.output_types import schema_of
 from rlmenv.client.uploads import LargeContext
 from rlmenv.concurrency import run_blocking
 from rlmenv.env.wire import Feature, is_large
 from rlmenv.episode.schema import AnswerType
-from rlmenv.errors import ConfigError
 from rlmenv.types import REPLAction, REPLObservation, REPLState, StepResult
 
 
@@ -23,10 +20,13 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
     async def reset(
         self, context: Any = None, task_prompt: str | None = None, **overrides: Any
     ) -> StepResult[REPLObservation]:
-        """Start an episode. The keywords are those of `REPLEnvironment.reset_async`, and `task_id`."""
+        """Start an episode. The keywords are those of `REPLEnvironment.reset_async`.
+
+        On a server with tasks, `task_id`, or `split` and `index`, choose one of those instead.
+        """
         arguments = {"context": context, "task_prompt": task_prompt, **overrides}
         if not isinstance(output_type := arguments.get("output_type"), dict | None):
-            arguments["output_type"] = _schema_of(output_type)
+            arguments["output_type"] = schema_of(output_type)
             if (expected := arguments.get("expected_answer")) is not None:
                 arguments["expected_answer"] = AnswerType(output_type).as_expected(expected)
         return await super().reset(**{name: value for name, value in arguments.items() if value is not None})
@@ -44,6 +44,7 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
         return await self.step(REPLAction.showing(name))
 
     async def list_variables(self) -> list[str]:
+        """The names in the REPL, helpers included, without taking a step."""
         return (await self.state()).namespace_keys
 
     async def close(self) -> None:
@@ -51,6 +52,7 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
         await super().close()
 
     def sync(self) -> "SyncREPLEnv":
+        """The same session, with blocking methods."""
         return SyncREPLEnv(self)
 
     def _step_payload(self, action: REPLAction) -> dict[str, Any]:
@@ -80,50 +82,21 @@ class SyncREPLEnv(SyncEnvClient[REPLAction, REPLObservation, REPLState]):
     def reset(
         self, context: Any = None, task_prompt: str | None = None, **overrides: Any
     ) -> StepResult[REPLObservation]:
+        """Start an episode. The keywords are those of `REPLEnv.reset`."""
         return run_blocking(self.async_client.reset(context, task_prompt, **overrides))
 
     def execute(self, code: str, timeout_s: float | None = None) -> StepResult[REPLObservation]:
+        """Run one cell."""
         return run_blocking(self.async_client.execute(code, timeout_s))
 
     def submit_final_answer(self, answer: object) -> StepResult[REPLObservation]:
+        """End the episode with this answer."""
         return run_blocking(self.async_client.submit_final_answer(answer))
 
     def get_variable(self, name: str) -> StepResult[REPLObservation]:
+        """Take a step that prints the variable's `repr`."""
         return run_blocking(self.async_client.get_variable(name))
 
     def list_variables(self) -> list[str]:
+        """The names in the REPL, helpers included, without taking a step."""
         return run_blocking(self.async_client.list_variables())
-
-
-class _EveryField(GenerateJsonSchema):
-    def field_is_required(self, field: Any, total: bool) -> bool:
-        return super().field_is_required(field, total) or bool(field["schema"]["type"] == "default")
-
-
-def _schema_of(output_type: Any) -> Any:
-    """A Python type's JSON Schema with its definitions written in place, since a server follows no references.
-
-    A schema neither fills in defaults nor drops stray keys, as the type would. So it asks for exactly the type's
-    fields: otherwise a right answer could be accepted, and then scored as wrong.
-    """
-    try:
-        schema = pydantic.TypeAdapter(output_type).json_schema(schema_generator=_EveryField)
-        definitions = schema.pop("$defs", {})
-        return _inlined(schema, definitions)
-    except (pydantic.PydanticUserError, NameError, TypeError, RecursionError) as error:
-        raise ConfigError(
-            f"output_type {output_type!r} has no finite JSON Schema. Use a type such as list[int] or a pydantic model."
-        ) from error
-
-
-def _inlined(part: Any, definitions: dict[str, Any]) -> Any:
-    if isinstance(part, list):
-        return [_inlined(item, definitions) for item in part]
-    if not isinstance(part, dict):
-        return part
-    if isinstance(reference := part.get("$ref"), str):
-        beside = {key: value for key, value in part.items() if key != "$ref"}
-        return _inlined(definitions[reference.rpartition("/")[2]] | beside, definitions)
-    if part.get("type") == "object" and "properties" in part:
-        part = part | {"additionalProperties": part.get("additionalProperties", False)}
-    return {key: _inlined(value, definitions) for key, value in part.items()}

@@ -7,7 +7,8 @@ from typing import Any
 
 from rlmenv.client.channel import Channel
 from rlmenv.concurrency import in_thread
-from rlmenv.env.wire import fingerprint, pieces, tagged
+from rlmenv.env.wire import fingerprint, tagged
+from rlmenv.sandbox.contexts import text_pieces
 
 # Text cannot change, so the clients of one group hash it once between them. An entry holds its text, so its id is safe.
 _of_text: "weakref.WeakValueDictionary[int, LargeContext]" = weakref.WeakValueDictionary()
@@ -31,7 +32,7 @@ class LargeContext:
         sha256, size = self._fingerprint or await in_thread(self._hash)
         offer = {"type": "upload", "data": {"kind": self._kind, "sha256": sha256, "size": size}}
         if (await channel.request(json.dumps(offer)))["missing"]:
-            for piece in pieces(self._text):
+            for piece in text_pieces(self._text):
                 await channel.request(piece)
         return f"{self._kind}:{sha256}"
 

@@ -5,7 +5,6 @@ import hashlib
 import ipaddress
 import json
 import math
-from collections.abc import Iterator
 from enum import StrEnum
 from typing import Any
 
@@ -13,6 +12,7 @@ import pydantic_core
 
 from rlmenv.concurrency import in_thread
 from rlmenv.errors import InputError
+from rlmenv.sandbox.contexts import text_pieces
 
 MAX_MESSAGE_BYTES = 320 * 2**20
 """Room for a 50 MB context even if JSON spells every byte with six."""
@@ -20,7 +20,6 @@ MAX_CONTEXT_BYTES = 2**30
 LARGE = 100_000
 """From this many characters on, a context is uploaded once and left out of `state`, and JSON is read on a thread."""
 
-_CHARACTERS_PER_PIECE = 2**20
 _MAX_DEPTH = 200
 _TAG = "\0"
 _REBUILD: dict[str, Any] = {_TAG + kind.__name__: kind for kind in (tuple, set, frozenset, dict, float)}
@@ -109,15 +108,10 @@ def is_large(value: Any) -> bool:
     return room <= 0
 
 
-def pieces(text: str) -> Iterator[bytes]:
-    for start in range(0, len(text), _CHARACTERS_PER_PIECE):
-        yield text[start : start + _CHARACTERS_PER_PIECE].encode("utf-8", "surrogatepass")
-
-
 def fingerprint(text: str) -> tuple[str, int]:
     """The SHA-256 and the size of `text` in UTF-8."""
     digest, size = hashlib.sha256(), 0
-    for piece in pieces(text):
+    for piece in text_pieces(text):
         digest.update(piece)
         size += len(piece)
     return digest.hexdigest(), size
