@@ -16,7 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.rubrics import ExactMatchRubric
-from rlmenv.server.agent_tools import AgentEndpoint
+from rlmenv.server.agent_tools.endpoint import AgentEndpoint
 
 
 @asynccontextmanager

@@ -46,5 +46,5 @@ def test_standard_input_cannot_be_the_context():
 
 
 def test_building_the_endpoint_does_not_import_the_sdk():
-    code = "import sys, rlmenv.server.agent_tools as tools; tools.AgentEndpoint(); print('mcp' in sys.modules)"
+    code = "import sys, rlmenv; rlmenv.create_repl_app(); print('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"

@@ -2,8 +2,7 @@ import contextlib
 
 import pytest
 
-from rlmenv import create_app
-from rlmenv.server.app import create_repl_app
+from rlmenv import create_app, create_repl_app
 from tests.server.parts import Add, Counter, Total
 from tests.support.serving import serving
 

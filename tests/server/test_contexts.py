@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import math
+import tracemalloc
 
 import pytest
 
@@ -53,6 +54,26 @@ def test_the_store_is_bounded_and_an_evicted_context_is_sent_again(serve):
         assert metric(url, "uploaded_bytes_total") == 4 * 400_000
         with pytest.raises(InputError, match="--context-cache-mb"):
             env.reset("x" * 2_000_000)
+
+
+async def test_many_pieces_are_put_together_in_order():
+    text = "".join(f"{number}," for number in range(150)) + "é\U0001f600"
+    receiver, wanted = uploads.Receiver(uploads.Uploads(ContextStore(10_000))), uploads.Offer(**offer(text.encode()))
+    await receiver.offer(wanted)
+    for byte in text.encode():
+        await receiver.add(bytes([byte]))
+    assert receiver.take(wanted.reference) == text
+
+
+def test_an_upload_is_put_together_without_a_second_copy():
+    """It is a whole copy, made in one go, that would hold up every other request."""
+    tracemalloc.start()
+    try:
+        size = len(uploads._joined([f"{number:50000}" for number in range(400)]))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert size == 20_000_000 and peak < 1.5 * size
 
 
 def test_a_false_upload_is_refused_and_poisons_nothing(repl_url):

@@ -40,7 +40,7 @@ def printed(env, expression):
         *(({name: 10**6}, f"no argument '{name}'") for name in ("max_llm_calls", "step_timeout_s", "memory_limit_mb")),
         *(({name: "x"}, f"no argument '{name}'") for name in ("base_url", "isolation", "client_limits", "rubric")),
         ({"expected_anwser": "1"}, "Did you mean 'expected_answer'"),
-        ({"output_type": {"type": "string", "pattern": "(a+)+$"}}, "client's output_type cannot use"),
+        ({"output_type": {"type": "string", "pattern": "(a+)+$"}}, "cannot use the JSON Schema keyword 'pattern'"),
         ({"output_type": {"$ref": "other.json"}}, "cannot use"),
     ],
     ids=str,

@@ -2,12 +2,15 @@
 
 import json
 import socket as sockets
+import threading
 
+import httpx
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmenv import ConfigError, create_app
+from rlmenv.server import Server
 from tests.server.parts import Add, Counter, Total, ask, http, metric, say, socket_to
 from tests.support.serving import wait_until
 
@@ -154,6 +157,27 @@ def test_a_blocking_environment_stays_on_the_thread_that_made_it(serve):
         assert len(made[-1].threads) == 1
 
 
+def test_environments_that_ask_for_one_thread_all_get_the_same(serve):
+    threads = []
+
+    class Browser(Counter):
+        REQUIRES_SINGLE_THREAD_EXECUTOR = True
+
+        def close(self):
+            threads.append(self.threads | {threading.get_ident()})
+
+    url = serve(create_app(Browser, Add, Total))
+    with socket_to(url) as first, socket_to(url) as second:
+        assert [ask(socket, "step", amount=1)["reward"] for socket in (first, second)] == [0.5] * 2
+        assert http("POST", f"{url}/step", json={"action": {}}).is_success
+    wait_until(lambda: len(threads) == 3)
+    assert len(set.union(*threads)) == 1
+
+
+def test_an_idle_connection_is_kept_for_longer_than_an_agents_client_keeps_it():
+    assert Server(create_app(Counter, Add, Total)).config.timeout_keep_alive > httpx.Limits().keepalive_expiry
+
+
 def test_a_factory_that_fails_is_reported_and_frees_its_slot(serve):
     def broken():
         raise OSError("no disk")
@@ -178,3 +202,8 @@ def test_an_environment_must_say_that_it_is_concurrent():
         create_app(Lone, Add, Total, max_concurrent_envs=2)
     with pytest.raises(TypeError, match="class or a factory"):
         create_app(Lone(), Add, Total)
+
+
+def test_an_unknown_keyword_names_the_nearest():
+    with pytest.raises(TypeError, match="Did you mean 'idle_timeout_s'"):
+        create_app(Counter, Add, Total, idle_timeout=1)

@@ -5,7 +5,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
-from rlmenv.server import web
+from rlmenv.server.web import routes as web
 
 
 def test_the_page_and_all_that_it_loads_come_from_this_server():

@@ -81,8 +81,7 @@ def serve(
     from rlmenv.cli.failures import say
     from rlmenv.env.wire import is_loopback
     from rlmenv.errors import ConfigError
-    from rlmenv.server.app import create_repl_app
-    from rlmenv.server.running import Server, listen
+    from rlmenv.server import Server, create_repl_app, listen
 
     if not (is_loopback(host) or token or no_auth):
         raise ConfigError(
@@ -138,9 +137,9 @@ def _operators_model(
     from rlmenv.cli.models import ModelFlags
     from rlmenv.env.models import DEFAULT_HOSTED_MODEL
     from rlmenv.llm.address import HUGGING_FACE
-    from rlmenv.rlm.model import PROVIDER_PREFIXES
+    from rlmenv.rlm.model import provider_of
 
-    if not base_url and not (spec or "").startswith(PROVIDER_PREFIXES):
+    if not base_url and not provider_of(spec or ""):
         if HUGGING_FACE.configured_key() is None:
             return None
         spec = f"hf:{spec or DEFAULT_HOSTED_MODEL}"

@@ -15,6 +15,7 @@ from starlette.routing import Route, WebSocketRoute
 from rlmenv.checks import require_count
 from rlmenv.env.options import ClientLimits
 from rlmenv.env.repl import REPLEnvironment
+from rlmenv.options import with_options
 from rlmenv.server.access import Gatekeeper
 from rlmenv.server.bodies import json_response, read_body
 from rlmenv.server.failures import Refusal
@@ -43,11 +44,18 @@ def create_app(
     state_cls: type = State,
     **options: Any,
 ) -> FastAPI:
-    """Serve an environment, making one for each session. `options` are those of `ServerOptions`.
+    """An ASGI app that serves an environment, ours or OpenEnv's. Start it with `rlmenv.server.run`.
 
-    By default an environment with `SUPPORTS_CONCURRENT_SESSIONS` gets 128 sessions, and any other gets one.
+    Args:
+        env_factory: The environment's class, or a function that makes one. Each session gets its own.
+        action_cls: The pydantic model that checks each step's data.
+        observation_cls: The pydantic model that `/schema` describes as the observation.
+        env_name: The name in the task routes. By default it is the factory's.
+        max_concurrent_envs: Sessions at once. By default 128 with `SUPPORTS_CONCURRENT_SESSIONS`, and else one.
+        state_cls: The pydantic model that `/schema` describes as the state.
+        **options: The fields of `ServerOptions`.
     """
-    service = Service(env_factory, action_cls, max_concurrent_envs, ServerOptions(**options))
+    service = Service(env_factory, action_cls, max_concurrent_envs, with_options(ServerOptions(), options))
     name = env_name or getattr(getattr(env_factory, "func", env_factory), "__name__", "environment")
     app = _assemble(service, name, {"action": action_cls, "observation": observation_cls, "state": state_cls})
     add_task_routes(app, name, service.ask_spare)
@@ -71,12 +79,16 @@ def create_repl_app(
 ) -> FastAPI:
     """The REPL environment, with the playground at `/web` and a REPL over `files` for agents at `/mcp`.
 
-    `tasks` is what `load_tasks` takes, a `TaskSet`, or one for each split's name.
-    `options` are those of `ServerOptions` and of `REPLEnvironment`. The latter are ceilings for every client.
+    Args:
+        max_sessions: Sessions at once, 128 by default. As many agents may have a REPL besides.
+        tasks: What `load_tasks` takes, a `TaskSet`, or a dict with one for each split's name.
+        files: The files, folders or globs that agents get as `context`.
+        allowed_models: Models at `sub_model`'s endpoint that a client or a cell may also name.
+        **options: The fields of `ServerOptions`, and the options of `REPLEnvironment`, which no client can raise.
     """
-    from rlmenv.server.agent_tools import AgentEndpoint
+    from rlmenv.server.agent_tools.endpoint import AgentEndpoint
     from rlmenv.server.catalogue import Catalogue, require_out_of_reach
-    from rlmenv.server.web import playground_routes
+    from rlmenv.server.web.routes import playground_routes
 
     require_count("max_sessions", max_sessions, optional=True)
     server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
@@ -121,7 +133,8 @@ def _assemble(
         return error_response(service, refusal)
 
     description = "An OpenEnv environment. Clients hold a session on the WebSocket at `/ws`."
-    app = FastAPI(title=name, description=description, version=_PROTOCOL_VERSION, redoc_url=None, lifespan=lifespan)
+    unused: dict[str, Any] = {"redoc_url": None, "swagger_ui_oauth2_redirect_url": None}
+    app = FastAPI(title=name, description=description, version=_PROTOCOL_VERSION, lifespan=lifespan, **unused)
     app.state.sessions = service.sessions
     app.add_middleware(Gatekeeper, options=service.options)
     if origins := [origin.lower().rstrip("/") for origin in service.options.allowed_origins]:

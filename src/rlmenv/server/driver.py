@@ -8,8 +8,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 from rlmenv.concurrency import call_user, is_async
-from rlmenv.env.wire import Feature
-from rlmenv.errors import ConfigError
+from rlmenv.env.wire import ErrorCode, Feature
+from rlmenv.errors import ConfigError, describe
+from rlmenv.server.failures import Refusal
 from rlmenv.server.threads import SessionThread
 
 _STUCK_AFTER_S = 1.0
@@ -25,10 +26,24 @@ class Driver:
         self._step = _most_specific(env, "step")
         self._fork = _most_specific(env, "fork")
         self._step_async = is_async(self._step)
+        self._tools = contextlib.AsyncExitStack()
 
     @property
     def features(self) -> list[Feature]:
         return [Feature.STEP_TIMEOUT, Feature.TAGGED_VALUES] + ([Feature.FORK] if self._fork else [])
+
+    async def connect_tools(self) -> None:
+        """Hold an OpenEnv environment's MCP session open until `close`, so that its tools keep their state.
+
+        A blocking `step` runs its tools on a loop of its own, from which this loop's connection cannot be used.
+        """
+        if self._step_async and hasattr(self.env, "mcp_session"):
+            try:
+                await self._tools.enter_async_context(self.env.mcp_session())
+            except Exception as error:
+                await self.close()
+                message = f"The environment's tools did not start: {describe(error)}"
+                raise Refusal(ErrorCode.FACTORY_ERROR, message, factory_name=type(self.env).__name__) from error
 
     async def reset(self, arguments: dict[str, Any]) -> Any:
         return await self.call(self._reset, **_accepted(self._reset, arguments))
@@ -50,6 +65,15 @@ class Driver:
         return await (call() if is_async(method) else self._thread.call(call))
 
     async def close(self) -> None:
+        try:
+            await self._tools.aclose()
+        finally:
+            if self._thread.is_shared:  # No other thread may stand in, however long a neighbour's call takes.
+                await asyncio.shield(self.call(self.env.close))
+            else:
+                await self._close_on_own_thread()
+
+    async def _close_on_own_thread(self) -> None:
         """Close on the environment's thread, or on another if an abandoned call is stuck there.
 
         That call may go on to take more resources, so the environment is closed again once it returns.
@@ -71,7 +95,7 @@ class Driver:
                 self.env.close()
 
     def _driving(self, branch: Any) -> "Driver":
-        return Driver(branch, SessionThread())
+        return Driver(branch, self._thread if self._thread.is_shared else SessionThread())
 
 
 def as_data(model: Any, **options: Any) -> dict[str, Any]:

@@ -12,6 +12,8 @@ DEFAULT_MAX_SESSIONS = 128
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The keywords that `create_app` and `create_repl_app` share."""
+
     token: str | None = field(default=None, repr=False)
     """The secret that clients must show."""
     no_auth: bool = False

@@ -72,7 +72,8 @@ def add_information_routes(app: FastAPI, service: Service, models: dict[str, Any
     @app.get("/schema", tags=["Server"])
     async def schema() -> Response:
         """JSON Schemas of the action, the observation and the state."""
-        return json_response({name: model.model_json_schema() for name, model in models.items()})
+        schemas = {name: model.model_json_schema() for name, model in models.items()}
+        return json_response(schemas | {"reset_observation": schemas["observation"]})
 
     @app.get("/metrics", tags=["Server"])
     async def metrics() -> Response:

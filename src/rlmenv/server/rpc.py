@@ -1,4 +1,4 @@
-"""OpenEnv's JSON-RPC dialect for `/mcp`: its session methods, and the tools of an environment's `mcp_client`."""
+"""OpenEnv's JSON-RPC dialect for `/mcp`: its session methods, and an environment's tools."""
 
 from typing import Any
 
@@ -8,8 +8,8 @@ from rlmenv.server.service import Service
 from rlmenv.server.sessions import Session
 from rlmenv.text import one_line
 
-_PARSE_ERROR = -32700
-_INVALID_REQUEST = -32600
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
 _METHOD_NOT_FOUND = -32601
 _INVALID_PARAMS = -32602
 _INTERNAL_ERROR = -32603
@@ -21,17 +21,14 @@ class _RPCError(Exception):
         super().__init__(message)
         self.code = code
 
-    def reply(self, request_id: object = None, data: object = None) -> dict[str, Any]:
-        return {"jsonrpc": "2.0", "id": request_id, "error": {"code": self.code, "message": str(self), "data": data}}
-
 
 async def _read(raw: str | bytes | dict[str, Any]) -> dict[str, Any]:
     try:
         request = raw if isinstance(raw, dict) else await decode(raw)
     except ValueError as error:
-        raise _RPCError(_PARSE_ERROR, f"Parse error: {error}") from None
+        raise _RPCError(PARSE_ERROR, f"Parse error: {error}") from None
     if not isinstance(request, dict) or request.get("jsonrpc") != "2.0":
-        raise _RPCError(_INVALID_REQUEST, 'Invalid request: send an object with "jsonrpc": "2.0" and a "method".')
+        raise _RPCError(INVALID_REQUEST, 'Invalid request: send an object with "jsonrpc": "2.0" and a "method".')
     return request
 
 
@@ -43,15 +40,23 @@ async def answer_rpc(service: Service, raw: str | bytes | dict[str, Any], own: S
         request_id = request.get("id")
         method, params = request.get("method"), request.get("params", {})
         if not isinstance(method, str) or not isinstance(params, dict):
-            raise _RPCError(_INVALID_REQUEST, 'Invalid request: "method" must be text and "params" an object.')
+            raise _RPCError(INVALID_REQUEST, 'Invalid request: "method" must be text and "params" an object.')
         return {"jsonrpc": "2.0", "id": request_id, "result": await _result(service, method, params, own)}
     except _RPCError as error:
-        return error.reply(request_id)
+        return error_reply(request_id, error.code, str(error))
     except Refusal as refusal:
-        code = _INVALID_PARAMS if refusal.status == 404 else _SERVER_ERROR
-        return _RPCError(code, service.failure(refusal)["message"]).reply(request_id, refusal.details or None)
+        return refusal_reply(service, refusal, request_id)
     except Exception as error:
-        return _RPCError(_INTERNAL_ERROR, service.failure(error)["message"]).reply(request_id)
+        return error_reply(request_id, _INTERNAL_ERROR, service.failure(error)["message"])
+
+
+def refusal_reply(service: Service, refusal: Refusal, request_id: object = None) -> dict[str, Any]:
+    code = _INVALID_PARAMS if refusal.status in (404, 422) else _SERVER_ERROR
+    return error_reply(request_id, code, service.failure(refusal)["message"], refusal.details or None)
+
+
+def error_reply(request_id: object, code: int, message: str, data: object = None) -> dict[str, Any]:
+    return {"jsonrpc": "2.0", "id": request_id, "error": {"code": code, "message": message, "data": data}}
 
 
 async def _result(service: Service, method: str, params: dict[str, Any], own: Session | None) -> Any:
@@ -60,7 +65,7 @@ async def _result(service: Service, method: str, params: dict[str, Any], own: Se
     if method == "openenv/session/close":
         session = service.sessions.find(params.get("session_id"))
         if session is own:
-            raise _RPCError(_INVALID_REQUEST, "A socket ends its own session by closing.")
+            raise _RPCError(INVALID_REQUEST, "A socket ends its own session by closing.")
         await service.sessions.close(session)
         return {"session_id": session.id, "closed": True}
     if method not in ("tools/list", "tools/call"):
@@ -68,16 +73,22 @@ async def _result(service: Service, method: str, params: dict[str, Any], own: Se
     if method == "tools/call" and not params.get("name"):
         raise _RPCError(_INVALID_PARAMS, 'tools/call needs the tool\'s "name".')
     if own is not None:
-        return await _use_tools(own.driver.env, method, params)
+        return await _use_tools(service, own, method, params)
     async with service.sessions.borrow(params.get("session_id")) as session:
-        return await _use_tools(session.driver.env, method, params)
+        return await _use_tools(service, session, method, params)
 
 
-async def _use_tools(env: object, method: str, params: dict[str, Any]) -> Any:
-    client = getattr(env, "mcp_client", None)
-    if client is None:
+async def _use_tools(service: Service, session: Session, method: str, params: dict[str, Any]) -> Any:
+    """Through the environment's `mcp_client`, or else as steps."""
+    name, arguments = params.get("name"), params.get("arguments", {})
+    if (client := getattr(session.driver.env, "mcp_client", None)) is not None:
+        async with client:
+            if method == "tools/list":
+                return {"tools": [tool.model_dump() for tool in await client.list_tools()]}
+            return await client.call_tool(name=name, arguments=arguments)
+    if not service.steps_through_tools:
         raise _RPCError(_INTERNAL_ERROR, "Environment does not support MCP")
-    async with client:
-        if method == "tools/list":
-            return {"tools": [tool.model_dump() for tool in await client.list_tools()]}
-        return await client.call_tool(name=params["name"], arguments=params.get("arguments", {}))
+    if method == "tools/list":
+        return {"tools": (await service.step(session, {"type": "list_tools"}, {}))["observation"]["tools"]}
+    step = await service.step(session, {"type": "call_tool", "tool_name": name, "arguments": arguments}, {})
+    return step["observation"] | {"reward": step["reward"], "done": step["done"]}

@@ -20,11 +20,12 @@ DEFAULT_DRAIN_TIMEOUT_S = 20.0
 _PING_INTERVAL_S = 20.0
 _VANISHED_AFTER_MS = 120_000
 _BACKLOG = 2048
+_KEEP_ALIVE_S = 75  # Uvicorn's 5 s is also httpx's, so an agent's request could meet its connection's closing.
 _POLL_S = 0.05
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A listening socket. Port 0 picks a free one."""
+    """A listening socket for `Server.run`. Port 0 picks a free one."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -49,7 +50,11 @@ class _SocketProtocol(WebSocketsSansIOProtocol):
 
 
 class Server(uvicorn.Server):
-    """SIGTERM lets the episodes under way finish, for up to `drain_timeout_s`. Ctrl-C or a second signal does not."""
+    """Uvicorn's server, set up for large messages and clients that block. Start it with `run([listen(host, port)])`.
+
+    SIGTERM lets the episodes under way finish, for up to `drain_timeout_s`. Ctrl-C or a second signal does not.
+    `config` goes to `uvicorn.Config`.
+    """
 
     def __init__(self, app: Any, drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S, **config: Any) -> None:
         require_amount("drain_timeout_s", drain_timeout_s, allow_zero=True)
@@ -60,6 +65,7 @@ class Server(uvicorn.Server):
             "ws_ping_timeout": None,  # A trainer that is generating answers no pings.
             "ws_per_message_deflate": False,  # It would run on the event loop.
             "timeout_graceful_shutdown": 2,
+            "timeout_keep_alive": _KEEP_ALIVE_S,
             "backlog": _BACKLOG,
             "log_config": None,
             "access_log": False,
@@ -92,6 +98,6 @@ class Server(uvicorn.Server):
 def run(
     app: Any, host: str = "127.0.0.1", port: int = 8000, *, drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S
 ) -> None:
-    """Serve an app from `create_app` until a signal stops it."""
+    """Serve an app from `create_app` or `create_repl_app` until a signal stops it."""
     with listen(host, port) as listener:
         Server(app, drain_timeout_s).run([listener])

@@ -1,7 +1,7 @@
 """What the server does, whichever transport asks."""
 
 import functools
-import inspect
+import importlib
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from rlmenv.server.catalogue import Catalogue
 
 _BESIDE_OBSERVATION = {"reward", "done"}
+_TOOL_ACTIONS = {"list_tools": "ListToolsAction", "call_tool": "CallToolAction"}
 
 
 class _ResetBasics(pydantic.BaseModel):
@@ -33,7 +34,13 @@ class _ResetBasics(pydantic.BaseModel):
     episode_id: str | None = None
 
 
+class _StepBasics(pydantic.BaseModel):
+    timeout_s: float | None = pydantic.Field(default=None, gt=0, strict=True)
+
+
 class Service:
+    """The sessions of one environment, and the operations that sockets, HTTP and JSON-RPC share."""
+
     def __init__(
         self,
         factory: Callable[[], Any],
@@ -53,6 +60,14 @@ class Service:
         self._tasks = tasks
         self._factory = factory
         self._action_cls = action_cls
+        self._tool_actions = _tool_actions(action_cls)
+        one_thread = getattr(getattr(factory, "func", factory), "REQUIRES_SINGLE_THREAD_EXECUTOR", False)
+        self._shared_thread = SessionThread(is_shared=True) if one_thread else None
+
+    @property
+    def steps_through_tools(self) -> bool:
+        """Whether the environment declares one of OpenEnv's tool actions as its own."""
+        return self._action_cls in self._tool_actions.values()
 
     async def reset(self, session: Session, arguments: dict[str, Any]) -> dict[str, Any]:
         self.sessions.require_not_draining()
@@ -65,6 +80,8 @@ class Service:
     async def step(self, session: Session, action: object, arguments: dict[str, Any]) -> dict[str, Any]:
         began = time.perf_counter()
         action = validated(self._class_of(action), action, "action")
+        if arguments:
+            validated(_StepBasics, arguments, "step")
         result = _result(session, await session.driver.step(action, arguments))
         self.metrics.step_seconds.observe(time.perf_counter() - began)
         if result["done"]:
@@ -87,14 +104,12 @@ class Service:
         return data
 
     def _class_of(self, action: object) -> Any:
-        """OpenEnv's tool environments declare `CallToolAction`, and also take its sibling that lists the tools."""
-        kind = self._action_cls
-        if kind.__name__ == "CallToolAction" and isinstance(action, dict) and action.get("type") == "list_tools":
-            return getattr(inspect.getmodule(kind), "ListToolsAction", kind)
-        return kind
+        if self._tool_actions and isinstance(action, dict) and isinstance(kind := action.get("type"), str):
+            return self._tool_actions.get(kind, self._action_cls)
+        return self._action_cls
 
     async def _build(self) -> Driver:
-        thread = SessionThread()
+        thread = self._shared_thread or SessionThread()
         try:
             env = await thread.call(self._factory)
         except BaseException as error:
@@ -115,6 +130,16 @@ def validated(model: Any, data: object, what: str) -> Any:
         return model.model_validate(data)
     except pydantic.ValidationError as error:
         raise Refusal.of_validation(what, error.errors(include_url=False, include_input=False)) from None
+
+
+def _tool_actions(action_cls: Any) -> dict[str, Any]:
+    """An environment that declares OpenEnv's bare `Action`, or either of its tool actions, takes both of those."""
+    if not (
+        action_cls.__module__.startswith("openenv.") and action_cls.__name__ in ("Action", *_TOOL_ACTIONS.values())
+    ):
+        return {}
+    module = importlib.import_module("openenv.core.env_server.mcp_types")
+    return {kind: getattr(module, name) for kind, name in _TOOL_ACTIONS.items()}
 
 
 def _result(session: Session, observation: Any) -> dict[str, Any]:

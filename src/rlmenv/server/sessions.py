@@ -84,6 +84,7 @@ class Sessions:
         await self._take_slot()
         try:
             session = Session(await (build or self._build)())
+            await session.driver.connect_tools()
         except BaseException:
             self._slots.release()
             raise

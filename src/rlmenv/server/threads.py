@@ -20,10 +20,12 @@ class SessionThread:
     """Runs calls in order on one daemon thread, which starts on demand.
 
     An environment may hold things that belong to the thread that made them, and one that hangs must hold up
-    neither its neighbours nor the server's exit. A pool gives neither.
+    neither its neighbours nor the server's exit. A pool gives neither. A thread that `is_shared` serves every
+    session, and so never ends.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_shared: bool = False) -> None:
+        self.is_shared = is_shared
         self._jobs: queue.SimpleQueue[_Job | None] | None = None
 
     def call(self, work: Callable[[], T]) -> asyncio.Future[T]:
@@ -40,7 +42,7 @@ class SessionThread:
 
     def release(self) -> None:
         """Let the thread end once it has done what it was given."""
-        if self._jobs is not None:
+        if self._jobs is not None and not self.is_shared:
             self._jobs.put(None)
             self._jobs = None
 

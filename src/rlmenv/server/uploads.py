@@ -52,8 +52,24 @@ class _Upload:
     def finish(self) -> Any:
         if self._digest.hexdigest() != self.offer.sha256:
             raise ValueError("it does not match its hash")
-        text, self.parts = "".join(self.parts), []
+        parts, self.parts = self.parts, []
+        text = _joined(parts)
         return text if self.offer.kind == "text" else decode_blocking(text)
+
+
+def _joined(parts: list[str]) -> str:
+    """Empties `parts`. One `join` would hold the GIL for seconds a gigabyte, and stall the server.
+
+    CPython grows a local string in place. Where it copies instead, the growing steps keep the total linear.
+    """
+    text, taken = "", 0
+    while True:  # Python 3.11 optimises no loop that ends in a condition.
+        if not parts:
+            return text
+        count = 1 + taken // 32
+        text += "".join(parts[:count])
+        del parts[:count]
+        taken += count
 
 
 class Uploads:

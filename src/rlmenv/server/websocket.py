@@ -12,7 +12,7 @@ from rlmenv.env.wire import LARGE, ErrorCode, decode, encode
 from rlmenv.server.access import SUBPROTOCOL
 from rlmenv.server.failures import Refusal
 from rlmenv.server.repl_driver import REPLDriver
-from rlmenv.server.rpc import answer_rpc
+from rlmenv.server.rpc import answer_rpc, refusal_reply
 from rlmenv.server.service import Service, validated
 from rlmenv.server.sessions import Session
 from rlmenv.server.uploads import Offer
@@ -38,9 +38,13 @@ class SocketEndpoint:
             try:
                 await self._converse(await self._session(scope), receive, send)
             except Refusal as refusal:
-                error = {"type": "error", "data": self._service.failure(refusal)}
-                await _send_last(send, {"type": "websocket.send", "text": encode(error)})
+                await _send_last(send, {"type": "websocket.send", "text": encode(self._farewell(refusal))})
             await _send_last(send, {"type": "websocket.close"})
+
+    def _farewell(self, refusal: Refusal) -> dict[str, Any]:
+        if self._rpc_only:
+            return refusal_reply(self._service, refusal)
+        return {"type": "error", "data": self._service.failure(refusal)}
 
     async def _session(self, scope: Scope) -> Session:
         session_id = QueryParams(scope["query_string"]).get("session_id")

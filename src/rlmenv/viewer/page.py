@@ -24,6 +24,7 @@ def write_view(trace_path: str | os.PathLike[str], out: str | os.PathLike[str] |
     """Write a trace as one HTML file, and return its path. The run need not have finished.
 
     Args:
+        trace_path: A file written by `trace=` or `--trace`.
         out: The file to write, or a folder for it. By default it is the trace's path, with the suffix `.html`.
 
     Raises:

@@ -2,23 +2,25 @@
 
 import asyncio
 import importlib
-import json
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rlmenv.checks import require_amount
 from rlmenv.concurrency import in_thread
+from rlmenv.env.wire import decode
 from rlmenv.inputs import Source
 from rlmenv.server.agent_tools.repls import ReplPool
 from rlmenv.server.agent_tools.tools import list_tools
+from rlmenv.server.bodies import json_response, read_body
+from rlmenv.server.failures import Refusal
+from rlmenv.server.rpc import INVALID_REQUEST, PARSE_ERROR, error_reply
 
 _MAX_OPENING_BYTES = 1 << 20
-_PARSE_ERROR, _INVALID_REQUEST = -32700, -32600
 
 
 class AgentEndpoint:
@@ -84,31 +86,30 @@ class AgentEndpoint:
             await self._through_sdk(scope, receive, send)
         else:
             try:
-                body = await _read_opening(request)
-            except ClientDisconnect:
-                return
-            if (reply := self._without_session(body)) is not None:
-                await reply(scope, receive, send)
+                body = await read_body(request, _MAX_OPENING_BYTES)
+            except Refusal as refusal:
+                error = error_reply(None, INVALID_REQUEST, str(refusal))
+                return await json_response(error, refusal.status)(scope, receive, send)
+            if (reply := await self._without_session(body)) is not None:
+                await json_response(reply)(scope, receive, send)
             else:
                 await self._through_sdk(scope, _replaying(body, receive), send)
 
-    def _without_session(self, body: bytes) -> Response | None:
+    async def _without_session(self, body: bytes) -> dict[str, Any] | None:
         """The reply to anything but `initialize`. OpenEnv's tools send such requests, and want JSON-RPC with a 200."""
-        if len(body) > _MAX_OPENING_BYTES:
-            return _refusal(None, _INVALID_REQUEST, "A request with no session may have 1 MiB at most.", 413)
         try:
-            message = json.loads(body)
-        except (ValueError, RecursionError):
-            return _refusal(None, _PARSE_ERROR, "The request is not JSON.")
+            message = await decode(body)
+        except ValueError:
+            return error_reply(None, PARSE_ERROR, "The request is not JSON.")
         fields = message if isinstance(message, dict) else {}
         request_id = fields["id"] if isinstance(fields.get("id"), str | int) else None
         match fields.get("method"):
             case "initialize":
                 return None
             case "tools/list":
-                return _json_rpc({"id": request_id, "result": {"tools": list_tools(self._pool)}})
+                return {"jsonrpc": "2.0", "id": request_id, "result": {"tools": list_tools(self._pool)}}
         advice = "There is no session. Send initialize first, then its Mcp-Session-Id header with each request."
-        return _refusal(request_id, _INVALID_REQUEST, advice)
+        return error_reply(request_id, INVALID_REQUEST, advice)
 
     async def _through_sdk(self, scope: Scope, receive: Receive, send: Send) -> None:
         if not self._serving:
@@ -135,16 +136,6 @@ class AgentEndpoint:
             ready.cancel()
 
 
-async def _read_opening(request: Request) -> bytes:
-    """The body, or enough of it to show that it is too long."""
-    body = bytearray()
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > _MAX_OPENING_BYTES:
-            break
-    return bytes(body)
-
-
 def _replaying(body: bytes, receive: Receive) -> Receive:
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
@@ -152,11 +143,3 @@ def _replaying(body: bytes, receive: Receive) -> Receive:
         return unread.pop() if unread else await receive()
 
     return replay
-
-
-def _refusal(request_id: str | int | None, code: int, message: str, status: int = 200) -> Response:
-    return _json_rpc({"id": request_id, "error": {"code": code, "message": message}}, status)
-
-
-def _json_rpc(fields: dict[str, Any], status: int = 200) -> Response:
-    return Response(json.dumps({"jsonrpc": "2.0", **fields}), status, media_type="application/json")
