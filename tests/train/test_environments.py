@@ -1,4 +1,6 @@
 import inspect
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -105,11 +107,30 @@ def test_a_judge_that_is_down_gives_no_reward():
         assert tools.get_reward() is None and factory.log_scores([tools], Metrics()) == [None]
 
 
-def test_a_lost_server_gives_no_reward():
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_lost_server_gives_no_reward(answers):
     with serving(create_repl_app()) as url:
         tools = REPLToolsFactory(TASKS, base_url=url)()
         tools.reset(task_id=COUNT.id)
-    tools.run_python("FINAL(1)")
+    if answers:
+        tools.run_python("FINAL(1)")
+    assert tools.get_reward() is None
+
+
+def test_a_server_that_stops_during_the_last_step_gives_no_reward():
+    asked, stopped = threading.Event(), threading.Event()
+
+    def model(prompt):
+        asked.set()
+        stopped.wait()
+
+    with ThreadPoolExecutor(1) as thread:
+        with serving(create_repl_app(llm_query_fn=model)) as url:
+            tools = REPLToolsFactory(TASKS, base_url=url, max_iterations=1)()
+            tools.reset(task_id=COUNT.id)
+            thread.submit(tools.run_python, "llm_query('Well?')")
+            wait_until(asked.is_set)
+        stopped.set()
     assert tools.get_reward() is None
 
 

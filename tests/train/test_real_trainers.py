@@ -126,8 +126,69 @@ def test_grpo_through_rollout_func_and_the_lean_trainer_has_the_same_gradient(tm
         for kind in (None, LeanGRPOTrainer)
     )
     assert plain > 0 and lean == pytest.approx(plain, rel=1e-3)
-    with pytest.raises(ConfigError, match="top_p"):
-        one_step(tmp_path, model, tokenizer, config={"top_p": 0.9}, **through(rollouts))
+
+
+@pytest.mark.parametrize(
+    "config", [{"top_p": 0.9}, {"generation_kwargs": {"top_k": 5}}, {"mask_truncated_completions": True}]
+)
+def test_a_setting_that_rollouts_cannot_follow_is_refused(tmp_path, tokenizer, tasks, config):
+    with pytest.raises(ConfigError, match=next(iter(config))):
+        one_step(tmp_path, tiny_model(tokenizer), tokenizer, config=config, **through(RLMRollouts(tasks)))
+
+
+def test_rollouts_refuse_the_trainers_own_tools(tmp_path, tokenizer, tasks):
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    tokenizer.chat_template = qwen2_5_chat_template
+    adapter = through(RLMRollouts(tasks)) | {"tools": [REPLToolsFactory()().run_python]}
+    with pytest.raises(ConfigError, match="REPL's output"):
+        one_step(tmp_path, tiny_model(tokenizer), tokenizer, **adapter)
+
+
+def test_a_tracker_that_transformers_does_not_know_is_refused_first(tmp_path):
+    with pytest.raises(ConfigError, match="'json' is not an installed tracker"):
+        train(tmp_path / "model", report_to=("json",))
+    assert not list(tmp_path.iterdir())
+
+
+def other_reward(completion_ids, **_):
+    return [0.0] * len(completion_ids)
+
+
+@pytest.mark.parametrize("adapter", ["rollouts", "factory"])
+@pytest.mark.parametrize("others", [[], [other_reward]])
+def test_an_outage_is_not_learnt_from(tmp_path, tokenizer, tasks, adapter, others):
+    """Of a group of two, one earns 1. The other would have a negative advantage if its outage were taken for a 0."""
+    from trl import GRPOTrainer
+    from trl.chat_template_utils import qwen2_5_chat_template
+
+    endings, advantages = [], []
+
+    def judge(action, observation):
+        if observation.done:
+            endings.append(observation)
+            if len(endings) == 1:
+                raise ConnectionError("The judge is down.")
+        return 1.0
+
+    class Watched(GRPOTrainer):
+        def compute_loss(self, model, inputs, *args, **kwargs):
+            learnt = (inputs["completion_mask"] * inputs["tool_mask"]).any(1)
+            advantages.extend((inputs["advantages"] * learnt).tolist())
+            return super().compute_loss(model, inputs, *args, **kwargs)
+
+    tokenizer.chat_template = qwen2_5_chat_template
+    model, config = tiny_model(tokenizer, rlmenv_briefing="bare"), {}
+    if adapter == "rollouts":
+        rollouts = RLMRollouts(tasks, rubric=judge, max_iterations=1, max_tokens=4)
+        parts = through(rollouts) | {"reward_funcs": [rollouts.reward, *others]}
+    else:
+        factory = REPLToolsFactory(tasks, rubric=judge, max_iterations=1)
+        parts = {"environment_factory": factory, "reward_funcs": [factory.log_scores, *others]}
+        parts["train_dataset"] = factory.dataset()
+        config = {"multi_objective_aggregation": "normalize_then_sum"} if others else {}
+    log = one_step(tmp_path, model, tokenizer, trainer_class=Watched, group=2, config=config, **parts)
+    assert log["episodes/unscored"] == 0.5 and min(advantages) == 0
 
 
 def test_grpo_through_environment_factory_here_and_on_a_server(tmp_path, tokenizer, tasks):

@@ -133,6 +133,12 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_seed_that_the_trainer_would_refuse_is_refused_first():
+    assert TrainOptions(seed=2**32 - 1).seed == 2**32 - 1
+    with pytest.raises(ConfigError, match="seed must be below"):
+        TrainOptions(seed=2**32)
+
+
 def test_the_command_offers_every_option_and_states_its_true_default():
     parameters = signature(train_command).parameters
     for field in fields(TrainOptions):

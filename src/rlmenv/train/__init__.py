@@ -6,6 +6,7 @@ from rlmenv.train.options import TrainOptions
 from rlmenv.train.outcomes import Outcome
 from rlmenv.train.pipeline import TrainResult, train
 from rlmenv.train.rollouts import RLMRollouts
+from rlmenv.train.testing import StageResult
 
 __all__ = [
     "Exported",
@@ -13,6 +14,7 @@ __all__ = [
     "REPLTools",
     "REPLToolsFactory",
     "RLMRollouts",
+    "StageResult",
     "TrainOptions",
     "TrainResult",
     "export_traces",

@@ -99,10 +99,7 @@ def _stretches(trace: Trace, roots: dict[str, str]) -> Iterator[tuple[str, list[
             prompt = before[: call.kept_messages] + call.new_messages
             if prompt[: len(before)] != before:
                 yield latest[chat]
-            latest[chat] = (
-                run,
-                [*prompt, assistant_message(event.text)],
-            )
+            latest[chat] = (run, [*prompt, assistant_message(event.text)])
     yield from latest.values()
 
 

@@ -14,7 +14,7 @@ from rlmenv.inputs import load_context
 from rlmenv.rlm.messages import format_observations
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 from rlmenv.train.extra import dataset_of
-from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes
+from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes, unscored
 from rlmenv.types import REPLAction, REPLObservation, StepResult
 
 SYSTEM_PROMPT = "The task is about `context`, a variable in a Python REPL. Explore it with code, then give the answer."
@@ -46,6 +46,7 @@ class REPLToolsFactory:
         self._connect(None).close()  # A bad option fails here, not after the model has loaded.
 
     def __call__(self) -> "REPLTools":
+        """Make one environment. It holds nothing until its `reset`."""
         tools = REPLTools(self._start)
         self._made.add(tools)
         return tools
@@ -115,8 +116,9 @@ class REPLToolsFactory:
 
 
 class REPLTools:
-    """One of TRL's pooled environments. TRL makes a tool of every public method but `reset` and `get_reward`.
+    """One of TRL's pooled environments, as `REPLToolsFactory` makes them.
 
+    TRL makes a tool of every public method but `reset` and `get_reward`.
     It holds a sandbox, or a server's session, only from `reset` until the episode ends.
     """
 
@@ -166,7 +168,7 @@ class REPLTools:
         try:
             step = self._env.step(action)
         except Exception as error:  # TRL would show it to the model and go on, to a reward that blames the model.
-            self._outcome = Outcome.unscored(self._name, describe(error))
+            self._outcome = unscored(self._name, describe(error))
         else:
             if not step.done:
                 return format_observations([step.observation])
@@ -186,9 +188,9 @@ class REPLTools:
         metadata = last.observation.metadata
         scores, answered = metadata.get("scores") or {}, metadata.get("final_answer") is not None
         if failed := metadata.get("failed_scores"):
-            return Outcome.unscored(self._name, f"The rubric failed: {failed}")
+            return unscored(self._name, f"The rubric failed: {failed}")
         if last.reward is None or (answered and scores and not last.reward and set(scores.values()) == {None}):
-            return Outcome.unscored(self._name, "The rubric gave no score. Does the task have an expected answer?")
+            return unscored(self._name, "The rubric gave no score. Does the task have an expected answer?")
         return Outcome(last.reward, scores, answered, self._turns)
 
     def _release(self) -> None:

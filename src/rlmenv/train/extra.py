@@ -15,10 +15,14 @@ def require_train_extra() -> None:
 
 
 def require_trackers(names: Iterable[str]) -> None:
-    """Each of transformers' trackers has the name of its package."""
+    """transformers would refuse these only once a stage begins, after the first tests."""
     for name in names:
-        if not name.isidentifier() or importlib.util.find_spec(name) is None:
-            raise ConfigError(f"The tracker {name!r} is not installed. Install it, or leave it out of --report-to.")
+        installed = importlib.import_module("transformers.integrations").get_available_reporting_integrations()
+        if name not in installed:
+            raise ConfigError(
+                f"{name!r} is not an installed tracker, such as wandb, tensorboard or trackio. "
+                "Install it, or leave it out of --report-to."
+            )
 
 
 def dataset_of(rows: list[dict[str, Any]]) -> Any:

@@ -8,8 +8,6 @@ from rlmenv.llm.local import load_error
 from rlmenv.llm.local_files import resolve_source
 from rlmenv.llm.local_model import best_device, best_dtype, fetch
 
-__all__ = ["best_device", "best_dtype", "keep_freed_memory", "load_for_testing", "load_for_training"]
-
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 

@@ -3,20 +3,33 @@
 from dataclasses import dataclass
 
 from rlmenv.checks import require_amount, require_count
+from rlmenv.errors import ConfigError
+
+_SEEDS = 2**32  # transformers seeds NumPy, which takes no more.
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """The defaults suit a model of about 135M parameters on a CPU.
+    """The options of `train`. The defaults suit a model of about 135M parameters on a CPU.
 
     Attributes:
         tasks: A source for `load_tasks`. A family trains on its train split, and is tested on the other two.
+        model: A Hugging Face id or a folder.
         test_tasks: Tasks to test on instead. Tasks from a file need them, or `test_count=0`.
         data: Chat JSON Lines for the warm start, in place of the scripted solvers'.
-        train_size, test_size: The sizes of a family's contexts.
+        train_size: The size of a family's contexts in training.
+        test_size: The same in tests.
         test_count: Tasks in each test set.
         baseline_tokens: The window that the plain model is given. 0 leaves that baseline out.
-        max_iterations, max_tokens: The turns of an episode and the length of a reply, in training and in tests.
+        warm_start_episodes: Scripted episodes to learn from. 0 skips the warm start, unless there is `data`.
+        warm_start_rate: The warm start's learning rate.
+        grpo_steps: Updates. 0 skips GRPO.
+        grpo_rate: Their learning rate.
+        group_size: Episodes sampled for each task.
+        tasks_per_step: Tasks in each update.
+        max_iterations: The turns of an episode, in training and in tests.
+        max_tokens: The longest reply.
+        seed: Seeds the tasks and the training.
         save_every: Steps between checkpoints.
         report_to: transformers' names of trackers, such as "tensorboard".
     """
@@ -46,6 +59,8 @@ class TrainOptions:
             require_count(name, getattr(self, name), minimum=0)
         for name in ("tasks_per_step", "max_iterations", "max_tokens", "save_every"):
             require_count(name, getattr(self, name))
+        if self.seed >= _SEEDS:
+            raise ConfigError(f"seed must be below {_SEEDS}, not {self.seed}.")
         require_count("group_size", self.group_size, minimum=2)
         require_amount("warm_start_rate", self.warm_start_rate)
         require_amount("grpo_rate", self.grpo_rate)

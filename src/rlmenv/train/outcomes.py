@@ -13,17 +13,24 @@ _log = logging.getLogger("rlmenv")
 
 @dataclass(frozen=True)
 class Outcome:
-    """`reward` is the rubric's value for the last step. It is `None` if the episode could not be scored."""
+    """How an episode ended. `RLMRollouts` gives every reward function a list of these, as `outcome`.
+
+    Attributes:
+        reward: The rubric's value for the last step, or `None` if the episode could not be scored.
+        scores: The rubric's components at that step, by dotted name.
+        answered: Whether the episode gave an answer.
+        turns: The model's turns, or its tool calls.
+    """
 
     reward: float | None
     scores: Mapping[str, float | None] = field(default_factory=dict)
     answered: bool = False
     turns: int = 0
 
-    @classmethod
-    def unscored(cls, task: str, cause: str) -> "Outcome":
-        _log.warning("An episode of %s has no reward, and is left out of its group: %s", task, cause)
-        return cls(None)
+
+def unscored(task: str, cause: str) -> Outcome:
+    _log.warning("An episode of %s has no reward, and is left out of its group: %s", task, cause)
+    return Outcome(None)
 
 
 def log_outcomes(outcomes: Sequence[Outcome], log_metric: LogMetric) -> None:

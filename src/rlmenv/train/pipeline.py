@@ -20,19 +20,20 @@ from rlmenv.train.materials import Materials
 from rlmenv.train.models import load_for_training
 from rlmenv.train.options import TrainOptions
 from rlmenv.train.rollouts import RLMRollouts
-from rlmenv.train.testing import BASELINE, Tested, run_tests
+from rlmenv.train.testing import BASELINE, StageResult, run_tests
 
 BEFORE, WARM_START, GRPO = "before", "warm_start", "grpo"
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """`model` is the string that loads the trained model."""
+    """What `train` gives: `model`, the string that loads the trained model, and its `tests` in order."""
 
     model: str
-    tests: list[Tested]
+    tests: list[StageResult]
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON data."""
         return asdict(self)
 
 
@@ -53,7 +54,7 @@ def train(
 class _Run:
     def __init__(self, options: TrainOptions, materials: Materials, folder: RunFolder, say: Callable[[str], None]):
         self._options, self._materials, self._folder, self._say = options, materials, folder, say
-        self._tests: list[Tested] = []
+        self._tests: list[StageResult] = []
 
     def finish(self) -> TrainResult:
         options, materials, folder = self._options, self._materials, self._folder

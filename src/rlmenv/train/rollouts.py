@@ -17,13 +17,21 @@ from rlmenv.rlm.conversation import Conversation
 from rlmenv.rubrics.score import ScoreError
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 from rlmenv.train.extra import dataset_of
-from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes
+from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes, unscored
 from rlmenv.train.policy import Policy, reply_of
 from rlmenv.train.sampling import Sampler
 from rlmenv.train.transcript import Transcript
 from rlmenv.types import Message
 
-_PLAIN_SAMPLING = {"use_vllm": False, "top_p": 1.0, "top_k": 0, "min_p": None, "repetition_penalty": 1.0}
+_PLAIN_SAMPLING: dict[str, Any] = {
+    "use_vllm": False,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": None,
+    "repetition_penalty": 1.0,
+    "generation_kwargs": {},
+    "chat_template_kwargs": {},
+}
 
 
 @dataclass(frozen=True)
@@ -76,39 +84,26 @@ class RLMRollouts:
         import torch
         from trl.models.utils import unwrap_model_for_generation
 
+        _require_supported(trainer)
         arguments = trainer.args
-        if changed := [
-            name for name, plain in _PLAIN_SAMPLING.items() if getattr(arguments, name) not in (plain, None)
-        ]:
-            raise ConfigError(
-                f"RLMRollouts samples by temperature alone. Leave {', '.join(changed)} out of GRPOConfig."
-            )
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         seed = int(torch.randint(2**62, ()))  # From the stream that a checkpoint restores.
         with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model:
             was_training = model.training
             try:
                 sampler = Sampler(model.eval(), tokenizer, arguments.temperature)
-                rollouts = self.play(prompts, sampler, seed=seed, max_completion_length=arguments.max_completion_length)
+                rollouts = self._play_batch(prompts, sampler, seed, arguments.max_completion_length)
             finally:
                 model.train(was_training)
-        transcripts = [rollout.transcript for rollout in rollouts]
-        filler = sampler.end_tokens[:1]  # TRL needs a token even of an episode that failed before its first reply.
-        return {
-            "prompt_ids": [transcript.prompt_ids or filler for transcript in transcripts],
-            "completion_ids": [transcript.completion_ids or filler for transcript in transcripts],
-            "logprobs": [transcript.logprobs or [0.0] for transcript in transcripts],
-            "env_mask": [transcript.mask or [0] for transcript in transcripts],
-            "outcome": [rollout.outcome for rollout in rollouts],
-        }
+        return _columns(rollouts, sampler.end_tokens[0])
 
     def reward(self, outcome: Sequence[Outcome], log_metric: LogMetric, **_: Any) -> list[float | None]:
         """The rubric's reward for each episode, or `None` for one that could not be scored. Logs the components."""
         log_outcomes(outcome, log_metric)
         return [ending.reward for ending in outcome]
 
-    def play(
-        self, task_ids: Sequence[str], sampler: Sampler, *, seed: int = 0, max_completion_length: int | None = None
+    def _play_batch(
+        self, task_ids: Sequence[str], sampler: Sampler, seed: int = 0, max_completion_length: int | None = None
     ) -> list[Rollout]:
         """Play an episode for each id, all at once. Raises if every one of them fails."""
         if not all(isinstance(task_id, str) for task_id in task_ids):
@@ -144,10 +139,41 @@ class RLMRollouts:
         except PERMANENT:
             raise
         except Exception as error:
-            return Rollout(recorder.transcript, Outcome.unscored(task.id, describe(error)), error)
+            return Rollout(recorder.transcript, unscored(task.id, describe(error)), error)
         scores = {name: part.value for name, part in result.score.walk()}
         answered = result.final_answer is not None
         return Rollout(recorder.transcript, Outcome(result.reward, scores, answered, result.iterations))
+
+
+def _require_supported(trainer: Any) -> None:
+    """Refuse the settings that TRL would pass over, or misapply, in silence."""
+    arguments = trainer.args
+    if changed := [name for name, plain in _PLAIN_SAMPLING.items() if getattr(arguments, name) not in (plain, None)]:
+        raise ConfigError(f"RLMRollouts samples by temperature alone. Leave {', '.join(changed)} out of GRPOConfig.")
+    if arguments.mask_truncated_completions:
+        raise ConfigError(
+            "TRL takes a reply that ends at its code block for a truncated one, and would learn from none. "
+            "Leave mask_truncated_completions out of GRPOConfig."
+        )
+    if trainer.tools:
+        raise ConfigError(
+            "With tools or an environment_factory, TRL would train on the REPL's output too. "
+            "Leave them out of GRPOTrainer, and give RLMRollouts any tools."
+        )
+
+
+def _columns(rollouts: Sequence[Rollout], filler: int) -> dict[str, list[Any]]:
+    """What TRL takes from a `rollout_func`. It needs a token even of an episode that failed before its first reply."""
+    transcripts = [rollout.transcript for rollout in rollouts]
+    # TRL counts a reward of None as 0 if another reward function gives a number, so such an episode is masked out.
+    masks = [[own * (rollout.error is None) for own in rollout.transcript.mask] for rollout in rollouts]
+    return {
+        "prompt_ids": [transcript.prompt_ids or [filler] for transcript in transcripts],
+        "completion_ids": [transcript.completion_ids or [filler] for transcript in transcripts],
+        "logprobs": [transcript.logprobs or [0.0] for transcript in transcripts],
+        "env_mask": [mask or [0] for mask in masks],
+        "outcome": [rollout.outcome for rollout in rollouts],
+    }
 
 
 class _Recorder(LLMClient):

@@ -23,8 +23,17 @@ _MAX_LLM_CALLS = 32
 
 
 @dataclass(frozen=True)
-class Tested:
-    """The mean reward of one stage's model on one set of tasks, its 95% interval, and the mean for each family."""
+class StageResult:
+    """How one stage's model did on one set of tasks.
+
+    Attributes:
+        stage: "before", "truncated" (the untrained model with no REPL), "warm_start" or "grpo".
+        split: "test" or "unseen".
+        tasks: How many were scored.
+        mean_reward: `None` if none was.
+        interval: The mean's 95% interval.
+        by_family: The mean reward in each family.
+    """
 
     stage: str
     split: str
@@ -36,7 +45,7 @@ class Tested:
 
 def run_tests(
     stage: str, model: str, sets: Mapping[str, TaskSet], options: TrainOptions, folder: Path, say: Callable[[str], None]
-) -> list[Tested]:
+) -> list[StageResult]:
     """Decode greedily on each set. Results that `folder` has already are kept, and the model loads only for others."""
     sampler, tested = None, []
     for split, tasks in sets.items():
@@ -74,11 +83,11 @@ def _evaluate(sampler: Sampler, tasks: TaskSet, options: TrainOptions, out: Path
         raise RLMEnvError(f"{summary.errors:,} test episodes failed ({cause}). Run the same command to try them again.")
 
 
-def _read(stage: str, split: str, tasks: TaskSet, out: Path) -> Tested:
+def _read(stage: str, split: str, tasks: TaskSet, out: Path) -> StageResult:
     rewards = defaultdict(list)
     for result in read_results(out):
         if result.reward is not None and (family := tasks[result.position].metadata.get("family")):
             rewards[str(family)].append(result.reward)
     summary = read_summary(out)
     by_family = {family: statistics.fmean(values) for family, values in sorted(rewards.items())}
-    return Tested(stage, split, summary.tasks, summary.mean_reward, summary.interval, by_family)
+    return StageResult(stage, split, summary.tasks, summary.mean_reward, summary.interval, by_family)

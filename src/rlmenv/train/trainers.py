@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.errors import InputError
+from rlmenv.llm.local_model import best_device, best_dtype
 from rlmenv.llm.local_tokens import ChatEncoder
 from rlmenv.llm.messages import alternate
 from rlmenv.train.extra import dataset_of
-from rlmenv.train.models import best_device, best_dtype
 from rlmenv.train.options import TrainOptions
 from rlmenv.train.rollouts import RLMRollouts
 from rlmenv.train.sampling import end_tokens_of
