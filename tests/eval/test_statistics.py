@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.eval.statistics import Spread, confidence_interval
+from rlmenv.eval.statistics import confidence_interval, spread_of
 
 
 @pytest.mark.parametrize(("right", "count", "expected"), [(0, 10, (0, 0.3209)), (50, 100, (0.4038, 0.5962))])
@@ -31,9 +31,9 @@ def test_the_interval_has_width_and_holds_the_mean(values):
 
 @given(st.lists(st.floats(0, 1e6), min_size=2, max_size=40))
 def test_quantiles_agree_with_the_standard_librarys(values):
-    spread, cuts = Spread.of(values), statistics.quantiles(values, n=20, method="inclusive")
+    spread, cuts = spread_of(values), statistics.quantiles(values, n=20, method="inclusive")
     assert (spread.median, spread.p95) == pytest.approx((cuts[9], cuts[18]), abs=1e-6)
 
 
 def test_one_unknown_value_makes_the_spread_unknown():
-    assert Spread.of([1.0, math.nan]) is None and Spread.of([]) is None
+    assert spread_of([1.0, math.nan]) is None and spread_of([]) is None

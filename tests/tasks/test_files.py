@@ -266,5 +266,5 @@ def test_parquet(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="row 26: the id '0' is taken"):
         load_tasks(path)
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(ConfigError, match="install"):
+    with pytest.raises(ConfigError, match=r'pip install "\.\[parquet\]"'):
         load_tasks(path)

@@ -120,6 +120,7 @@ def _blocking(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
 
 
 evaluate = _blocking(evaluate_async)
+"""The blocking form of `evaluate_async`, with the same arguments."""
 
 
 def _as_task_set(tasks: Tasks) -> TaskSet:

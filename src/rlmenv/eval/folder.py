@@ -10,7 +10,7 @@ from typing import Any, BinaryIO, Self
 
 from rlmenv import __version__
 from rlmenv.errors import ConfigError, InputError, RLMEnvError
-from rlmenv.eval.records import EpisodeResult, Status
+from rlmenv.eval.records import EpisodeResult, Status, parse_result
 from rlmenv.eval.settings import differences
 from rlmenv.locks import try_lock
 
@@ -99,7 +99,7 @@ class Folder:
             tail = os.pread(descriptor, step, start) + tail
         if last := tail.rpartition(b"\n")[2]:
             try:
-                EpisodeResult.from_line(last)
+                parse_result(last)
             except ValueError:
                 self._file.truncate(start + len(tail) - len(last))
             else:
@@ -132,7 +132,7 @@ def stored_lines(path: Path) -> Iterator[EpisodeResult]:
     with (path / RESULTS).open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
-                result = EpisodeResult.from_line(line)
+                result = parse_result(line)
             except ValueError:
                 if line.strip() and line.endswith(b"\n"):
                     raise InputError(

@@ -12,6 +12,7 @@ from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_NO_SUBCALLS
 
 RLM, PLAIN, REPL = "rlm", "plain", "repl"
 COMPARISON = (PLAIN, REPL, "depth1", "depth2")
+"""The four methods of the RLM paper, to pass as `methods`."""
 
 _DEPTH = re.compile(r"depth([1-9][0-9]?)")
 

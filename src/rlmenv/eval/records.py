@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any, Self
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -11,7 +11,10 @@ from rlmenv.types import StopReason, Usage
 
 
 class Status(StrEnum):
-    """Only `SCORED` has a reward. `UNSCORED` ran to an end that has none, such as a time-out. `ERROR` did not run."""
+    """How an episode counts.
+
+    Only `SCORED` has a reward. `UNSCORED` ran to an end that has none, such as a time-out. `ERROR` did not run.
+    """
 
     SCORED = "scored"
     UNSCORED = "unscored"
@@ -53,19 +56,21 @@ class EpisodeResult:
 
     @property
     def key(self) -> tuple[int, str, int]:
+        """What identifies the episode within its evaluation."""
         return self.position, self.method, self.sample
 
     def to_dict(self) -> dict[str, Any]:
+        """As JSON data."""
         data: dict[str, Any] = _ADAPTER.dump_python(self)
         return data
 
-    @classmethod
-    def from_line(cls, line: bytes) -> Self:
-        """Raises `ValueError` for a line that is not a result. Fields from a later release are passed over."""
-        result: Self = _ADAPTER.validate_python(json.loads(line))
-        if (result.reward is None) is (result.status is Status.SCORED):
-            raise ValueError("A result has a reward if, and only if, it is scored.")
-        return result
+
+_ADAPTER = TypeAdapter(EpisodeResult)
 
 
-_ADAPTER: TypeAdapter[Any] = TypeAdapter(EpisodeResult)
+def parse_result(line: bytes) -> EpisodeResult:
+    """Raises `ValueError` for a line that is not a result. Fields from a later release are passed over."""
+    result = _ADAPTER.validate_python(json.loads(line))
+    if (result.reward is None) is (result.status is Status.SCORED):
+        raise ValueError("A result has a reward if, and only if, it is scored.")
+    return result

@@ -13,7 +13,7 @@ _MOST_ERRORS_IN_A_ROW = 10
 
 
 class EvalStoppedError(RLMEnvError):
-    """So many episodes failed in a row that the rest were not started."""
+    """The rest were not started, because ten episodes failed in a row or the cluster had no node."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class EvalProgress:
     reward_sum: float = 0.0
     latest: EpisodeResult | None = None
 
-    def after(self, result: EpisodeResult) -> "EvalProgress":
+    def _after(self, result: EpisodeResult) -> "EvalProgress":
         return EvalProgress(
             self.total,
             self.done + 1,
@@ -53,7 +53,7 @@ class Schedule:
                 self._failed_before.add(result.key)
             else:
                 plan.mark_done(*result.key)
-                progress = progress.after(result)
+                progress = progress._after(result)
         self._progress = replace(progress, latest=None)
 
     @property
@@ -72,7 +72,7 @@ class Schedule:
 
     def _record(self, result: EpisodeResult) -> None:
         self._folder.append(result)
-        self._progress = self._progress.after(result)
+        self._progress = self._progress._after(result)
         self._on_progress(self._progress)
         if result.status is not Status.ERROR:
             self._errors_in_a_row = 0

@@ -15,13 +15,13 @@ class Spread:
     median: float
     p95: float
 
-    @classmethod
-    def of(cls, values: Iterable[float]) -> "Spread | None":
-        """`None` if there are no values, or if any is unknown (NaN)."""
-        ordered = sorted(values)
-        if not ordered or math.isnan(total := math.fsum(ordered)):
-            return None
-        return cls(total / len(ordered), _quantile(ordered, 0.5), _quantile(ordered, 0.95))
+
+def spread_of(values: Iterable[float]) -> Spread | None:
+    """`None` if there are no values, or if any is unknown (NaN)."""
+    ordered = sorted(values)
+    if not ordered or math.isnan(total := math.fsum(ordered)):
+        return None
+    return Spread(total / len(ordered), _quantile(ordered, 0.5), _quantile(ordered, 0.95))
 
 
 def _quantile(ordered: Sequence[float], share: float) -> float:

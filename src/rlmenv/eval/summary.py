@@ -12,7 +12,7 @@ from typing import Any
 
 from rlmenv.eval.folder import latest, read_settings, stored_lines
 from rlmenv.eval.records import EpisodeResult, Status
-from rlmenv.eval.statistics import Spread, confidence_interval
+from rlmenv.eval.statistics import Spread, confidence_interval, spread_of
 from rlmenv.text import one_line
 from rlmenv.types import Usage
 
@@ -30,8 +30,9 @@ class Component:
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """Of some episodes. `episodes` is `scored + unscored + errors`, and only the first have a reward.
+    """The figures of some episodes.
 
+    `episodes` is `scored + unscored + errors`, and only the first have a reward.
     `mean_reward` weighs each of the `tasks` that have a score equally, and `interval` is its 95% interval over them.
     `tokens`, `cost_usd` and `duration_s` leave errors out; `cost_usd` is `None` if a price is unknown.
     """
@@ -108,9 +109,9 @@ class _Tally:
             errors=self.statuses[Status.ERROR],
             components={name: Component(math.fsum(v) / len(v), len(v)) for name, v in sorted(self.components.items())},
             stop_reasons=dict(sorted(self.stop_reasons.items())),
-            tokens=Spread.of(self.columns["tokens"]),
-            cost_usd=Spread.of(self.columns["cost"]),
-            duration_s=Spread.of(self.columns["time"]),
+            tokens=spread_of(self.columns["tokens"]),
+            cost_usd=spread_of(self.columns["cost"]),
+            duration_s=spread_of(self.columns["time"]),
         )
 
     def _task_means(self) -> list[float]:

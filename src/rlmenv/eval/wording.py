@@ -9,15 +9,9 @@ from rlmenv.eval.summary import EvalSummary, Figures
 def dollars(amount: float | None) -> str:
     if amount is None:
         return "unknown"
-    return (
-        "$0"
-        if amount == 0
-        else f"${amount:,.2f}"
-        if amount >= 1
-        else f"${amount:.3g}"
-        if amount >= 1e-4
-        else "<$0.0001"
-    )
+    if amount >= 1:
+        return f"${amount:,.2f}"
+    return "<$0.0001" if 0 < amount < 1e-4 else f"${amount:.3g}"
 
 
 def size(characters: int) -> str:

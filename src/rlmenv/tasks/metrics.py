@@ -67,6 +67,7 @@ METRICS: Mapping[str, Callable[[], OutcomeRubric]] = MappingProxyType(
         "oolong_real": OolongRealRubric,
     }
 )
+"""What makes each metric's outcome rubric, by the metric's name."""
 
 
 def require_metric(name: str) -> None:

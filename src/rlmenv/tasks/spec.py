@@ -12,14 +12,25 @@ class ContextSource(Protocol):
     """A small, picklable recipe for a context. Sources with equal keys load equal contexts."""
 
     @property
-    def key(self) -> str: ...
+    def key(self) -> str:
+        """Names the content, and changes when that does."""
 
-    def load(self) -> Any: ...
+    def load(self) -> Any:
+        """The context: text, or a JSON value."""
 
 
 @dataclass(frozen=True, slots=True)
 class TaskSpec:
-    """A question, its answer and how to score it. It is small and picklable: the context is loaded on demand."""
+    """A question, its answer and how to score it. It is small and picklable: the context is loaded on demand.
+
+    Attributes:
+        id: Unique within its set.
+        task_prompt: The question.
+        expected_answer: Text or a JSON value.
+        context_source: What loads the context.
+        metric: A name in `METRICS`.
+        metadata: Short facts about the task, such as its `size`.
+    """
 
     id: str
     task_prompt: str

@@ -15,6 +15,7 @@ class TaskSet(Sequence[TaskSpec]):
     """Tasks in a fixed order, with distinct ids. It is picklable and holds no contexts. A slice is a `TaskSet` too."""
 
     name: str
+    """The family's or the file's."""
 
     @staticmethod
     def of(name: str, tasks: Iterable[TaskSpec]) -> "TaskSet":

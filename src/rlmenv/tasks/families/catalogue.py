@@ -49,6 +49,7 @@ _CATALOGUE = {
 }
 
 FAMILIES: Mapping[str, str] = MappingProxyType({name: family.description for name, family in _CATALOGUE.items()})
+"""A description of each family, by its name."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,6 +10,7 @@ from rlmenv.tasks.files import LabelledFile
 from rlmenv.tasks.sizes import format_size, parse_size
 
 SPLITS = ("train", "test", "unseen")
+"""A family's splits. `unseen` has the questions of `test` in other wordings."""
 
 _ID = re.compile(rf"([a-z]+)-({'|'.join(SPLITS)})-([1-9][0-9]{{0,11}}[KM]?B)-([0-9]{{1,40}})-([0-9]{{1,18}})")
 

@@ -39,7 +39,9 @@ class ParquetTable:
         try:
             arrow, parquet = importlib.import_module("pyarrow"), importlib.import_module("pyarrow.parquet")
         except ImportError:
-            raise ConfigError(f"{self.name} is a Parquet file. To read it, run: pip install pyarrow") from None
+            raise ConfigError(
+                f'{self.name} is a Parquet file. To read it, run `pip install ".[parquet]"` in the rlmenv folder.'
+            ) from None
         try:
             with parquet.ParquetFile(self.path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
                 yield file
