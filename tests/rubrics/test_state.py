@@ -1,3 +1,4 @@
+import collections
 import copy
 import dataclasses
 import functools
@@ -5,6 +6,7 @@ import json
 import pickle
 import queue
 import threading
+import types
 from collections import Counter, defaultdict
 from types import SimpleNamespace
 
@@ -282,6 +284,39 @@ def test_a_function_that_holds_the_rubric_follows_its_clone(bind):
     second = first.clone()
     second.set_expected("b")
     assert [rubric(None, ending("a")) for rubric in (first, second)] == [1.0, 0.0]
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Slotted:
+    check: object
+
+
+@pytest.mark.parametrize(
+    ("store", "fetch"),
+    [
+        (lambda fn: [fn], lambda held: held[0]),
+        (lambda fn: {"a": [(0.5, fn)]}, lambda held: held["a"][0][1]),
+        (lambda fn: {fn: 0.5}, lambda held: next(iter(held))),
+        (lambda fn: {fn}, lambda held: next(iter(held))),
+        (lambda fn: collections.namedtuple("Pair", "weight check")(1, fn), lambda held: held.check),
+        (lambda fn: types.SimpleNamespace(check=fn), lambda held: held.check),
+        (Slotted, lambda held: held.check),
+    ],
+)
+def test_a_stored_function_follows_its_clone(store, fetch):
+    class Parent(Rubric):
+        def __init__(self):
+            self.exact = ExactMatchRubric()
+            self.held = store(lambda action, observation: self.exact(action, observation))
+
+        def forward(self, action, observation):
+            return fetch(self.held)(action, observation)
+
+    original = Parent()
+    original.set_expected("a")
+    twin = original.clone()
+    twin.set_expected("b")
+    assert [rubric(None, ending("a")) for rubric in (original, twin)] == [1.0, 0.0]
 
 
 def test_a_closure_follows_a_sibling_and_shares_all_else():

@@ -59,7 +59,38 @@ def _clone_node(node: T, memo: dict[int, Any]) -> T:
 
 def _copy(value: Any, memo: dict[int, Any]) -> Any:
     _sort_out(value, memo, {})
-    return copy.deepcopy(value, memo)
+    known = len(memo)
+    twin = copy.deepcopy(value, memo)
+    # From Python 3.14, `deepcopy` keeps a function without looking in the memo.
+    if any(type(entry) is FunctionType and id(entry) != key for key, entry in memo.items()):
+        for fresh in [entry for key, entry in list(memo.items())[known:] if key != id(memo)]:
+            _put_rebound_in(fresh, memo)
+    return _rebound(twin, memo)
+
+
+def _rebound(value: Any, memo: dict[int, Any]) -> Any:
+    """`value` with the clone's functions, if it is one or is an immutable holder of some."""
+    if type(value) is FunctionType:
+        return memo.get(id(value), value)
+    if isinstance(value, tuple | frozenset):
+        items = [_rebound(item, memo) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            return getattr(value, "_make", type(value))(items)
+    return value
+
+
+def _put_rebound_in(fresh: Any, memo: dict[int, Any]) -> None:
+    if isinstance(fresh, dict | list | set | deque):
+        items = [_rebound(item, memo) for item in (fresh.items() if isinstance(fresh, dict) else fresh)]
+        fresh.clear()
+        if isinstance(fresh, dict):
+            for key, item in items:
+                fresh[key] = item
+        else:
+            (fresh.update if isinstance(fresh, set) else fresh.extend)(items)
+    for name, item in (_attributes(fresh) or {}).items():
+        if (rebound := _rebound(item, memo)) is not item:
+            object.__setattr__(fresh, name, rebound)
 
 
 def _is_rubric_method(value: object) -> bool:
@@ -82,7 +113,7 @@ def _sort_out(value: Any, memo: dict[int, Any], seen: dict[int, bool]) -> bool:
     elif not (isinstance(value, bytearray) or hasattr(type(value), "__array__")):
         is_service = any(hasattr(type(value), method) for method in _SERVICE_METHODS)
         parts = None if is_service else _attributes(value)
-        is_data = not is_service and (parts is None or _sort_out_all(parts, memo, seen))
+        is_data = not is_service and (parts is None or _sort_out_all(parts.values(), memo, seen))
         if parts is None or not is_data:
             memo.setdefault(id(value), value)
     seen[id(value)] = is_data
@@ -138,11 +169,11 @@ def _sort_out_all(values: Iterable[Any], memo: dict[int, Any], seen: dict[int, b
     return all([_sort_out(value, memo, seen) for value in values])  # noqa: C419 (each one must be visited)
 
 
-def _attributes(value: object) -> list[Any] | None:
+def _attributes(value: object) -> dict[str, Any] | None:
     """What an ordinary object holds, or `None` for one that is opaque or has its own idea of a copy."""
     kind = type(value)
     is_ordinary = kind.__new__ is object.__new__ and kind.__reduce__ is object.__reduce__
     if not (isinstance(value, SimpleNamespace | BaseModel) or (is_ordinary and not kind.__flags__ & _IMMUTABLE_TYPE)):
         return None
     slots = [slot for base in kind.__mro__ for slot in vars(base).values() if isinstance(slot, MemberDescriptorType)]
-    return [*getattr(value, "__dict__", {}).values(), *(getattr(value, slot.__name__, None) for slot in slots)]
+    return getattr(value, "__dict__", {}) | {slot.__name__: getattr(value, slot.__name__, None) for slot in slots}
