@@ -119,4 +119,4 @@ def locate_sub_model(spec: str, root: str, base_url: str | None) -> tuple[str, s
         return spec, base_url
     if not provider:
         return roots + spec, base_url
-    return spec, base_url if provider == (roots or "openai:") else None
+    return spec, base_url if provider == roots else None
