@@ -151,7 +151,8 @@ async def test_other_episodes_are_out_of_reach(confined):
 async def test_code_cannot_leave_its_group_or_lift_its_limits(confined):
     sandbox = await confined()
     attempts = ["subprocess.run('true', start_new_session=True)", "subprocess.run('true', process_group=0)"]
-    await assert_refused(sandbox, [*attempts, "os.setuid(os.geteuid())", "os.memfd_create('uncounted')"])
+    memfd = "__import__('rlmenv.sandbox.guest.kernel', fromlist=['call']).call('memfd_create', b'uncounted', 0)"
+    await assert_refused(sandbox, [*attempts, "os.setuid(os.geteuid())", memfd])
     for limit in ("AS", "NPROC", "FSIZE"):
         assert "ValueError" in (await sandbox.run(f"resource.setrlimit(resource.RLIMIT_{limit}, (-1, -1))")).exception
 

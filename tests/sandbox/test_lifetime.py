@@ -1,9 +1,11 @@
 import asyncio
 import gc
 import os
+import shutil
 import signal
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -128,3 +130,11 @@ def test_many_live_sandboxes_fit_under_a_low_descriptor_limit(count):
     print([int(result.stdout) for result in results] == list(range({count})), threading.active_count())
     """
     assert run_host(body, prelude) == ("True 1\n", "")
+
+
+def test_workers_run_the_hosts_own_copy_of_rlmenv(tmp_path):
+    shutil.copytree(Path(launcher.__file__).parents[1], tmp_path / "rlmenv")
+    code = "import sys; print(sys.modules['rlmenv'].__file__)"
+    body = f"print((await (await Sandbox.open()).run({code!r})).stdout.strip())"
+    stdout, _ = run_host(body, cwd=tmp_path)
+    assert Path(stdout.strip()) == tmp_path / "rlmenv" / "__init__.py"

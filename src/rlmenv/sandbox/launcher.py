@@ -14,12 +14,14 @@ from collections.abc import Callable, Iterable, Sequence
 
 from rlmenv.errors import ConfigError, SandboxError
 from rlmenv.sandbox import descriptors
-from rlmenv.sandbox.guest import requests
+from rlmenv.sandbox.guest import kernel, requests
 
+# The host's own rlmenv comes before an installed one, which may be another version.
 _BOOTSTRAP = """
 import sys
 installed = sys.path[:]
-sys.path += [root for root in sys.argv[2:] if root not in installed]
+packages = next((at for at, path in enumerate(installed) if path.endswith("-packages")), len(installed))
+sys.path[packages:packages] = [root for root in sys.argv[2:] if root not in installed]
 import rlmenv.sandbox.guest.dormancy
 from rlmenv.sandbox.guest.zygote import main
 main(sys.argv[1], installed)
@@ -38,6 +40,7 @@ _NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
 _SEND_TIMEOUT_S = 30.0
 _QUEUE_BYTES = 2**21
 _EXIT_WAIT_S = 2.0
+_MFD_CLOEXEC = 1
 _WANTED_DESCRIPTORS = 2**16
 
 
@@ -164,8 +167,8 @@ def unwatch(group: int, started: str, folder: str | None) -> None:
 
 def anonymous_file() -> int:
     """The descriptor of a new file that has no name."""
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        return os.memfd_create("rlmenv")
+    with contextlib.suppress(OSError, AttributeError):  # Through the C library: conda's `os` has no `memfd_create`.
+        return kernel.call("memfd_create", b"rlmenv", _MFD_CLOEXEC)
     fd, path = tempfile.mkstemp(prefix="rlmenv-")
     os.unlink(path)
     return fd

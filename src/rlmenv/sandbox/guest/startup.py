@@ -29,7 +29,10 @@ class Template:
         self.extension_class = getattr(importlib.import_module(module), name) if extension_name else None
         self.confinement = Confinement(packages=list(sys.modules["rlmenv"].__path__))
         _thread.stack_size(_THREAD_STACK_BYTES)
-        cells.execute("pass", "<cell 0>", {})  # The first call builds the `ast` types.
+        try:  # This builds the `ast` types, and imports what a traceback needs while there are descriptors to spare.
+            cells.execute("unknown_name", "<cell 0>", {})
+        except NameError as error:
+            cells.explain(error)
 
 
 def main(fds: list[int], template: Template, variables: dict[str, Any]) -> None:
