@@ -136,5 +136,5 @@ def test_workers_run_the_hosts_own_copy_of_rlmenv(tmp_path):
     shutil.copytree(Path(launcher.__file__).parents[1], tmp_path / "rlmenv")
     code = "import sys; print(sys.modules['rlmenv'].__file__)"
     body = f"print((await (await Sandbox.open()).run({code!r})).stdout.strip())"
-    stdout, _ = run_host(body, cwd=tmp_path)
+    stdout, _ = run_host(body, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert Path(stdout.strip()) == tmp_path / "rlmenv" / "__init__.py"
