@@ -51,7 +51,7 @@ async def policy(messages, sample):
 
 
 async def play(base_url, task_id, sample):
-    """One episode. A failure of the server raises, so it never turns into a reward."""
+    """One episode. A failure of the server or its sub-model raises, so it never turns into a reward."""
     credit = Credit(gamma=0.9)
     async with REPLEnv(base_url) as env:
         step = await env.reset(task_id=task_id, max_iterations=6)  # The answer stays on the server.
@@ -62,6 +62,8 @@ async def play(base_url, task_id, sample):
             messages.append({"role": "assistant", "content": reply})
             code = "\n".join(extract_code_blocks(reply))
             step = await env.execute(code)
+            if outage := step.observation.metadata.get("outage"):
+                raise RuntimeError(f"A sub-call met an outage: {outage}")
             credit(code, step.observation)
     return Episode(messages, step.reward, credit.compute_step_rewards())
 

@@ -3,8 +3,9 @@ from collections import Counter
 
 import pytest
 
-from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError
+from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError, SandboxError
 from rlmenv.eval import EvalStoppedError, Status, evaluate, read_summary, wording
+from rlmenv.rlm.loop import Workspace
 from rlmenv.rubrics.score import failed
 from rlmenv.tasks import load_tasks
 from tests.eval.support import SOLUTION, number_of, results_in, solver, write_tasks
@@ -65,6 +66,19 @@ def test_an_outage_in_a_subcall_is_not_marked_wrong(tmp_path, helper):
 
     summary = evaluate(write_tasks(tmp_path, 1), model)
     assert (summary.mean_reward, summary.failed_attempts) == (1, 1)
+
+
+def test_a_childs_sandbox_that_fails_is_not_marked_wrong(tmp_path, monkeypatch):
+    open_workspace = Workspace.open
+
+    async def only_for_the_root(context, scope):
+        if scope.parent is not None:
+            raise SandboxError("out of processes")
+        return await open_workspace(context, scope)
+
+    monkeypatch.setattr(Workspace, "open", only_for_the_root)
+    summary = evaluate(write_tasks(tmp_path, 1), lambda messages: repl("FINAL(rlm_query('Sum?'))"), retries=0)
+    assert (summary.mean_reward, summary.error_messages) == (None, {"out of processes": 1})
 
 
 @pytest.mark.parametrize(

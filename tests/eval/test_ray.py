@@ -149,7 +149,7 @@ def test_the_command_joins_a_running_cluster_and_leaves_it_running(cluster, tmp_
 
     jobs = len(ray._private.state.jobs())
     if given == "flag":
-        done = eval_command(tmp_path, "--ray", cluster.address)
+        done = eval_command(tmp_path, f"--ray={cluster.address}")
     else:
         done = eval_command(tmp_path, "--ray", RAY_ADDRESS=cluster.address)
     assert done.returncode == 0, done.stderr

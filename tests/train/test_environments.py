@@ -1,3 +1,4 @@
+import contextlib
 import inspect
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -5,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from examples import remote_rollouts
-from rlmenv import EpisodeError, InputError, REPLRubric
+from rlmenv import ContextWindowError, EpisodeError, InputError, ModelAccessError, ModelUnavailableError, REPLRubric
 from rlmenv.server.app import create_repl_app
 from rlmenv.tasks import TaskSpec, load_tasks
 from rlmenv.train import REPLTools, REPLToolsFactory
@@ -105,6 +106,37 @@ def test_a_judge_that_is_down_gives_no_reward():
         tools.reset(task_id=COUNT.id)
         tools.final_answer("1")
         assert tools.get_reward() is None and factory.log_scores([tools], Metrics()) == [None]
+
+
+@pytest.mark.parametrize("served", [False, True])
+@pytest.mark.parametrize(
+    ("option", "call", "error", "reward"),
+    [
+        ("sub_model", "llm_query('x')", ModelUnavailableError("down"), None),
+        ("sub_model", "rlm_query('x')", ModelUnavailableError("down"), None),
+        ("llm_query_fn", "llm_query('x')", ModelAccessError("no credit"), None),
+        ("llm_batch_fn", "llm_query_batched(['x'])", ConnectionError("down"), None),
+        ("subcall_fn", "rlm_query('x')", ConnectionError("down"), None),
+        ("sub_model", "llm_query('x')", ContextWindowError("too long"), 0.0),
+        ("sub_model", "llm_query('x', model='invented')", ModelAccessError("no such model"), 0.0),
+    ],
+)
+def test_a_subcalls_outage_gives_no_reward_and_the_models_own_mistake_does(served, option, call, error, reward):
+    def model(prompt, model=None):
+        raise error
+
+    options = {option: model, "rlm_max_depth": 2}
+    with contextlib.ExitStack() as stack:
+        if served:
+            options = {"base_url": stack.enter_context(serving(create_repl_app(**options)))}
+        tools = stack.enter_context(REPLToolsFactory(TASKS, **options))()
+        tools.reset(task_id=COUNT.id)
+        assert "1 of 1 sub-calls failed" in tools.run_python(call)
+        tools.final_answer("a guess")
+        assert tools.get_reward() == reward
+        tools.reset(task_id=COUNT.id)
+        tools.final_answer("a guess")
+        assert tools.get_reward() == 0.0
 
 
 @pytest.mark.parametrize("answers", [True, False])

@@ -9,7 +9,7 @@ from rlmenv import __version__
 from rlmenv.cli.ask import ask
 from rlmenv.cli.audit import audit
 from rlmenv.cli.doctor import doctor
-from rlmenv.cli.eval import evaluate
+from rlmenv.cli.eval import EvalCommand, evaluate
 from rlmenv.cli.export import export
 from rlmenv.cli.failures import exit_status, report
 from rlmenv.cli.mcp import mcp
@@ -28,7 +28,7 @@ app = typer.Typer(
 )
 
 for command in (ask, serve, mcp, evaluate, replay, view, export, train, audit, doctor):
-    app.command(command.__module__.rpartition(".")[2])(command)
+    app.command(command.__module__.rpartition(".")[2], cls=EvalCommand if command is evaluate else None)(command)
 
 
 def _show_version(wanted: bool) -> None:

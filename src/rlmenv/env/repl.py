@@ -17,13 +17,14 @@ from rlmenv.episode.options import EpisodeOptions
 from rlmenv.episode.schema import AnswerType
 from rlmenv.episode.task import Task
 from rlmenv.episode.tools import Tools
-from rlmenv.errors import ConfigError, EpisodeError
+from rlmenv.errors import ConfigError, EpisodeError, describe
 from rlmenv.options import FlatOptions, with_options
 from rlmenv.rlm.calls import require_price
 from rlmenv.rlm.model import Model, ModelLike, PriceLike
 from rlmenv.rlm.scope import Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.sandbox.options import SandboxOptions
+from rlmenv.text import one_line
 from rlmenv.types import REPLAction, REPLObservation, REPLState
 
 _DEFAULTS = EnvOptions()
@@ -165,7 +166,10 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         if self.client_limits is not None and timeout_s is not None:
             require_amount("timeout_s", timeout_s)
             timeout_s = min(timeout_s, self.options.run.episode.sandbox.step_timeout_s)
-        return await self._live().step(action, timeout_s=timeout_s)
+        observation = await self._live().step(action, timeout_s=timeout_s)
+        if self._scope is not None and (outage := self._scope.outages.first) is not None:
+            observation.metadata["outage"] = one_line(describe(outage), 400)
+        return observation
 
     def fork(self) -> "REPLEnvironment":
         """Branch the live episode, with its variables, counters and rubric state. The branch may outlive this one."""

@@ -4,9 +4,15 @@ import asyncio
 import contextlib
 import sys
 from collections.abc import AsyncIterator
+from dataclasses import replace
 
-from rlmenv.errors import ConfigError, ContextWindowError, ModelAccessError, ModelError
+from rlmenv.episode.subcalls import SubcallHandler
+from rlmenv.errors import ConfigError, ModelAccessError
 from rlmenv.rlm.conversation import Setup
+from rlmenv.rlm.loop import run_child
+from rlmenv.rlm.outages import Outages, is_outage
+from rlmenv.rlm.scope import Scope
+from rlmenv.rlm.subcalls import Subcalls
 from rlmenv.rubrics import Score, ScoreStatus
 from rlmenv.rubrics.score import ScoreError
 from rlmenv.trace.events import CallFinished, CallStarted, Event
@@ -29,6 +35,14 @@ class Attempt:
         self._calls_to_others: set[str] = set()
         self._outage: Exception | None = None
         self._deadline = asyncio.timeout(None)
+        self._in_tree = Outages()  # It also has those that are no model's, such as a child's sandbox failing.
+
+    def attached_to(self, setup: Setup) -> Setup:
+        def make_subcalls(scope: Scope) -> SubcallHandler:
+            self._in_tree = scope.outages
+            return setup.make_subcalls(scope) if setup.make_subcalls else Subcalls(scope, run_child, strict=True)
+
+        return replace(setup, sinks=(*setup.sinks, self), make_subcalls=make_subcalls)
 
     @contextlib.asynccontextmanager
     async def watching(self) -> AsyncIterator[None]:
@@ -38,8 +52,8 @@ class Attempt:
         except TimeoutError:
             if self._outage is None:
                 raise
-        if self._outage is not None:
-            raise self._outage
+        if (outage := self._outage or self._in_tree.first) is not None:
+            raise outage
 
     def __call__(self, event: Event) -> None:
         if isinstance(event, CallStarted) and event.model not in self._our_models:
@@ -51,9 +65,7 @@ class Attempt:
                 self._judge(error, event)
 
     def _judge(self, error: Exception, call: CallFinished) -> None:
-        is_about_the_prompt = isinstance(error, ContextWindowError) or type(error) is ModelError
-        is_invented_model = isinstance(error, ModelAccessError) and call.id in self._calls_to_others
-        if self._outage is None and not is_about_the_prompt and not is_invented_model:
+        if self._outage is None and is_outage(error, chose_model=call.id in self._calls_to_others):
             self._outage = error
             if "." in (call.parent or ""):  # The root's own call raises unaided.
                 self._deadline.reschedule(0)

@@ -67,9 +67,8 @@ class Player:
         task, rules, shown = job.task, self._rules, None
         await self._setup.model.client.prepare()
         setup = replace(
-            setup_for(job.method, self._setup),
+            attempt.attached_to(setup_for(job.method, self._setup)),
             rubric=task.rubric() if rules.rubric is None else as_rubric(rules.rubric),
-            sinks=(*self._setup.sinks, attempt),
         )
         trace, started = self._new_trace(job, context), time.monotonic()
         async with attempt.watching():

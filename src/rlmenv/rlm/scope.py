@@ -7,6 +7,7 @@ from rlmenv.budget import Account, ChildQuota, Ledger
 from rlmenv.concurrency import Limiter
 from rlmenv.rlm.model import Model
 from rlmenv.rlm.options import RunOptions
+from rlmenv.rlm.outages import Outages
 from rlmenv.rlm.rates import Rates
 from rlmenv.trace.events import EventSink, discard
 from rlmenv.trace.recall import Recall
@@ -33,6 +34,7 @@ class Scope:
     account: Account = field(default_factory=Account)
     seed: int | None = None
     recall: Recall = field(default_factory=Recall)
+    outages: Outages = field(default_factory=Outages)
 
     @classmethod
     def root(
@@ -74,7 +76,8 @@ class Scope:
     def branch(self) -> "Scope":
         """A copy that has spent as much so far, and spends on its own from here."""
         ledger = Ledger(self.ledger.budget, self.ledger.spent)
-        return replace(self, ledger=ledger, children=ChildQuota(self.children.limit, self.children.started))
+        children = ChildQuota(self.children.limit, self.children.started)
+        return replace(self, ledger=ledger, children=children, outages=replace(self.outages))
 
     @property
     def may_recurse(self) -> bool:

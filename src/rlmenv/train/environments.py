@@ -187,6 +187,8 @@ class REPLTools:
     def _outcome_of(self, last: StepResult[REPLObservation]) -> Outcome:
         metadata = last.observation.metadata
         scores, answered = metadata.get("scores") or {}, metadata.get("final_answer") is not None
+        if outage := metadata.get("outage"):
+            return unscored(self._name, f"A sub-call met an outage: {outage}")
         if failed := metadata.get("failed_scores"):
             return unscored(self._name, f"The rubric failed: {failed}")
         if last.reward is None or (answered and scores and not last.reward and set(scores.values()) == {None}):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from random import Random
 from typing import Any
 
@@ -128,7 +128,7 @@ class RLMRollouts:
     async def _play(self, task: TaskSpec, context: Any, recorder: "_Recorder") -> Rollout:
         setup = make_setup(recorder, {"rubric": task.rubric(), "sub_model": recorder.policy} | self._options)
         attempt = Attempt(setup)
-        setup = replace(setup, sinks=(*setup.sinks, attempt))
+        setup = attempt.attached_to(setup)
         try:
             async with attempt.watching():
                 with Conversation(setup, context, recorder.random.getrandbits(32)) as conversation:
