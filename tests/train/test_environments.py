@@ -7,6 +7,7 @@ import pytest
 
 from examples import remote_rollouts
 from rlmenv import ContextWindowError, EpisodeError, InputError, ModelAccessError, ModelUnavailableError, REPLRubric
+from rlmenv.rubrics import Sequential, skipped
 from rlmenv.server.app import create_repl_app
 from rlmenv.tasks import TaskSpec, load_tasks
 from rlmenv.train import REPLTools, REPLToolsFactory
@@ -95,6 +96,15 @@ def test_a_row_may_name_a_file_and_with_no_expected_answer_has_no_reward(tmp_pat
             tools.reset(task_id=COUNT.id)
         with pytest.raises(EpisodeError):
             tools.get_reward()
+
+
+def test_a_rubric_that_is_skipped_after_a_scored_part_gives_no_reward():
+    rubric = Sequential(lambda action, observation: 1.0, lambda action, observation: skipped("No reference."))
+    with REPLToolsFactory(TASKS, rubric=rubric) as factory:
+        tools = factory()
+        tools.reset(task_id=COUNT.id)
+        tools.final_answer("1")
+        assert tools.get_reward() is None
 
 
 def test_a_judge_that_is_down_gives_no_reward():

@@ -6,8 +6,8 @@ from typing import Any
 from rlmenv.cli.failures import say
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
-from rlmenv.llm.factory import embedded_model, load_model
-from rlmenv.rlm.model import locate_sub_model, provider_of
+from rlmenv.llm.factory import embedded_model, load_model, provider_of
+from rlmenv.rlm.model import locate_sub_model
 from rlmenv.types import Price
 
 EMBEDDED_MODEL_TURNS = 6  # It solves a question early or not at all, and each turn takes seconds.

@@ -16,9 +16,9 @@ from rlmenv.cli.failures import say
 from rlmenv.cli.models import ModelFlags
 from rlmenv.cli.results import describe_usage
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.llm.factory import provider_of
 from rlmenv.options import with_options
 from rlmenv.rlm.conversation import Conversation
-from rlmenv.rlm.model import provider_of
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.recorded import FROM_TRACE, Recorded, can_be_read_again, recorded_context
 from rlmenv.rlm.runner import LocalRLMRunner

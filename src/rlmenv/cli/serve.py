@@ -137,7 +137,7 @@ def _operators_model(
     from rlmenv.cli.models import ModelFlags
     from rlmenv.env.models import DEFAULT_HOSTED_MODEL
     from rlmenv.llm.address import HUGGING_FACE
-    from rlmenv.rlm.model import provider_of
+    from rlmenv.llm.factory import provider_of
 
     if not base_url and not provider_of(spec or ""):
         if HUGGING_FACE.configured_key() is None:

@@ -115,5 +115,6 @@ def _report(observation: object, reward: float, score: Score) -> float:
     metadata = getattr(observation, "metadata", None)
     if isinstance(metadata, dict):
         metadata.pop("failed_scores", None)
+        metadata.pop("unscored", None)
         metadata.update(score.as_metadata())
     return reward

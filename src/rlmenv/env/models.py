@@ -8,11 +8,11 @@ from rlmenv.env.offered import OfferedModel
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
-from rlmenv.llm.factory import load_model
+from rlmenv.llm.factory import load_model, provider_of
 from rlmenv.llm.function import FunctionClient
 from rlmenv.rlm.callbacks import CallbackPair, CallbackSubcalls
 from rlmenv.rlm.loop import run_child
-from rlmenv.rlm.model import PROVIDER_PREFIXES, Model
+from rlmenv.rlm.model import Model
 from rlmenv.rlm.options import RunOptions
 from rlmenv.rlm.scope import Scope
 from rlmenv.rlm.subcalls import Subcalls
@@ -49,7 +49,7 @@ class SubcallSource:
         if (token, name) == (self.hf_token, self.llm_model):
             return self
         spec = name or os.environ.get("LLM_MODEL") or DEFAULT_HOSTED_MODEL
-        has_provider = spec.startswith(PROVIDER_PREFIXES)
+        has_provider = bool(provider_of(spec))
         chosen = None
         if token or has_provider or not self.is_configured:
             spec = spec if has_provider else f"hf:{spec}"
@@ -99,4 +99,4 @@ class SubcallSource:
 def _hosted_name(spec: str) -> str | None:
     """The name of a model on Inference Providers, unless `spec` points anywhere else."""
     name = spec.strip().removeprefix("hf:")
-    return None if name.startswith(PROVIDER_PREFIXES) else name
+    return None if provider_of(name) else name

@@ -15,7 +15,6 @@ from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.errors import ConfigError, InputError, ModelAccessError
 from rlmenv.eval.cluster import Cluster
 from rlmenv.eval.contexts import Context
-from rlmenv.eval.engine import make_setup
 from rlmenv.eval.folder import REPORT, SUMMARY, Folder
 from rlmenv.eval.methods import RLM, parse_methods
 from rlmenv.eval.plan import Job, Plan, Rules
@@ -28,6 +27,7 @@ from rlmenv.eval.summary import EvalSummary, read_summary
 from rlmenv.llm.local import LocalClient
 from rlmenv.rlm.conversation import Setup
 from rlmenv.rlm.model import ModelLike
+from rlmenv.rlm.runner import make_setup
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 
 Tasks: TypeAlias = str | os.PathLike[str] | Iterable[TaskSpec]

@@ -35,7 +35,7 @@ def describe_settings(tasks: TaskSet, setup: Setup, rules: Rules) -> dict[str, A
         "truncate_to": rules.truncate_to,
         "rubric": None if rules.rubric is None else _describe_rubric(rules.rubric),
         **_describe_model(setup.model, ""),
-        **_describe_model(setup.sub_model or setup.model, "sub_"),
+        **_describe_model(setup.sub_model, "sub_"),
         **options,
         "tools": [tool.description for tool in options["tools"]],
     }

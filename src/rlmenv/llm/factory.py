@@ -13,7 +13,7 @@ from rlmenv.llm.local import LocalClient
 from rlmenv.llm.openai import HuggingFaceClient, OpenAIClient
 from rlmenv.types import Price
 
-__all__ = ["EmbeddedChoice", "create_llm_client", "embedded_model", "load_model"]
+__all__ = ["EmbeddedChoice", "create_llm_client", "embedded_model", "load_model", "provider_of"]
 
 _HOSTED: dict[str, tuple[Provider, type[HostedClient]]] = {
     OPENAI.name: (OPENAI, OpenAIClient),
@@ -45,6 +45,12 @@ def create_llm_client(
     return client(service.configured_url(), None, model, api_key, system_prompt, temperature, max_tokens, **options)
 
 
+def provider_of(spec: str) -> str:
+    """A model string's prefix with its colon, or "" for a bare name."""
+    prefix, colon, _ = spec.partition(":")
+    return prefix + colon if colon and (prefix in _HOSTED or prefix == "local") else ""
+
+
 def load_model(
     spec: str,
     *,
@@ -72,7 +78,7 @@ def load_model(
     """
     spec = spec.strip()
     prefix, _, name = spec.partition(":")
-    known = prefix in _HOSTED or prefix == "local"
+    known = bool(provider_of(f"{prefix}:"))
     if not (name if known else spec and base_url):
         raise ConfigError(f"{spec!r} does not name a model and where it runs. {_FORMS}")
     given = {"max_tokens": max_tokens, "temperature": temperature, "context_window": context_window, "price": price}

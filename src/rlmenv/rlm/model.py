@@ -7,14 +7,12 @@ from typing import Any, TypeAlias
 from rlmenv.checks import require_count
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
-from rlmenv.llm.factory import load_model
+from rlmenv.llm.factory import load_model, provider_of
 from rlmenv.llm.function import FunctionClient
 from rlmenv.types import Price
 
 ModelLike: TypeAlias = str | LLMClient | Callable[..., Any]
 PriceLike: TypeAlias = Price | tuple[float, float]
-
-PROVIDER_PREFIXES = ("openai:", "anthropic:", "hf:", "local:")
 
 
 @dataclass(frozen=True)
@@ -101,11 +99,6 @@ class SubModel:
         if price is None and window is None:
             return root
         return replace(root, stated_price=price or root.stated_price, stated_window=window or root.stated_window)
-
-
-def provider_of(spec: str) -> str:
-    """A model string's prefix, or "" for a bare name."""
-    return next((prefix for prefix in PROVIDER_PREFIXES if spec.startswith(prefix)), "")
 
 
 def locate_sub_model(spec: str, root: str, base_url: str | None) -> tuple[str, str | None]:

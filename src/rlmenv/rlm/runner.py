@@ -231,8 +231,6 @@ class LocalRLMRunner(FlatOptions):
             make_subcalls=self._custom_subcalls if custom else None,
         )
 
-    setup = _setup
-
     def _custom_subcalls(self, scope: Scope) -> SubcallHandler:
         options, chat = scope.options, MeteredChat(scope)
         # A backend numbers its calls in any order, so a resumed run must not take one for a recorded call.

@@ -62,14 +62,22 @@ class Score:
         }
 
     def as_metadata(self) -> dict[str, Any]:
-        """What an environment adds to an observation: `scores`, and `failed_scores` if any component failed."""
+        """What an environment adds to an observation.
+
+        That is `scores`, with `failed_scores` if any component failed, and `unscored` if the whole rubric was skipped.
+        """
         scores: dict[str, float | None] = {}
         failures = {self.name: self.reason} if self.status is _FAILED else {}
         for path, part in self.walk():
             scores[path] = part.value
             if part.status is _FAILED:
                 failures[path] = part.reason
-        return {"scores": scores, "failed_scores": failures} if failures else {"scores": scores}
+        metadata: dict[str, Any] = {"scores": scores}
+        if failures:
+            metadata["failed_scores"] = failures
+        if self.value is None and not failures:
+            metadata["unscored"] = self.reason or "skipped"
+        return metadata
 
     def __str__(self) -> str:
         words = [f"{self.name}:"]

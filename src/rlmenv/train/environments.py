@@ -191,7 +191,7 @@ class REPLTools:
             return unscored(self._name, f"A sub-call met an outage: {outage}")
         if failed := metadata.get("failed_scores"):
             return unscored(self._name, f"The rubric failed: {failed}")
-        if last.reward is None or (answered and scores and not last.reward and set(scores.values()) == {None}):
+        if last.reward is None or "unscored" in metadata:
             return unscored(self._name, "The rubric gave no score. Does the task have an expected answer?")
         return Outcome(last.reward, scores, answered, self._turns)
 

@@ -9,11 +9,11 @@ from typing import Any
 from rlmenv.checks import require_count
 from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
 from rlmenv.errors import ConfigError, ContextWindowError, InputError, describe
-from rlmenv.eval.engine import make_setup
 from rlmenv.eval.outages import PERMANENT, Attempt, require_scored
 from rlmenv.llm.base import LLMClient, Reply
 from rlmenv.llm.factory import load_model
 from rlmenv.rlm.conversation import Conversation
+from rlmenv.rlm.runner import make_setup
 from rlmenv.rubrics.score import ScoreError
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 from rlmenv.train.extra import dataset_of
