@@ -129,8 +129,10 @@ class Episode:
     ) -> tuple[CodeBlockResult, Submission | None]:
         parent = cell.rpartition(".")[0]
         result, submission = CodeBlockResult(), None
-        if action.code:
+        is_reported = bool(action.code) and self._emit is not discard
+        if is_reported:
             self._emit(CellStarted(id=cell, parent=parent, code=action.code))
+        if action.code:
             result, submission = await self.cells.run(
                 cell, action.code, self._subcalls, self._emit, timeout_s, self._recall
             )
@@ -141,7 +143,7 @@ class Episode:
             submission = Submission(action.final_answer or "")
         if submission is not None:
             await self._accept(submission, result)
-        if action.code:
+        if is_reported:
             self._emit(
                 CellFinished(
                     id=cell,

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import select
 import socket
 from collections import deque
 from typing import TYPE_CHECKING
 
+from rlmenv.concurrency import has_loop, join_loop
 from rlmenv.sandbox import descriptors
 from rlmenv.sandbox.frames import FrameError, FrameReader, pack
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.frames import Message
 
 _READ_BYTES = 2**16
+_BLOCKING_WAIT_S = 0.02
 _MAX_UNSENT = 10_000  # A worker that calls and never reads must not fill the host's memory.
 _READS_PER_TURN = _MESSAGES_PER_TURN = 16  # A worker that never stops sending must not starve the loop.
 
@@ -63,7 +66,8 @@ class Connection:
 
     async def expect(self, op: str, timeout_s: float) -> Message:
         """Send all that is unsent, and receive a message of this kind."""
-        if self._unsent or (message := self._poll()) is None:
+        if (message := self.prompt_message(timeout_s)) is None:
+            await join_loop()
             timer = asyncio.get_running_loop().call_later(timeout_s, self.hang_up)
             try:
                 await self._drain()
@@ -73,6 +77,16 @@ class Connection:
         if message["op"] != op:
             raise WorkerLostError("it sent a message out of turn")
         return message
+
+    def prompt_message(self, timeout_s: float) -> Message | None:
+        """The next message, if nothing is left to send and it has come. With no loop to hold up, wait a moment."""
+        if self._unsent:
+            return None
+        if not (has_loop() or self._frames.has_bytes):
+            readable = select.poll()
+            readable.register(self._socket, select.POLLIN)
+            readable.poll(1000 * min(timeout_s, _BLOCKING_WAIT_S))
+        return self._poll()
 
     def require_silence(self) -> None:
         """An idle worker says nothing, so anything to read means that it has died or gone wrong."""

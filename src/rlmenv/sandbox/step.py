@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from rlmenv.concurrency import join_loop
 from rlmenv.sandbox.branch import Branch
 from rlmenv.sandbox.connection import WorkerLostError
 from rlmenv.sandbox.frames import FrameError
@@ -28,10 +29,10 @@ class Step:
     def __init__(self, branch: Branch, limit_s: float, on_call: CallHandler | None) -> None:
         self._branch = branch
         self._on_call = on_call
-        self._loop = asyncio.get_running_loop()
+        self._limit_s = limit_s
         self._deadline = time.monotonic() + limit_s
         self._excused_until = 0.0
-        self._timer = self._loop.call_later(limit_s, self._check_clock)
+        self._timer: asyncio.TimerHandle | None = None
         self._calls: dict[asyncio.Task[None], float] = {}  # When each began, oldest first.
         self._call_bytes: dict[asyncio.Task[None], int] = {}
         self._handler_error: BaseException | None = None
@@ -39,9 +40,17 @@ class Step:
 
     async def outcome(self) -> Message:
         """Serve calls until the worker sends anything else. An error from the call handler comes first."""
+        connection = self._branch.connection
+        message = connection.prompt_message(self._limit_s)
+        if message is not None and message["op"] != "call":
+            return message
+        await join_loop()
+        self._after(self._deadline - time.monotonic(), self._check_clock)
         try:
-            while (message := await self._branch.connection.receive())["op"] == "call":
+            message = message or await connection.receive()
+            while message["op"] == "call":
                 self._begin_call(message)
+                message = await connection.receive()
         except WorkerLostError:
             if self._handler_error is None:
                 raise
@@ -50,7 +59,8 @@ class Step:
         return message
 
     async def finish(self) -> None:
-        self._timer.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
         if calls := list(self._calls):
             for call in calls:
                 call.cancel()
@@ -68,7 +78,7 @@ class Step:
         elif len(self._calls) >= MAX_OPEN_CALLS or size + sum(self._call_bytes.values()) > MAX_OPEN_CALL_BYTES:
             self._refuse(call_id, "Too many calls to the host, or too large ones, are open. Make fewer at a time.")
         elif self._handler_error is None:
-            call = self._loop.create_task(self._answer(self._on_call, call_id, message.get("payload")))
+            call = asyncio.create_task(self._answer(self._on_call, call_id, message.get("payload")))
             self._calls[call], self._call_bytes[call] = time.monotonic(), size
             call.add_done_callback(self._end_call)
 
@@ -105,8 +115,11 @@ class Step:
         if self._calls and time.monotonic() - next(iter(self._calls.values())) >= MIN_WAIT_S:
             self._excuse_waiting()
         if (left := self._deadline - time.monotonic()) > 0:
-            self._timer = self._loop.call_later(max(left, MIN_WAIT_S), self._check_clock)
+            self._after(max(left, MIN_WAIT_S), self._check_clock)
             return
         self.timed_out = True
         self._branch.interrupt()
-        self._timer = self._loop.call_later(GRACE_S, self._branch.connection.hang_up)
+        self._after(GRACE_S, self._branch.connection.hang_up)
+
+    def _after(self, delay_s: float, action: Callable[[], None]) -> None:
+        self._timer = asyncio.get_running_loop().call_later(delay_s, action)
