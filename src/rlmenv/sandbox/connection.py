@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.frames import Message
 
 _READ_BYTES = 2**16
-_BLOCKING_WAIT_S = 0.02
+_BLOCKING_WAIT_S = 0.25  # Also how long an abandoned callback may take to notice.
 _MAX_UNSENT = 10_000  # A worker that calls and never reads must not fill the host's memory.
 _READS_PER_TURN = _MESSAGES_PER_TURN = 16  # A worker that never stops sending must not starve the loop.
 
