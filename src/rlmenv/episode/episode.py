@@ -128,7 +128,6 @@ class Episode:
         self, action: REPLAction, timeout_s: float | None, cell: str
     ) -> tuple[CodeBlockResult, Submission | None]:
         parent = cell.rpartition(".")[0]
-        result, submission = CodeBlockResult(), None
         is_reported = bool(action.code) and self._emit is not discard
         if is_reported:
             self._emit(CellStarted(id=cell, parent=parent, code=action.code))
@@ -139,6 +138,8 @@ class Episode:
             self._execution_time += result.execution_time
             if self._recall is not None:
                 self._recall.require_rebuilt(cell, result.exception)
+        else:
+            result, submission = CodeBlockResult(), None
         if action.is_final and (action.final_answer is not None or submission is None):
             submission = Submission(action.final_answer or "")
         if submission is not None:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _START_TIMEOUT_S = 120.0
 _REPLY_TIMEOUT_S = 30.0
+_FEW_WORKERS = 8
 
 _branches: weakref.WeakSet[Branch] = weakref.WeakSet()
 
@@ -171,11 +172,17 @@ class Branch:
     def _close_sockets(self) -> None:
         self.connection.close()
         self._control.close()
+        _branches.discard(self)
+
+
+def should_rehearse() -> bool:
+    """A worker that rehearses its next step takes it 40% sooner, but holds a megabyte more. That suits only a few."""
+    return len(_branches) <= _FEW_WORKERS
 
 
 def _abandon_branches() -> None:
     """A fork of the host must neither use its parent's sandboxes nor end them."""
-    for branch in _branches:
+    for branch in list(_branches):
         branch.closed, branch._lock = True, threading.RLock()
         branch._close_sockets()
 

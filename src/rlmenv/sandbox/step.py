@@ -41,13 +41,13 @@ class Step:
     async def outcome(self) -> Message:
         """Serve calls until the worker sends anything else. An error from the call handler comes first."""
         connection = self._branch.connection
-        message = connection.prompt_message(self._limit_s)
-        if message is not None and message["op"] != "call":
-            return message
+        first = connection.prompt_message(self._limit_s)
+        if first is not None and first["op"] != "call":
+            return first
         await join_loop()
         self._after(self._deadline - time.monotonic(), self._check_clock)
         try:
-            message = message or await connection.receive()
+            message = first or await connection.receive()
             while message["op"] == "call":
                 self._begin_call(message)
                 message = await connection.receive()

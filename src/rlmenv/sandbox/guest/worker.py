@@ -31,6 +31,7 @@ class Worker:
         self._interpreter = Interpreter(fds[2], fds[3], output_limit)
         self._scratch = scratch
         self._forks: list[int] = []
+        self._rehearses = False
         groups.set_tag(groups.worker_tag(0))
         os.mkdir(self._folder(0))
         files.enter(self._folder(0))
@@ -45,7 +46,7 @@ class Worker:
             while (channel := self._checkpoints.renew(self._channel.fileno())) is not None:
                 self._greet(channel, {**self._interpreter.take_state(), "epoch": self._checkpoints.restored_epoch})
             self._channel.send_frame(_IDLE)
-            if not self._channel.has_command():
+            if self._rehearses and not self._channel.has_command():
                 self._rehearse()
             while (command := self._channel.next_command())["op"] == "fork":
                 if self._fork(command["branch"], command["unused"]):
@@ -54,7 +55,7 @@ class Worker:
                 self._run(command)
 
     def _run(self, command: Message) -> None:
-        self._checkpoints.epoch = command["epoch"]
+        self._checkpoints.epoch, self._rehearses = command["epoch"], command["rehearse"]
         try:
             result = self._interpreter.run(
                 command["code"], f"<cell {command['cell']}>", command["payload"], self._channel
