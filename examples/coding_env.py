@@ -8,8 +8,19 @@ import ast
 from dataclasses import dataclass
 from typing import Any
 
-from rlmenv import Action, Environment, EpisodeError, Gate, Observation, Rubric, Sandbox, Sequential, State, WeightedSum
-from rlmenv.concurrency import run_blocking
+from rlmenv import (
+    Action,
+    Environment,
+    EpisodeError,
+    Gate,
+    Observation,
+    Rubric,
+    Sandbox,
+    Sequential,
+    State,
+    WeightedSum,
+    run_blocking,
+)
 
 
 @dataclass(frozen=True)

@@ -111,4 +111,5 @@ from rlmenv.types import StopReason as StopReason
 from rlmenv.types import Usage as Usage
 
 __version__: str
+from rlmenv.concurrency import run_blocking as run_blocking
 from rlmenv.env.options import ClientLimits as ClientLimits

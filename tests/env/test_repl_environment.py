@@ -1,6 +1,7 @@
 """What only the in-process environment can show."""
 
 import asyncio
+import contextvars
 import subprocess
 import sys
 
@@ -118,15 +119,36 @@ def test_a_local_reset_may_raise_the_depth():
         assert env.execute("rlm_query('How long?', context='12345')").observation.result.stdout == "'5'\n"
 
 
-def test_ctrl_c_stops_a_step_and_the_episode_goes_on():
-    script = """
+def test_a_subclass_may_use_the_event_loop_from_its_first_line():
+    class Patient(REPLEnvironment):
+        async def step_async(self, action, timeout_s=None):
+            return await asyncio.wait_for(asyncio.create_task(super().step_async(action)), 30)
+
+    env = Patient()
+    env.reset()
+    assert env.step(REPLAction(code="6 * 7")).result.stdout == "42\n"
+    env.close()
+
+
+def test_a_blocking_step_keeps_the_callers_context_variables():
+    user = contextvars.ContextVar("user")
+    user.set("ada")
+    with LocalREPLEnv(llm_query_fn=lambda prompt: user.get(), rubric=lambda *_: len(user.get())) as env:
+        env.reset()
+        step = env.execute("llm_query('Who?')")
+    assert (step.observation.result.stdout, step.reward) == ("'ada'\n", 3)
+
+
+@pytest.mark.parametrize("delay_s", [0.1, 0.6], ids=["on the caller's thread", "on the engine's"])
+def test_ctrl_c_stops_a_step_and_the_episode_goes_on(delay_s):
+    script = f"""
 import os, signal, threading
 from rlmenv import LocalREPLEnv
 signal.signal(signal.SIGINT, signal.default_int_handler)
 with LocalREPLEnv() as env:
     env.reset()
     env.execute("x = 1")
-    threading.Timer(0.5, os.kill, [os.getpid(), signal.SIGINT]).start()
+    threading.Timer({delay_s}, os.kill, [os.getpid(), signal.SIGINT]).start()
     try:
         env.execute("x = 2\\nwhile True: pass")
     except KeyboardInterrupt:
