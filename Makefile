@@ -39,14 +39,11 @@ format: $(VENV)/.has-lint
 
 # Every benchmark that needs no model. A missed target does not stop the others.
 bench: $(VENV)/.has-bench $(VENV)/.has-test
-	-$(BIN)/python benchmarks/sandbox.py
-	-$(BIN)/python -m benchmarks.subcalls
-	-$(BIN)/python benchmarks/rubrics.py
-	-$(BIN)/python benchmarks/loading.py
-	-$(BIN)/python -m benchmarks.tracing
-	-$(BIN)/python benchmarks/viewer.py
-	-$(BIN)/python benchmarks/server.py
-	-$(BIN)/python -m benchmarks.evaluation
+	@$(BIN)/python -m compileall -q src
+	@$(BIN)/python scripts/ensure_browser.py
+	@for name in startup sandbox subcalls rubrics loading tracing viewer server evaluation; do \
+		echo; echo "== $$name"; PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; \
+	done; test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 clean:
 	rm -rf $(VENV)

@@ -1,4 +1,4 @@
-"""1,000 sub-calls of 200 ms, 250 at a time, against the ideal 0.8 s: `python -m benchmarks.subcalls`.
+"""1,000 sub-calls of 200 ms, 250 at a time, beside `rlms` and the ideal 0.8 s: `python -m benchmarks.subcalls`.
 
 The time is that of the cell which makes the batch, measured inside the sandbox.
 """
@@ -10,7 +10,7 @@ import statistics
 import time
 from multiprocessing.connection import Connection
 
-from rlmenv import LocalRLMRunner
+from rlmenv import LocalRLMRunner, extract_code_blocks
 from tests.support.model_server import ModelServer
 
 CALLS, WIDTH, DELAY_S, REPEATS = 1000, 250, 0.2, 7
@@ -43,7 +43,24 @@ def serve(pipe: Connection) -> None:
 
 def measure(name: str, sub_model: object, base_url: str | None = None) -> None:
     runner = LocalRLMRunner(lambda messages: CELL, sub_model=sub_model, base_url=base_url, max_batch_workers=WIDTH)
-    times = [float(runner.run("", "Time a batch.").final_answer or "nan") for _ in range(REPEATS)]
+    report(name, [float(runner.run("", "Time a batch.").final_answer or "nan") for _ in range(REPEATS)])
+
+
+def measure_peer(base_url: str) -> None:
+    """The same cell in its unconfined REPL, with its handler's width raised to ours."""
+    from rlm.clients.openai import OpenAIClient
+    from rlm.core.lm_handler import LMHandler
+    from rlm.environments.local_repl import LocalREPL
+
+    code, times = extract_code_blocks(CELL)[0].replace("FINAL", "print"), []
+    for _ in range(REPEATS):
+        client = OpenAIClient(api_key="none", model_name="any-model", base_url=base_url)
+        with LMHandler(client, batch_max_concurrent=WIDTH) as handler, LocalREPL(handler.address) as repl:
+            times.append(float(repl.execute_code(code).stdout))
+    report("rlms, the same SDK", times)
+
+
+def report(name: str, times: list[float]) -> None:
     median = statistics.median(times)
     print(
         f"{name:<26} {median:.2f} s  {median / IDEAL_S:.2f}x the ideal  (from {min(times):.2f} to {max(times):.2f} s)"
@@ -57,6 +74,7 @@ def main() -> None:
     measure("async function", async_model)
     measure("blocking function", blocking_model)
     measure("OpenAI SDK over loopback", "any-model", base_url)
+    measure_peer(base_url)
     ours.send("stop")
 
 
