@@ -30,16 +30,18 @@ class ModelFlags:
         """The runner's model arguments. With no model named, nothing leaves this machine."""
         spec = self.model
         options: dict[str, Any] = {}
+        notice = None
         if not spec:
             if self.base_url:
                 raise ConfigError("--base-url needs --model: the name under which that server offers its model.")
             choice = embedded_model()
-            say(choice.notice)
-            spec, options["max_iterations"] = choice.spec, EMBEDDED_MODEL_TURNS
+            spec, notice, options["max_iterations"] = choice.spec, choice.notice, EMBEDDED_MODEL_TURNS
         if self.base_url and all(provider_of(name) == "local:" for name in (spec, self.sub_model or spec)):
             raise ConfigError("--base-url has no use with a local: model. Give the server's own name for its model.")
         price, sub_price = _parse_price(self.price, "--price"), _parse_price(self.sub_price, "--sub-price")
         options["llm_chat_fn"] = self._load(spec, self.base_url, price, self.context_window)
+        if notice:  # Only now is it known that the model can run here.
+            say(notice)
         if not self.sub_model:
             return options | {"sub_price": sub_price, "sub_context_window": self.sub_context_window}
         sub_spec, base_url = locate_sub_model(self.sub_model, spec, self.base_url)
