@@ -28,6 +28,7 @@ plugins:
           paths: [src]
           options:
             filters: ["!^_", "!^model_config$", "^_apply_", "^_reset_rubric"]
+            docstring_section_style: list
             members_order: source
             merge_init_into_class: true
             separate_signature: true
