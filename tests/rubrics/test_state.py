@@ -319,6 +319,28 @@ def test_a_stored_function_follows_its_clone(store, fetch):
     assert [rubric(None, ending("a")) for rubric in (original, twin)] == [1.0, 0.0]
 
 
+def test_cloning_leaves_alone_what_it_shares_or_need_not_change():
+    class Shared:
+        def __deepcopy__(self, memo):
+            memo[id(self)] = self
+            return self
+
+    class ReadOnly(dict):
+        clear = None
+
+    class Parent(Rubric):
+        def __init__(self):
+            self.shared, self.settings = Shared(), ReadOnly(a=1)
+            self.own = self.shared.check = lambda: self
+
+        def forward(self, action, observation):
+            return 1.0
+
+    original = Parent()
+    twin = original.clone()
+    assert (twin.own(), original.shared.check(), twin.settings) == (twin, original, {"a": 1})
+
+
 def test_a_closure_follows_a_sibling_and_shares_all_else():
     exact, seen = ExactMatchRubric(), []
 

@@ -63,7 +63,7 @@ def _copy(value: Any, memo: dict[int, Any]) -> Any:
     twin = copy.deepcopy(value, memo)
     # From Python 3.14, `deepcopy` keeps a function without looking in the memo.
     if any(type(entry) is FunctionType and id(entry) != key for key, entry in memo.items()):
-        for fresh in [entry for key, entry in list(memo.items())[known:] if key != id(memo)]:
+        for fresh in [entry for key, entry in list(memo.items())[known:] if key not in (id(memo), id(entry))]:
             _put_rebound_in(fresh, memo)
     return _rebound(twin, memo)
 
@@ -81,13 +81,13 @@ def _rebound(value: Any, memo: dict[int, Any]) -> Any:
 
 def _put_rebound_in(fresh: Any, memo: dict[int, Any]) -> None:
     if isinstance(fresh, dict | list | set | deque):
-        items = [_rebound(item, memo) for item in (fresh.items() if isinstance(fresh, dict) else fresh)]
-        fresh.clear()
-        if isinstance(fresh, dict):
-            for key, item in items:
-                fresh[key] = item
-        else:
-            (fresh.update if isinstance(fresh, set) else fresh.extend)(items)
+        held = tuple(fresh.items() if isinstance(fresh, dict) else fresh)
+        if (items := _rebound(held, memo)) is not held:
+            fresh.clear()
+            if isinstance(fresh, dict):
+                fresh.update(dict(items))
+            else:
+                (fresh.update if isinstance(fresh, set) else fresh.extend)(items)
     for name, item in (_attributes(fresh) or {}).items():
         if (rebound := _rebound(item, memo)) is not item:
             object.__setattr__(fresh, name, rebound)
