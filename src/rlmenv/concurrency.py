@@ -65,7 +65,8 @@ def run_eagerly(work: Coroutine[Any, Any, T]) -> T:
 
     A quick step never needs the loop, and the trip to the engine's thread and back would be a third of its time.
     """
-    if has_loop():
+    abandoned = _abandoned.get()
+    if has_loop() or (abandoned is not None and abandoned.done()):  # The engine cancels abandoned work.
         return run_blocking(work)
     context = contextvars.copy_context()
     try:

@@ -46,12 +46,18 @@ class EpisodeError(RLMEnvError, RuntimeError):
 
 
 class SubcallError(str):
-    """What a failed or refused sub-call returns in place of a reply: text that starts with `Error: `."""
+    """What a failed or refused sub-call returns in place of a reply: text that starts with `Error: `.
 
-    __slots__ = ()
+    Attributes:
+        outage: The infrastructure's failure, if that was the cause. A cell never sees it.
+    """
 
-    def __new__(cls, reason: str) -> "SubcallError":
-        return super().__new__(cls, reason if reason.startswith("Error: ") else f"Error: {reason}")
+    outage: Exception | None
+
+    def __new__(cls, reason: str, outage: Exception | None = None) -> "SubcallError":
+        self = super().__new__(cls, reason if reason.startswith("Error: ") else f"Error: {reason}")
+        self.outage = outage
+        return self
 
 
 def describe(error: BaseException) -> str:

@@ -1,13 +1,23 @@
 """What only the in-process environment can show."""
 
 import asyncio
+import contextlib
 import contextvars
 import subprocess
 import sys
+import threading
 
 import pytest
 
-from rlmenv import ConfigError, InputError, LocalREPLEnv, REPLAction, REPLEnvironment, Rubric
+from rlmenv import (
+    ConfigError,
+    InputError,
+    LocalREPLEnv,
+    REPLAction,
+    REPLEnvironment,
+    Rubric,
+    create_server_recursive_controller,
+)
 from tests.support.scripts import repl
 
 
@@ -128,6 +138,58 @@ def test_a_subclass_may_use_the_event_loop_from_its_first_line():
     env.reset()
     assert env.step(REPLAction(code="6 * 7")).result.stdout == "42\n"
     env.close()
+
+
+def test_an_async_rubric_may_start_a_task_when_it_gets_the_expected_answer():
+    class Prefetching(Rubric):
+        def set_expected(self, expected):
+            self.fetched = asyncio.create_task(asyncio.sleep(0, expected))
+
+        async def forward(self, action, observation):
+            return await self.fetched
+
+    with LocalREPLEnv(rubric=Prefetching()) as env:
+        env.reset(context="text", expected_answer=0.5)
+        assert env.execute("1").reward == 0.5
+
+
+def test_a_callback_that_timed_out_can_take_no_more_steps():
+    stopped = threading.Event()
+
+    def endless(prompt):
+        with LocalREPLEnv(max_iterations=10**9) as inner, contextlib.ExitStack() as leaving:
+            leaving.callback(stopped.set)
+            inner.reset()
+            while True:
+                inner.execute("import time; time.sleep(0.01)")
+
+    with LocalREPLEnv(llm_query_fn=endless, call_timeout_s=0.2) as env:
+        env.reset()
+        assert "Error: " in env.execute("llm_query('x')").observation.result.stdout
+    assert stopped.wait(30)
+
+
+@pytest.mark.parametrize("call", ["llm_query('a')", "llm_batch(['a'])", "rlm_query('a')", "rlm_query_batched(['a'])"])
+def test_an_outage_behind_a_controller_is_reported(call):
+    def down(messages):
+        raise ConnectionError("The provider is down.")
+
+    controller = create_server_recursive_controller(down, max_depth=2, max_iterations=3)
+    callbacks = controller.llm_query_fn, controller.llm_batch_fn, controller.rlm_query_fn, controller.rlm_batch_fn
+    names = "llm_query_fn", "llm_batch_fn", "subcall_fn", "subcall_batch_fn"
+    with LocalREPLEnv(**dict(zip(names, callbacks, strict=True))) as env:
+        env.reset()
+        assert "The provider is down." in env.execute(call).observation.metadata["outage"]
+
+
+@pytest.mark.parametrize(("error", "is_outage"), [(KeyError("small"), False), (ConnectionError("down"), True)])
+def test_a_named_models_failure_is_an_outage_unless_the_name_was_rejected(error, is_outage):
+    def route(prompt, model):
+        raise error
+
+    with LocalREPLEnv(llm_query_fn=route) as env:
+        env.reset()
+        assert ("outage" in env.execute("llm_query('a', model='small')").observation.metadata) is is_outage
 
 
 def test_a_blocking_step_keeps_the_callers_context_variables():

@@ -129,6 +129,7 @@ def test_a_judge_that_is_down_gives_no_reward():
         ("subcall_fn", "rlm_query('x')", ConnectionError("down"), None),
         ("sub_model", "llm_query('x')", ContextWindowError("too long"), 0.0),
         ("sub_model", "llm_query('x', model='invented')", ModelAccessError("no such model"), 0.0),
+        ("llm_query_fn", "llm_query('x', model='invented')", KeyError("invented"), 0.0),
     ],
 )
 def test_a_subcalls_outage_gives_no_reward_and_the_models_own_mistake_does(served, option, call, error, reward):

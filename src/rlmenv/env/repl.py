@@ -139,6 +139,8 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             await scope.sub_model.client.prepare()
             require_price(scope, scope.sub_model)  # Else every sub-call would fail, and rewards would quietly drop.
         template = self._template if self.rubric is self._shown else as_rubric(self.rubric)
+        if template.is_awaitable:  # Its `reset` and `set_expected` may start tasks.
+            await join_loop()
 
         cells = await Cells.open(task.context, options.run.episode, seed)
         try:

@@ -68,7 +68,7 @@ class FunctionClient(LLMClient):
         if isinstance(reply, Reply):
             return reply
         if isinstance(reply, SubcallError):
-            raise ModelError(reply.removeprefix("Error: "))
+            raise reply.outage or ModelError(reply.removeprefix("Error: "))
         if not isinstance(reply, str | None):
             raise ModelError(f"{self._callback.option} must return the reply's text, not a {type(reply).__name__}.")
         return Reply(reply or "", self.count_tokens(messages), estimate_tokens(reply or ""))

@@ -94,17 +94,18 @@ class CallbackSubcalls:
             if len(replies) != len(calls):
                 raise ModelError(f"{callback.option} returned {len(replies)} replies for {len(calls)} prompts.")
         except Exception as error:
-            self._scope.outages.note(error, chose_model=calls[0].model is not None)
+            outage = self._scope.outages.note(error, chose_model=calls[0].model is not None)
             late = f"{callback.option} did not reply in {limit:g} s (call_timeout_s)."
-            return [SubcallError(late if deadline.expired() else describe(error))] * len(calls)
+            return [SubcallError(late if deadline.expired() else describe(error), outage)] * len(calls)
         return [await self._read(call, reply, callback) for call, reply in zip(calls, replies, strict=True)]
 
     async def _read(self, call: Subcall, reply: object, callback: Callback) -> Any:
         if isinstance(reply, SubcallError):
+            if reply.outage is not None:  # A backend met it in a tree of its own.
+                self._scope.outages.note(reply.outage, chose_model=False)
             return reply
         if isinstance(reply, Exception):
-            self._scope.outages.note(reply, chose_model=call.model is not None)
-            return SubcallError(describe(reply))
+            return SubcallError(describe(reply), self._scope.outages.note(reply, chose_model=call.model is not None))
         if not isinstance(reply, str | None):
             return SubcallError(f"{callback.option} must return text, not a {type(reply).__name__}.")
         if call.answer_type is None:

@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 
-from rlmenv.errors import BudgetExceededError, ConfigError, ContextWindowError, InputError, ModelAccessError, ModelError
+from rlmenv.errors import BudgetExceededError, ContextWindowError, InputError, ModelAccessError, ModelError
+
+_REJECTED_STATUSES = (400, 404)
 
 
 def is_outage(error: Exception, *, chose_model: bool) -> bool:
     """`chose_model` says that the cell named a model, which it may have made up."""
     if isinstance(error, ContextWindowError | BudgetExceededError | InputError) or type(error) is ModelError:
         return False
-    return not (chose_model and isinstance(error, ModelAccessError | ConfigError))
+    is_rejection = isinstance(error, ModelAccessError | LookupError | ValueError)
+    return not (chose_model and (is_rejection or getattr(error, "status_code", None) in _REJECTED_STATUSES))
 
 
 @dataclass
@@ -18,6 +21,9 @@ class Outages:
 
     first: Exception | None = None
 
-    def note(self, error: Exception, *, chose_model: bool) -> None:
-        if self.first is None and is_outage(error, chose_model=chose_model):
-            self.first = error
+    def note(self, error: Exception, *, chose_model: bool) -> Exception | None:
+        """Gives `error` back if it is an outage."""
+        if not is_outage(error, chose_model=chose_model):
+            return None
+        self.first = self.first or error
+        return error

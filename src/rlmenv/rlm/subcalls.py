@@ -60,9 +60,9 @@ class Subcalls:
             never_worked = isinstance(error, ConfigError) or (is_down and not scope.rates.has_answered(model))
             if self._strict and never_worked and model is scope.sub_model:
                 raise
-            scope.outages.note(error, chose_model=model is not scope.sub_model)
+            outage = scope.outages.note(error, chose_model=model is not scope.sub_model)
             await asyncio.sleep(0)  # A refusal never waits, and a huge batch of them must not hold the loop.
-            return SubcallError(describe(error))
+            return SubcallError(describe(error), outage)
         if call.answer_type is None and not isinstance(result, SubcallError):
             return type(result)(result[: scope.options.result_truncation_limit])
         return result
