@@ -15,7 +15,7 @@ test: $(VENV)/.has-test
 	$(BIN)/pytest -q -n auto --maxprocesses 4 -m "not real_model and not slow and not browser"
 
 test-slow: $(VENV)/.has-test
-	$(BIN)/pytest -q -m "slow and not real_model"
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "slow and not real_model"
 
 test-browser: $(VENV)/.has-test
 	$(BIN)/python scripts/ensure_browser.py
