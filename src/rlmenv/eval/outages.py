@@ -9,10 +9,8 @@ from dataclasses import replace
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.errors import ConfigError, ModelAccessError
 from rlmenv.rlm.conversation import Setup
-from rlmenv.rlm.loop import run_child
 from rlmenv.rlm.outages import Outages, is_outage
 from rlmenv.rlm.scope import Scope
-from rlmenv.rlm.subcalls import Subcalls
 from rlmenv.rubrics import Score, ScoreStatus
 from rlmenv.rubrics.score import ScoreError
 from rlmenv.trace.events import CallFinished, CallStarted, Event
@@ -40,7 +38,7 @@ class Attempt:
     def attached_to(self, setup: Setup) -> Setup:
         def make_subcalls(scope: Scope) -> SubcallHandler:
             self._in_tree = scope.outages
-            return setup.make_subcalls(scope) if setup.make_subcalls else Subcalls(scope, run_child, strict=True)
+            return setup.make_subcalls(scope)
 
         return replace(setup, sinks=(*setup.sinks, self), make_subcalls=make_subcalls)
 

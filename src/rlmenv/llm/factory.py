@@ -20,6 +20,7 @@ _HOSTED: dict[str, tuple[Provider, type[HostedClient]]] = {
     ANTHROPIC.name: (ANTHROPIC, AnthropicClient),
     HUGGING_FACE.name: (HUGGING_FACE, HuggingFaceClient),
 }
+_PREFIXES = {*_HOSTED, "local"}
 _ISSUED_BY_OPENAI = re.compile(r"^sk-(proj|svcacct|admin)-|T3BlbkFJ")  # The last is "OpenAI" in base64.
 _HOSTED_REPLY_TOKENS = 8192  # Room for a reasoning model to think and still write its code.
 _FORMS = (
@@ -48,7 +49,7 @@ def create_llm_client(
 def provider_of(spec: str) -> str:
     """A model string's prefix with its colon, or "" for a bare name."""
     prefix, colon, _ = spec.partition(":")
-    return prefix + colon if colon and (prefix in _HOSTED or prefix == "local") else ""
+    return prefix + colon if colon and prefix in _PREFIXES else ""
 
 
 def load_model(
@@ -78,7 +79,7 @@ def load_model(
     """
     spec = spec.strip()
     prefix, _, name = spec.partition(":")
-    known = bool(provider_of(f"{prefix}:"))
+    known = prefix in _PREFIXES
     if not (name if known else spec and base_url):
         raise ConfigError(f"{spec!r} does not name a model and where it runs. {_FORMS}")
     given = {"max_tokens": max_tokens, "temperature": temperature, "context_window": context_window, "price": price}

@@ -40,8 +40,8 @@ class Setup:
     rubric: Rubric
     depth: int
     watchers: Watchers
-    sinks: tuple[EventSink, ...] = ()
-    make_subcalls: Callable[[Scope], SubcallHandler] | None = None
+    sinks: tuple[EventSink, ...]
+    make_subcalls: Callable[[Scope], SubcallHandler]
 
 
 class Conversation:

@@ -51,6 +51,11 @@ async def run_child(scope: Scope, task: Task) -> RLMRunResult:
         workspace.cells.close()
 
 
+def engine_subcalls(scope: Scope) -> SubcallHandler:
+    """What answers a run's sub-calls, unless its runner has a backend of its own."""
+    return Subcalls(scope, run_child, strict=True)
+
+
 class Run:
     """One question, from its first turn to its answer."""
 
@@ -60,7 +65,7 @@ class Run:
         workspace: Workspace,
         task: Task,
         rubric: Rubric | None = None,
-        make_subcalls: Callable[[Scope], SubcallHandler] | None = None,
+        make_subcalls: Callable[[Scope], SubcallHandler] = engine_subcalls,
     ) -> None:
         self._scope = scope
         self._history = workspace.history
@@ -68,7 +73,7 @@ class Run:
             workspace.cells,
             task,
             max_steps=scope.options.max_cells + 1,  # The forced turn has a step of its own.
-            subcalls=make_subcalls(scope) if make_subcalls else Subcalls(scope, run_child, strict=True),
+            subcalls=make_subcalls(scope),
             rubric=rubric,
             emit=scope.emit,
             episode_id=scope.id,

@@ -16,6 +16,7 @@ from rlmenv.errors import ConfigError
 from rlmenv.options import FlatOptions, flatten_options, with_options
 from rlmenv.rlm.backends import BackendLimits, LocalChildRLMBackend, MeteredChat, RecursiveBackend, subcalls_through
 from rlmenv.rlm.conversation import Conversation, Setup
+from rlmenv.rlm.loop import engine_subcalls
 from rlmenv.rlm.model import Model, ModelLike, PriceLike, SubModel
 from rlmenv.rlm.observers import Watchers
 from rlmenv.rlm.options import RunOptions
@@ -228,7 +229,7 @@ class LocalRLMRunner(FlatOptions):
             self.depth,
             self._watchers,
             sinks=(PlainLog(sys.stderr.write),) if self.verbose else (),
-            make_subcalls=self._custom_subcalls if custom else None,
+            make_subcalls=self._custom_subcalls if custom else engine_subcalls,
         )
 
     def _custom_subcalls(self, scope: Scope) -> SubcallHandler:
