@@ -1,0 +1,51 @@
+"""The first release's traces and evaluation folder open whole, and resume without paying twice."""
+
+import shutil
+from pathlib import Path
+
+from rlmenv import read_trace, replay_trace, rescore_trace
+from rlmenv.eval import read_results, read_summary
+from rlmenv.viewer import write_view
+from tests.release_1.runs import ANSWER, CELLS, CONTEXT, Guesser, evaluation, runner
+from tests.trace.support import Plan, read_whole
+
+HERE = Path(__file__).parent
+
+
+def test_a_finished_trace_opens_whole(tmp_path):
+    trace = read_whole(HERE / "finished.jsonl")
+    assert len(trace.events) == len((HERE / "finished.jsonl").read_bytes().splitlines()) - 2
+    assert (trace.stored_context(), trace.ending("q1").final_answer, trace.usage.calls) == (CONTEXT, ANSWER, 11)
+    assert replay_trace(trace).matches
+    assert rescore_trace(trace).reward == 1.0
+    assert ANSWER in write_view(trace.path, tmp_path / "view.html").read_text()
+
+
+def test_a_finished_trace_resumes_for_nothing(tmp_path):
+    model, measured = Plan(**CELLS), []
+    result = runner(model, measured).resume(shutil.copy(HERE / "finished.jsonl", tmp_path))
+    assert (result.final_answer, result.reward, result.usage.calls) == (ANSWER, 1.0, 11)
+    assert (model.answered, measured) == ([], [])
+
+
+def test_an_unfinished_trace_pays_only_for_what_it_lacks(tmp_path):
+    path = shutil.copy(HERE / "unfinished.jsonl", tmp_path)
+    assert read_trace(path).cut_off
+    model, measured = Plan(**CELLS), []
+    result = runner(model, measured).resume(path)
+    assert (result.final_answer, result.reward) == (ANSWER, 1.0)
+    assert (model.answered, measured) == (["c", "root:4"], [])
+    assert read_whole(path).usage == result.usage
+    assert replay_trace(path).matches
+
+
+def test_a_half_done_evaluation_runs_only_its_other_half(tmp_path):
+    out = shutil.copytree(HERE / "evaluation", tmp_path / "out")
+    stored = list(read_results(out))
+    assert (len(stored), read_summary(out).missing) == (4, 4)
+    assert all(read_whole(out / result.trace).ending("q1").final_answer == "7" for result in stored)
+
+    model = Guesser()
+    summary = evaluation(model, out)
+    assert (summary.episodes, summary.missing, len(model.prompts)) == (8, 0, 4)
+    assert list(read_results(out))[:4] == stored
