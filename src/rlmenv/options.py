@@ -1,11 +1,59 @@
-"""Translate flat keyword options into the nested frozen objects that declare them."""
+"""Options: the constraints on their values, and how flat keywords reach the nested objects that declare them."""
 
 import dataclasses
 import difflib
+import functools
+import sys
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_type_hints
+
+from pydantic import Field, InstanceOf, StrictInt, TypeAdapter, ValidationError
+from pydantic.fields import FieldInfo
+
+from rlmenv.errors import ConfigError
 
 Options = TypeVar("Options")
+
+# A constraint's description ends the sentence "NAME must be ...".
+Count: TypeAlias = Annotated[StrictInt, Field(ge=1, description="a whole number of at least 1")]
+CountOrZero: TypeAlias = Annotated[StrictInt, Field(ge=0, description="a whole number of at least 0")]
+_Number: TypeAlias = StrictInt | InstanceOf[float]
+Amount: TypeAlias = Annotated[_Number, Field(gt=0, le=sys.float_info.max, description="a finite number above 0")]
+AmountOrZero: TypeAlias = Annotated[
+    _Number, Field(ge=0, le=sys.float_info.max, description="a finite number of at least 0")
+]
+
+
+def check(name: str, value: object, constraint: Any) -> None:
+    """Raise `ConfigError` unless `value` meets a described constraint, such as `Count` or `Amount | None`."""
+    try:
+        _adapter(constraint).validate_python(value)
+    except ValidationError:
+        raise ConfigError(f"{name} must be {_description(constraint)}, not {value!r}.") from None
+
+
+class Checked:
+    """A base for dataclasses of options. It checks each field whose type is a described constraint."""
+
+    __slots__ = ()
+
+    def __post_init__(self) -> None:
+        for name, constraint in _constraints(type(self)).items():
+            check(name, getattr(self, name), constraint)
+
+
+_adapter = functools.cache(TypeAdapter[Any])
+
+
+@functools.cache
+def _constraints(options: type) -> dict[str, Any]:
+    return {name: hint for name, hint in get_type_hints(options, include_extras=True).items() if _description(hint)}
+
+
+def _description(constraint: Any) -> str | None:
+    if isinstance(constraint, FieldInfo):
+        return constraint.description
+    return next(filter(None, map(_description, reversed(get_args(constraint)))), None)
 
 
 def flatten_options(options: Any) -> dict[str, Any]:
