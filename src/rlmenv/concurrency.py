@@ -8,7 +8,7 @@ import inspect
 import os
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -57,44 +57,12 @@ def run_blocking(work: Awaitable[T]) -> T:
         with concurrent.futures.ThreadPoolExecutor(1) as helper:
             return helper.submit(asyncio.run, asyncio.wait_for(work, None)).result()
 
-    return _wait_on_engine(lambda: asyncio.ensure_future(work, loop=loop))
-
-
-def run_eagerly(work: Coroutine[Any, Any, T]) -> T:
-    """`run_blocking` for work that awaits `join_loop` before it uses an event loop. Until then it runs on this thread.
-
-    A quick step never needs the loop, and the trip to the engine's thread and back would be a third of its time.
-    """
-    abandoned = _abandoned.get()
-    if has_loop() or (abandoned is not None and abandoned.done()):  # The engine cancels abandoned work.
-        return run_blocking(work)
-    context = contextvars.copy_context()
-    try:
-        context.run(work.send, None)
-    except StopIteration as finished:
-        return finished.value  # type: ignore[no-any-return]
-    return _wait_on_engine(lambda: asyncio.create_task(work, context=context))
-
-
-def has_loop() -> bool:
-    """Whether an event loop runs this code. If none does, it may block."""
-    return asyncio._get_running_loop() is not None
-
-
-async def join_loop() -> None:
-    """Under `run_eagerly`, carry on in the engine's loop."""
-    if not has_loop():
-        await asyncio.sleep(0)
-
-
-def _wait_on_engine(make_task: Callable[[], asyncio.Future[T]]) -> T:
-    loop = _engine_loop()
     tasks: list[asyncio.Future[T]] = []
     finished = threading.Lock()
     finished.acquire()
 
     def start() -> None:
-        tasks.append(make_task())
+        tasks.append(asyncio.ensure_future(work, loop=loop))
         tasks[0].add_done_callback(lambda _: finished.release())
 
     def cancel(_: object = None) -> None:
@@ -114,7 +82,6 @@ def _wait_on_engine(make_task: Callable[[], asyncio.Future[T]]) -> T:
 
 async def in_thread(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Run blocking `fn` on a daemon thread, so that a hang can be abandoned and never holds up exit."""
-    await join_loop()
     loop = asyncio.get_running_loop()
     outcome: asyncio.Future[tuple[Any, BaseException | None]] = loop.create_future()
     abandoned: concurrent.futures.Future[None] = concurrent.futures.Future()

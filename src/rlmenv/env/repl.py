@@ -1,13 +1,13 @@
 """The resettable REPL environment: one `Episode` after another."""
 
 import copy
-from collections.abc import Callable, Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any
 
 from rlmenv import __version__
 from rlmenv.budget import Budget
 from rlmenv.checks import require_amount
-from rlmenv.concurrency import join_loop, run_blocking, run_eagerly
+from rlmenv.concurrency import run_blocking
 from rlmenv.env.base import Environment, EnvironmentMetadata
 from rlmenv.env.models import SubcallSource
 from rlmenv.env.options import ClientLimits, EnvOptions
@@ -26,8 +26,6 @@ from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.sandbox.options import SandboxOptions
 from rlmenv.text import one_line
 from rlmenv.types import REPLAction, REPLObservation, REPLState
-
-T = TypeVar("T")
 
 _DEFAULTS = EnvOptions()
 
@@ -91,7 +89,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
 
     def reset(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> REPLObservation:
         """Start an episode. The keywords are those of `reset_async`."""
-        return _wait_for(self.reset_async(seed, episode_id, **kwargs))
+        return run_blocking(self.reset_async(seed, episode_id, **kwargs))
 
     async def reset_async(  # type: ignore[override]
         self,
@@ -135,12 +133,9 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             source = self._source.after_client_reset(hf_token, llm_model, self.client_limits.models)
         scope = source.scope(options.for_children(), seed)
         if scope is not None and scope.options.budget.max_cost_usd is not None:
-            await join_loop()
             await scope.sub_model.client.prepare()
             require_price(scope, scope.sub_model)  # Else every sub-call would fail, and rewards would quietly drop.
         template = self._template if self.rubric is self._shown else as_rubric(self.rubric)
-        if template.is_awaitable:  # Its `reset` and `set_expected` may start tasks.
-            await join_loop()
 
         cells = await Cells.open(task.context, options.run.episode, seed)
         try:
@@ -162,7 +157,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
 
     def step(self, action: REPLAction, timeout_s: float | None = None, **kwargs: Any) -> REPLObservation:
         """Run one cell, or submit an answer. `timeout_s` replaces `step_timeout_s` for this step."""
-        return _wait_for(self.step_async(action, timeout_s))
+        return run_blocking(self.step_async(action, timeout_s))
 
     async def step_async(self, action: REPLAction, timeout_s: float | None = None, **kwargs: Any) -> REPLObservation:
         """`step`, for async code."""
@@ -178,7 +173,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
 
     def fork(self) -> "REPLEnvironment":
         """Branch the live episode, with its variables, counters and rubric state. The branch may outlive this one."""
-        return _wait_for(self.fork_async())
+        return run_blocking(self.fork_async())
 
     async def fork_async(self) -> "REPLEnvironment":
         """`fork`, for async code."""
@@ -219,9 +214,3 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         if self._episode is None:
             raise EpisodeError("The environment is not initialized: it has no episode. Call reset() first.")
         return self._episode
-
-
-def _wait_for(work: Coroutine[Any, Any, T]) -> T:
-    """Only our own methods know to await `join_loop`. A subclass's may use the loop at once."""
-    is_ours = getattr(getattr(work, "cr_code", None), "co_filename", None) == _wait_for.__code__.co_filename
-    return run_eagerly(work) if is_ours else run_blocking(work)

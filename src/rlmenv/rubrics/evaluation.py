@@ -4,7 +4,7 @@ import asyncio
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any
 
-from rlmenv.concurrency import join_loop, run_blocking
+from rlmenv.concurrency import run_blocking
 from rlmenv.errors import describe
 from rlmenv.rubrics.calls import Call, current_call, invoke, is_quick, run_async, run_sync, turns, wait
 from rlmenv.rubrics.score import Marked, Score, ScoreStatus
@@ -19,7 +19,6 @@ async def explain(rubric: "Rubric", action: Any, observation: Any) -> tuple[floa
     if not rubric.is_awaitable and is_quick(rubric, observation):  # As on every step of the default rubric.
         number = await invoke(run_sync, call, action, observation, inline=True)
     else:
-        await join_loop()
         token = turns.set(asyncio.Lock())
         try:
             number = await invoke(run_async if rubric.is_awaitable else run_sync, call, action, observation)

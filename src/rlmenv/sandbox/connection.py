@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import select
 import socket
 from collections import deque
 from typing import TYPE_CHECKING
 
-from rlmenv.concurrency import has_loop, join_loop
 from rlmenv.sandbox import descriptors
 from rlmenv.sandbox.frames import FrameError, FrameReader, pack
 
@@ -17,7 +15,6 @@ if TYPE_CHECKING:
     from rlmenv.sandbox.frames import Message
 
 _READ_BYTES = 2**16
-_BLOCKING_WAIT_S = 0.25  # Also how long an abandoned callback may take to notice.
 _MAX_UNSENT = 10_000  # A worker that calls and never reads must not fill the host's memory.
 _READS_PER_TURN = _MESSAGES_PER_TURN = 16  # A worker that never stops sending must not starve the loop.
 
@@ -66,27 +63,15 @@ class Connection:
 
     async def expect(self, op: str, timeout_s: float) -> Message:
         """Send all that is unsent, and receive a message of this kind."""
-        if (message := self.prompt_message(timeout_s)) is None:
-            await join_loop()
-            timer = asyncio.get_running_loop().call_later(timeout_s, self.hang_up)
-            try:
-                await self._drain()
-                message = await self.receive()
-            finally:
-                timer.cancel()
+        timer = asyncio.get_running_loop().call_later(timeout_s, self.hang_up)
+        try:
+            await self._drain()
+            message = await self.receive()
+        finally:
+            timer.cancel()
         if message["op"] != op:
             raise WorkerLostError("it sent a message out of turn")
         return message
-
-    def prompt_message(self, timeout_s: float) -> Message | None:
-        """The next message, if nothing is left to send and it has come. With no loop to hold up, wait a moment."""
-        if self._unsent:
-            return None
-        if not (has_loop() or self._frames.has_bytes):
-            readable = select.poll()
-            readable.register(self._socket, select.POLLIN)
-            readable.poll(1000 * min(timeout_s, _BLOCKING_WAIT_S))
-        return self._poll()
 
     def require_silence(self) -> None:
         """An idle worker says nothing, so anything to read means that it has died or gone wrong."""

@@ -38,10 +38,6 @@ class FrameReader:
         self._buffer = bytearray()
         self.last_size = 0
 
-    @property
-    def has_bytes(self) -> bool:
-        return bool(self._buffer)
-
     def feed(self, data: bytes) -> None:
         self._buffer += data
 

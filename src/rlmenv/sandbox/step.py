@@ -7,7 +7,6 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from rlmenv.concurrency import join_loop
 from rlmenv.sandbox.branch import Branch
 from rlmenv.sandbox.connection import WorkerLostError
 from rlmenv.sandbox.frames import FrameError
@@ -41,13 +40,9 @@ class Step:
     async def outcome(self) -> Message:
         """Serve calls until the worker sends anything else. An error from the call handler comes first."""
         connection = self._branch.connection
-        first = connection.prompt_message(self._limit_s)
-        if first is not None and first["op"] != "call":
-            return first
-        await join_loop()
         self._after(self._deadline - time.monotonic(), self._check_clock)
         try:
-            message = first or await connection.receive()
+            message = await connection.receive()
             while message["op"] == "call":
                 self._begin_call(message)
                 message = await connection.receive()
