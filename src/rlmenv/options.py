@@ -38,7 +38,8 @@ class Checked:
     __slots__ = ()
 
     def __post_init__(self) -> None:
-        for name, constraint in _constraints(type(self)).items():
+        options: type = type(self)
+        for name, constraint in _constraints(options).items():
             check(name, getattr(self, name), constraint)
 
 
