@@ -7,6 +7,7 @@ from rlmenv.client import ServerError as ServerError
 from rlmenv.client import SessionLostError as SessionLostError
 from rlmenv.client import SyncEnvClient as SyncEnvClient
 from rlmenv.client import SyncREPLEnv as SyncREPLEnv
+from rlmenv.context import context_sha256 as context_sha256
 from rlmenv.env.base import Environment as Environment
 from rlmenv.env.base import EnvironmentMetadata as EnvironmentMetadata
 from rlmenv.env.local import LocalREPLEnv as LocalREPLEnv
@@ -93,7 +94,6 @@ from rlmenv.server.app import create_repl_app as create_repl_app
 from rlmenv.tasks import TaskSet as TaskSet
 from rlmenv.tasks import TaskSpec as TaskSpec
 from rlmenv.tasks import load_tasks as load_tasks
-from rlmenv.trace.contexts import context_sha256 as context_sha256
 from rlmenv.trace.reader import Trace as Trace
 from rlmenv.trace.reader import read_trace as read_trace
 from rlmenv.trace.writer import TraceFile as TraceFile

@@ -1,0 +1,43 @@
+"""This package encodes, hashes, measures and caches contexts.
+
+A context is the input of an episode: text, or a JSON-like value of dicts, lists, tuples and scalars.
+"""
+
+from rlmenv.context.cache import ContextCache, LoadedContext
+from rlmenv.context.encoding import (
+    MAX_CONTEXT_SIZE,
+    NO_CONTEXT,
+    TRACE_JSON,
+    WIRE_JSON,
+    TaggedJSON,
+    as_text,
+    from_array,
+    require_size,
+    same_text,
+    text_pieces,
+    value_pieces,
+)
+from rlmenv.context.hashing import Fingerprint, context_sha256, digest, digest_all, fingerprint
+from rlmenv.context.shape import ContextShape
+
+__all__ = [
+    "MAX_CONTEXT_SIZE",
+    "NO_CONTEXT",
+    "TRACE_JSON",
+    "WIRE_JSON",
+    "ContextCache",
+    "ContextShape",
+    "Fingerprint",
+    "LoadedContext",
+    "TaggedJSON",
+    "as_text",
+    "context_sha256",
+    "digest",
+    "digest_all",
+    "fingerprint",
+    "from_array",
+    "require_size",
+    "same_text",
+    "text_pieces",
+    "value_pieces",
+]
