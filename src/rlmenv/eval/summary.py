@@ -1,23 +1,32 @@
-"""From stored results to the figures of an evaluation."""
+"""An evaluation's summary: its mean rewards, intervals and costs, computed from the stored results."""
 
 import dataclasses
 import math
 import os
+import statistics
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlmenv.eval.folder import latest, read_settings, stored_lines
-from rlmenv.eval.records import EpisodeResult, Status
-from rlmenv.eval.statistics import Spread, confidence_interval, spread_of
+from rlmenv.eval.results import EpisodeResult, ResultsFolder, Status
 from rlmenv.text import one_line
 from rlmenv.types import Usage
 
 _MOST_SIZES = 12
 _LISTED_ERRORS = 5
+_Z = 1.959964  # The normal distribution's 97.5th percentile.
+
+
+@dataclass(frozen=True, slots=True)
+class Spread:
+    """The mean, median and 95th percentile of a quantity over episodes."""
+
+    mean: float
+    median: float
+    p95: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +39,7 @@ class Component:
 
 @dataclass(frozen=True, kw_only=True)
 class Figures:
-    """The figures of some episodes.
+    """The mean reward, counts and costs of a group of episodes.
 
     `episodes` is `scored + unscored + errors`, and only the first have a reward.
     `mean_reward` weighs each of the `tasks` that have a score equally, and `interval` is its 95% interval over them.
@@ -53,7 +62,7 @@ class Figures:
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSummary(Figures):
-    """The figures of all episodes together, then `by_method`, then `by_size` for each method.
+    """The summary of an evaluation. It has the figures of all episodes, `by_method`, and `by_size` for each method.
 
     Attributes:
         missing: Episodes not yet run.
@@ -71,7 +80,7 @@ class EvalSummary(Figures):
     folder: Path | None
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON data."""
+        """Return the summary as JSON data."""
         return dataclasses.asdict(self) | {"folder": self.folder and str(self.folder)}
 
 
@@ -100,14 +109,14 @@ class _Tally:
     def figures(self) -> Figures:
         means = self._task_means()
         return Figures(
-            mean_reward=math.fsum(means) / len(means) if means else None,
+            mean_reward=statistics.fmean(means) if means else None,
             interval=confidence_interval(means) if means else None,
             tasks=len(means),
             episodes=self.statuses.total(),
             scored=self.statuses[Status.SCORED],
             unscored=self.statuses[Status.UNSCORED],
             errors=self.statuses[Status.ERROR],
-            components={name: Component(math.fsum(v) / len(v), len(v)) for name, v in sorted(self.components.items())},
+            components={name: Component(statistics.fmean(v), len(v)) for name, v in sorted(self.components.items())},
             stop_reasons=dict(sorted(self.stop_reasons.items())),
             tokens=spread_of(self.columns["tokens"]),
             cost_usd=spread_of(self.columns["cost"]),
@@ -118,20 +127,21 @@ class _Tally:
         rewards = defaultdict(list)
         for position, reward in zip(self.columns["position"], self.columns["reward"], strict=True):
             rewards[position].append(reward)
-        return [math.fsum(samples) / len(samples) for samples in rewards.values()]
+        return [statistics.fmean(samples) for samples in rewards.values()]
 
 
 def read_summary(folder: str | os.PathLike[str]) -> EvalSummary:
-    """The figures of the results that a folder has so far."""
-    path = Path(folder).expanduser()
-    settings = read_settings(path)
-    spending = _Spending()
-    rounded = len(spending.read(stored_lines(path))) > _MOST_SIZES
+    """Summarise the results that a folder has so far."""
+    stored = ResultsFolder(Path(folder).expanduser())
+    settings = stored.settings()
+    usage, failed_attempts, has_many_sizes = _add_up(stored.records())
     whole, messages = _Tally(), Counter[str]()
     methods = {method: _Tally() for method in settings["methods"]}
     sizes: dict[str, dict[int, _Tally]] = {method: defaultdict(_Tally) for method in methods}
-    for result in _of_methods(latest(stored_lines(path)), methods):
-        size = _round_size(result.context_size) if rounded else result.context_size
+    for result in stored.latest():
+        if result.method not in methods:
+            continue
+        size = _round_size(result.context_size) if has_many_sizes else result.context_size
         for tally in (whole, methods[result.method], sizes[result.method][size]):
             tally.add(result)
         if result.status is Status.ERROR:
@@ -140,33 +150,48 @@ def read_summary(folder: str | os.PathLike[str]) -> EvalSummary:
     return EvalSummary(
         **vars(figures),
         missing=max(0, settings["task_count"] * settings["samples"] * len(methods) - figures.episodes),
-        failed_attempts=spending.failed_attempts,
+        failed_attempts=failed_attempts,
         error_messages=dict(messages.most_common(_LISTED_ERRORS)),
-        usage=replace(spending.usage, cost_usd=spending.usage.cost_usd and round(spending.usage.cost_usd, 9)),
+        usage=replace(usage, cost_usd=usage.cost_usd and round(usage.cost_usd, 9)),
         by_method={method: tally.figures() for method, tally in methods.items()},
         by_size={name: {size: group[size].figures() for size in sorted(group)} for name, group in sizes.items()},
-        folder=path,
+        folder=stored.path,
     )
 
 
-def _of_methods(results: Iterable[EpisodeResult], methods: Iterable[str]) -> Iterator[EpisodeResult]:
-    return (result for result in results if result.method in methods)
+def spread_of(values: Sequence[float]) -> Spread | None:
+    """Return the spread of `values`, or `None` if there are none or any is unknown (NaN)."""
+    if not values or math.isnan(mean := statistics.fmean(values)):
+        return None
+    p95 = statistics.quantiles(values, n=20, method="inclusive")[-1] if len(values) > 1 else values[0]
+    return Spread(mean, statistics.median(values), p95)
 
 
-@dataclass
-class _Spending:
-    usage: Usage = field(default_factory=Usage)
-    failed_attempts: int = 0
+def confidence_interval(values: Sequence[float]) -> tuple[float, float]:
+    """Return a 95% interval for the mean of independent rewards: Agresti and Coull's, applied to any bounded values.
 
-    def read(self, lines: Iterable[EpisodeResult]) -> set[int]:
-        """Add up every line. Returns their context sizes, or enough to show that there are too many."""
-        sizes: set[int] = set()
-        for result in lines:
-            self.usage += result.usage + result.wasted
-            self.failed_attempts += result.failed_attempts
-            if len(sizes) <= _MOST_SIZES:
-                sizes.add(result.context_size)
-        return sizes
+    It adds about two imagined values at each end of the range. The usual interval would have no width when, say,
+    every one of ten tasks fails. The range is 0 to 1, widened to hold every value.
+    """
+    low, high = min(0.0, min(values)), max(1.0, max(values))
+    imagined = _Z**2 / 2
+    count = len(values) + 2 * imagined
+    centre = (math.fsum(values) + imagined * (low + high)) / count
+    squares = math.fsum((value - centre) ** 2 for value in values)
+    squares += imagined * ((low - centre) ** 2 + (high - centre) ** 2)
+    reach = _Z * math.sqrt(squares) / count
+    return max(low, centre - reach), min(high, centre + reach)
+
+
+def _add_up(results: Iterable[EpisodeResult]) -> tuple[Usage, int, bool]:
+    """The usage and failed attempts of all results, and whether they have too many context sizes to list each."""
+    usage, failed_attempts, sizes = Usage(), 0, set[int]()
+    for result in results:
+        usage += result.usage + result.wasted
+        failed_attempts += result.failed_attempts
+        if len(sizes) <= _MOST_SIZES:
+            sizes.add(result.context_size)
+    return usage, failed_attempts, len(sizes) > _MOST_SIZES
 
 
 def _round_size(size: int) -> int:

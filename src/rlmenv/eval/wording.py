@@ -2,8 +2,7 @@
 
 from collections.abc import Callable
 
-from rlmenv.eval.statistics import Spread
-from rlmenv.eval.summary import EvalSummary, Figures
+from rlmenv.eval.summary import EvalSummary, Figures, Spread
 
 
 def dollars(amount: float | None) -> str:

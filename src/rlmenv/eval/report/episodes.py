@@ -9,7 +9,7 @@ from urllib.parse import quote
 
 from rlmenv.errors import InputError
 from rlmenv.eval import wording
-from rlmenv.eval.records import EpisodeResult, Status
+from rlmenv.eval.results import EpisodeResult, Status
 from rlmenv.text import one_line, printable
 from rlmenv.viewer import write_view
 

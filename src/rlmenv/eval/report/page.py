@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.eval import wording
-from rlmenv.eval.folder import read_results, read_settings
 from rlmenv.eval.report.charts import SERIES, Point, line_chart
 from rlmenv.eval.report.episodes import choose, episode_table, text
-from rlmenv.eval.statistics import Spread
-from rlmenv.eval.summary import EvalSummary, Figures
+from rlmenv.eval.results import ResultsFolder, read_results
+from rlmenv.eval.summary import EvalSummary, Figures, Spread
 
 _MEANINGS = {
     "rlm": "the runner as it was set up",
@@ -23,7 +22,7 @@ _MEANINGS = {
 
 def render_report(folder: Path, summary: EvalSummary) -> str:
     """The page for `folder`. This writes a view beside each trace that it links to."""
-    settings = read_settings(folder)
+    settings = ResultsFolder(folder).settings()
     listed = choose(read_results(folder), len(summary.by_method), summary.episodes)
     cost_title, cost_chart = _cost_chart(summary)
     template = string.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))

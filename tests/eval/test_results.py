@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv.errors import ConfigError, InputError, ModelUnavailableError
+from rlmenv.errors import ConfigError, InputError, ModelUnavailableError, RLMEnvError
 from rlmenv.eval import evaluate, evaluate_async, read_summary
 from rlmenv.eval.report import render_report
 from rlmenv.llm.factory import load_model
@@ -107,6 +107,19 @@ async def test_two_evaluations_cannot_share_a_folder(tmp_path, out):
         await evaluate_async(tasks, model, out=out, **QUICK)
     release.set()
     assert (await first).episodes == 1
+
+
+def test_a_folder_that_cannot_be_written_stops_the_evaluation(tmp_path, out):
+    async def model(messages):
+        asked.append(messages)
+        (out / "results.jsonl").unlink()
+        (out / "results.jsonl").mkdir()
+        return "110"
+
+    asked = []
+    with pytest.raises(RLMEnvError, match="Cannot write to"):
+        evaluate(write_tasks(tmp_path, 3), model, out=out, **QUICK)
+    assert len(asked) == 1
 
 
 def test_no_file_holds_a_credential(tmp_path, out):

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.eval.statistics import confidence_interval, spread_of
+from rlmenv.eval.summary import Spread, confidence_interval, spread_of
 
 
 @pytest.mark.parametrize(("right", "count", "expected"), [(0, 10, (0, 0.3209)), (50, 100, (0.4038, 0.5962))])
@@ -29,10 +29,11 @@ def test_the_interval_has_width_and_holds_the_mean(values):
     assert low < high and low - 1e-9 <= statistics.fmean(values) <= high + 1e-9
 
 
-@given(st.lists(st.floats(0, 1e6), min_size=2, max_size=40))
-def test_quantiles_agree_with_the_standard_librarys(values):
-    spread, cuts = spread_of(values), statistics.quantiles(values, n=20, method="inclusive")
-    assert (spread.median, spread.p95) == pytest.approx((cuts[9], cuts[18]), abs=1e-6)
+@pytest.mark.parametrize(
+    ("values", "expected"), [([7.0], (7, 7, 7)), ([10.0, 0.0], (5, 5, 9.5)), ([*range(20), 230], (20, 10, 19))]
+)
+def test_a_spread_has_the_mean_and_interpolated_quantiles(values, expected):
+    assert spread_of(values) == Spread(*expected)
 
 
 def test_one_unknown_value_makes_the_spread_unknown():

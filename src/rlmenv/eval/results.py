@@ -1,0 +1,175 @@
+"""An evaluation's results: the record of one episode, and the folder that stores them with their settings."""
+
+import json
+import os
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, ClassVar
+
+from pydantic import TypeAdapter
+
+from rlmenv import __version__
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.run_folder import RunFolder
+from rlmenv.types import StopReason, Usage
+
+FORMAT, VERSION = "rlmenv-evaluation", 1
+HEADER, RESULTS, SUMMARY, REPORT = "evaluation.json", "results.jsonl", "summary.json", "report.html"
+
+_FREE_TO_CHANGE = {"tasks", "max_batch_workers", "call_timeout_s"}
+_LEARNT_FROM_THE_SERVER = ("context_window", "price")  # A server may state them on one day and not on the next.
+
+
+class Status(StrEnum):
+    """A status says how an episode counts in the summary.
+
+    Only `SCORED` has a reward. `UNSCORED` ran to an end that has none, such as a time-out. `ERROR` did not run.
+    """
+
+    SCORED = "scored"
+    UNSCORED = "unscored"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EpisodeResult:
+    """The result of one episode, which is one sample of one task under one method.
+
+    Attributes:
+        position: The task's place in its set, from 0.
+        scores: The rubric's components that gave a value, by dotted name.
+        context_size: The size that the task states, or else its context's characters.
+        context_shown: For the plain method, how many characters of the context the model saw.
+        usage: What the attempt that counts consumed. `wasted` is what the failed attempts did.
+        trace: The last attempt's trace, relative to the folder.
+    """
+
+    task_id: str
+    position: int
+    method: str
+    sample: int
+    status: Status
+    stop_reason: StopReason
+    reward: float | None = None
+    scores: dict[str, float] = field(default_factory=dict)
+    final_answer: str | None = None
+    expected_answer: str | None = None
+    error: str | None = None
+    iterations: int = 0
+    context_size: int = 0
+    context_shown: int | None = None
+    usage: Usage = field(default_factory=Usage)
+    duration_s: float = 0.0
+    failed_attempts: int = 0
+    wasted: Usage = field(default_factory=Usage)
+    trace: str | None = None
+
+    @property
+    def key(self) -> tuple[int, str, int]:
+        """The position, method and sample, which identify the episode within its evaluation."""
+        return self.position, self.method, self.sample
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the result as JSON data."""
+        data: dict[str, Any] = _ADAPTER.dump_python(self)
+        return data
+
+
+_ADAPTER = TypeAdapter(EpisodeResult)
+
+
+class ResultsFolder(RunFolder[EpisodeResult]):
+    """An evaluation's folder. Its log has a result for each episode, in the order in which they ended."""
+
+    kind = "evaluation"
+    lock_name = log_name = RESULTS
+    digest_settings: ClassVar[Mapping[str, str]] = {"task_fingerprint": "the tasks differ"}
+
+    def adopt(self, settings: dict[str, Any]) -> None:
+        """Resume the stored results if they have these settings. If there are only errors, start again."""
+        is_new = not (self.path / HEADER).exists()
+        stored = {} if is_new else self.settings()
+        changes = self._changes(stored, _binding_settings(stored, settings))
+        if changes and any(result.status is not Status.ERROR for result in self.records()):
+            raise self._other_settings_error(changes)
+        if is_new or changes:
+            os.truncate(self._log, 0)  # It is also the lock, so it must stay the same file.
+            header = {"format": FORMAT, "version": VERSION, "rlmenv": __version__, "created": time.time()}
+            self.write(HEADER, json.dumps(header | {"settings": settings}, indent=2) + "\n")
+        self._mend_log()
+        for stale in (SUMMARY, REPORT):
+            (self.path / stale).unlink(missing_ok=True)
+
+    def settings(self) -> dict[str, Any]:
+        """Read the stored settings, or raise `InputError` if this release cannot open the folder."""
+        try:
+            header = json.loads((self.path / HEADER).read_bytes())
+            if header["format"] != FORMAT:
+                raise ValueError(header["format"])
+            if (version := header["version"]) <= VERSION:
+                return dict(header["settings"])
+        except (OSError, ValueError, TypeError, KeyError):
+            raise InputError(
+                f"{self.path} is not an evaluation's folder: its {HEADER} is missing or damaged."
+            ) from None
+        raise InputError(f"{self.path} has version {version} of the results format. Upgrade rlmenv to open it.")
+
+    def append(self, result: EpisodeResult) -> None:
+        """Store a result."""
+        self._append(json.dumps(result.to_dict(), separators=(",", ":")))
+
+    def latest(self) -> Iterator[EpisodeResult]:
+        """Read one result for each episode. An error counts only if no later try replaced it, and errors come last."""
+        errors = {}
+        for result in self.records():
+            if result.status is Status.ERROR:
+                errors[result.key] = result
+            else:
+                errors.pop(result.key, None)
+                yield result
+        yield from errors.values()
+
+    results = RunFolder.records  # SHIM
+
+    def _refuse_foreign_files(self) -> None:
+        if (self.path / HEADER).exists():
+            return
+        for name in (RESULTS, SUMMARY, REPORT):
+            if (self.path / name).exists() and (self.path / name).stat().st_size:
+                raise ConfigError(
+                    f"{self.path} has a {name} but no {HEADER}, so it is not resumed. Choose another folder."
+                )
+
+    def _parse(self, line: bytes) -> EpisodeResult:
+        result = _ADAPTER.validate_python(json.loads(line))  # This ignores fields that a later release added.
+        if (result.reward is None) is (result.status is Status.SCORED):
+            raise ValueError("A result has a reward if, and only if, it is scored.")
+        return result
+
+    def _on_damaged_line(self, number: int) -> None:
+        raise InputError(
+            f"Line {number} of {self._log} is damaged. Delete it, and its episode will run again."
+        ) from None
+
+
+def _binding_settings(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """The settings among `given` that must equal the stored ones for a resume."""
+    binding = {}
+    for name, now in given.items():
+        was, root = stored.get(name), name.removeprefix("sub_")
+        is_unknown = name.endswith(_LEARNT_FROM_THE_SERVER) and None in (was, now)
+        # With no sub-model of its own, a change of model is named once.
+        follows_root = root != name and (stored.get(root), given.get(root)) == (was, now)
+        if not (name in _FREE_TO_CHANGE or is_unknown or follows_root):
+            binding[name] = now
+    return binding
+
+
+def read_results(folder: str | os.PathLike[str]) -> Iterator[EpisodeResult]:
+    """Read the result of each episode in a folder, one at a time. The evaluation may still be running."""
+    stored = ResultsFolder(Path(folder).expanduser())
+    stored.settings()  # Refuses a folder that is not an evaluation's.
+    return stored.latest()
