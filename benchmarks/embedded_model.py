@@ -9,7 +9,7 @@ import re
 import time
 
 from rlmenv import LocalRLMRunner, load_context, load_model
-from rlmenv.llm.factory import embedded_model
+from rlmenv.llm.embedded import embedded_model
 
 
 def questions(text: str) -> dict[str, list[tuple[str, str, object]]]:

@@ -28,13 +28,13 @@ from rlmenv.eval import EvalSummary as EvalSummary
 from rlmenv.eval import evaluate as evaluate
 from rlmenv.eval import evaluate_async as evaluate_async
 from rlmenv.inputs import load_context as load_context
-from rlmenv.llm.anthropic import AnthropicClient as AnthropicClient
 from rlmenv.llm.base import LLMClient as LLMClient
 from rlmenv.llm.base import Reply as Reply
-from rlmenv.llm.factory import create_llm_client as create_llm_client
-from rlmenv.llm.factory import load_model as load_model
+from rlmenv.llm.hosted_apis import AnthropicClient as AnthropicClient
+from rlmenv.llm.hosted_apis import OpenAIClient as OpenAIClient
 from rlmenv.llm.local import LocalClient as LocalClient
-from rlmenv.llm.openai import OpenAIClient as OpenAIClient
+from rlmenv.llm.model_strings import create_llm_client as create_llm_client
+from rlmenv.llm.model_strings import load_model as load_model
 from rlmenv.replay import Divergence as Divergence
 from rlmenv.replay import Replay as Replay
 from rlmenv.replay import Rescored as Rescored

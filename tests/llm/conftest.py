@@ -1,9 +1,8 @@
 import pytest
 
+from rlmenv import AnthropicClient, OpenAIClient
 from rlmenv.llm import hosted
-from rlmenv.llm.address import ANTHROPIC, HUGGING_FACE, OPENAI
-from rlmenv.llm.anthropic import AnthropicClient
-from rlmenv.llm.openai import OpenAIClient
+from rlmenv.llm.endpoints import ANTHROPIC, HUGGING_FACE, OPENAI
 
 
 @pytest.fixture(autouse=True)
@@ -13,7 +12,7 @@ def clean_environment(monkeypatch):
         monkeypatch.delenv(provider.url_variable, raising=False)
     for variable in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_CUSTOM_HEADERS", "ANTHROPIC_CUSTOM_HEADERS"):
         monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(hosted, "_FIRST_BACKOFF_S", 0.001)
+    monkeypatch.setattr(hosted, "FIRST_BACKOFF_S", 0.001)
 
 
 @pytest.fixture(params=[OpenAIClient, AnthropicClient])

@@ -7,10 +7,10 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
-from rlmenv.llm import transport
-from rlmenv.llm.openai import OpenAIClient
+from rlmenv import OpenAIClient
 from tests.support.model_server import ModelServer
 
 
@@ -48,13 +48,13 @@ async def test_short_lived_clients_share_a_connection_but_not_a_key():
     assert [request.headers["authorization"] for request in server.requests] == ["Bearer first", "Bearer second"]
 
 
-async def test_a_silent_connection_is_kept_alive(monkeypatch):
-    made, make = [], transport._probing_socket
-    monkeypatch.setattr(transport, "_probing_socket", lambda address: made.append(make(address)) or made[-1])
+async def test_a_silent_connection_is_kept_alive():
     with ModelServer() as server:
         await OpenAIClient(server.base_url, None, "m").complete("hi")
-        assert made[0].getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
-        assert made[0].getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 60
+        [ours] = [each for each in psutil.Process().net_connections("tcp4") if each.raddr == ("127.0.0.1", server.port)]
+        with socket.fromfd(ours.fd, ours.family, ours.type) as connection:
+            assert connection.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+            assert connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL) == 60
 
 
 async def test_a_cancelled_call_stops_and_the_client_lives_on(connect):
@@ -89,7 +89,7 @@ def test_imports_are_lazy_and_loops_that_never_end_properly_exit_quietly():
     program = """
 import asyncio, sys
 from rlmenv.concurrency import run_blocking
-from rlmenv.llm.factory import load_model
+from rlmenv import load_model
 client = load_model("m", base_url=sys.argv[1])
 assert not {"openai", "anthropic", "aiohttp", "torch", "transformers"} & set(sys.modules)
 loops = [asyncio.new_event_loop() for _ in range(3)]

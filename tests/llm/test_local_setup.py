@@ -5,12 +5,10 @@ import sys
 import pytest
 from huggingface_hub.errors import RemoteEntryNotFoundError
 
-from rlmenv.errors import ConfigError
+from rlmenv import ConfigError, load_model
 from rlmenv.llm import embedded
 from rlmenv.llm.embedded import available_memory, embedded_model
-from rlmenv.llm.factory import load_model
-from rlmenv.llm.local_files import download_weights, is_downloaded
-from rlmenv.llm.prefix_cache import PrefixCache
+from rlmenv.llm.weights import download_weights, is_downloaded
 
 GB = 10**9
 
@@ -119,52 +117,3 @@ def test_available_memory_obeys_cgroups(tmp_path, files, expected):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert available_memory(tmp_path) == expected
-
-
-class State(list):
-    """Stands for attention state: the tokens that it covers."""
-
-    def crop(self, negative_count):
-        del self[negative_count:]
-
-
-class RecurrentState(State):
-    def crop(self, negative_count):
-        raise RuntimeError("cannot rewind")
-
-
-ROOT = list(range(100))
-
-
-def cache_holding(state, **options):
-    cache = PrefixCache(**options)
-    cache.keep(list(state), len(state) - 10, state, conversation=True)
-    return cache
-
-
-@pytest.mark.parametrize(
-    ("prompt", "shared"), [([*ROOT, -1], 100), (ROOT, 99), ([*ROOT[:95], -1], 95), ([*ROOT[:50], -1], 50)]
-)
-def test_the_longest_common_prefix_is_reused(prompt, shared):
-    assert cache_holding(State(ROOT)).take(prompt) == (prompt[:shared], shared)
-
-
-def test_sub_calls_and_children_leave_the_roots_state_whole():
-    cache = cache_holding(State(ROOT))
-    for number in range(200):
-        prompt = [*ROOT[: number % 60], *[-number - 1] * 60]
-        cache.take(prompt)
-        cache.keep(prompt, len(prompt), State(prompt), conversation=number < 10)
-    assert cache.take([*ROOT, -1]) == (ROOT, 100)
-
-
-def test_old_conversations_are_dropped_past_the_bound():
-    cache = cache_holding(State(ROOT), kept_tokens=150)
-    cache.keep([-1] * 100, 90, State([-1] * 100), conversation=True)
-    assert cache.take(ROOT) == (None, 0)
-    assert cache.take([-1] * 101)[1] == 100
-
-
-def test_a_state_that_cannot_be_rewound_is_only_extended():
-    assert cache_holding(RecurrentState(ROOT)).take([*ROOT[:95], -1]) == (None, 0)
-    assert cache_holding(RecurrentState(ROOT)).take([*ROOT, -1]) == (ROOT, 100)

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.errors import ConfigError
+from rlmenv import ConfigError
 from rlmenv.llm.messages import alternate
 
 conversations = st.lists(

@@ -5,17 +5,19 @@ import json
 import signal
 import subprocess
 from random import Random
+from xml.etree import ElementTree
 
 import pytest
 
 from rlmenv import ConfigError, LocalRLMRunner, REPLRubric, load_model
+from rlmenv.llm.generation import Draw, Sampler
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE
 from rlmenv.server.app import create_repl_app
 from rlmenv.tasks import load_tasks
 from rlmenv.train import REPLToolsFactory, RLMRollouts, train
 from rlmenv.train.environments import SYSTEM_PROMPT
-from rlmenv.train.models import load_for_testing, load_for_training
-from rlmenv.train.sampling import Draw, Sampler
+from rlmenv.train.pipeline import load_for_evaluation
+from rlmenv.train.trainers import load_for_training
 from tests.support.command import COMMAND, clean_environment, rlmenv
 from tests.support.serving import serving
 
@@ -102,8 +104,8 @@ def check_step(log, answers):
     assert log["grad_norm"] > 0 and log["episodes/unscored"] == 0
 
 
-def test_grpo_through_rollout_func_and_the_lean_trainer_has_the_same_gradient(tmp_path, tokenizer, tasks):
-    from rlmenv.train.lean_grpo import LeanGRPOTrainer
+def test_grpo_through_rollout_func_and_the_skipping_trainer_has_the_same_gradient(tmp_path, tokenizer, tasks):
+    from rlmenv.train.speedups import SkippingGRPOTrainer
 
     messages = [
         {"role": "system", "content": RLM_SYSTEM_PROMPT_BARE},
@@ -121,11 +123,11 @@ def test_grpo_through_rollout_func_and_the_lean_trainer_has_the_same_gradient(tm
     adapter = through(rollouts) | {"reward_funcs": only_the_last_group_varies}
     adapter["train_dataset"] = adapter["train_dataset"].repeat(4)
     config = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-    plain, lean = (
+    plain, skipping = (
         one_step(tmp_path, copy.deepcopy(model), tokenizer, trainer_class=kind, config=config, **adapter)["grad_norm"]
-        for kind in (None, LeanGRPOTrainer)
+        for kind in (None, SkippingGRPOTrainer)
     )
-    assert plain > 0 and lean == pytest.approx(plain, rel=1e-3)
+    assert plain > 0 and skipping == pytest.approx(plain, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,7 @@ def test_an_untrained_model_makes_no_tool_calls_and_gets_the_failure_reward(tmp_
     assert (log["tools/call_frequency"], log["episodes/answered"], log["reward"]) == (0, 0, pytest.approx(-0.1))
 
 
-@pytest.mark.parametrize("load", [load_for_training, load_for_testing])
+@pytest.mark.parametrize("load", [load_for_training, load_for_evaluation])
 def test_a_batch_gives_each_prompt_the_reply_and_log_probabilities_that_it_would_get_alone(load):
     import torch
 
@@ -266,7 +268,8 @@ def test_the_command_resumes_after_a_kill_and_its_output_loads(tmp_path, tokeniz
         ("truncated", "test", 2),
         *((stage, split, 2) for stage in ("warm_start", "grpo") for split in ("test", "unseen")),
     ]
-    assert (out / "run" / "curve.svg").read_text().count("<polyline") == 2
+    curve = "".join(ElementTree.parse(out / "run" / "curve.svg").getroot().itertext())
+    assert "Warm start: loss" in curve and "GRPO: mean reward" in curve  # A stage with no points has no chart.
 
     again = rlmenv("train", "--out", out, *flags, "--json")
     assert json.loads(again.stdout) == json.loads((out / "run" / "results.json").read_text())

@@ -1,4 +1,4 @@
-"""The one chat protocol that every model stands behind."""
+"""This module defines the chat protocol that every model follows, and estimates tokens where none are counted."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _TEMPLATE_TOKENS_PER_MESSAGE = 16
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """One model reply.
+    """A reply holds what a model answered and the tokens that it took.
 
     Attributes:
         text: What the model answered, without its reasoning.
@@ -37,25 +37,27 @@ class Reply:
 
 
 def estimate_tokens(text: str) -> int:
-    """A typical count, for models whose tokenizer we do not have."""
+    """Estimate the tokens of `text`, for a model whose tokenizer we do not have."""
     return -(-len(text) // _CHARACTERS_PER_TOKEN)
 
 
 def byte_ceiling(messages: Sequence[Message]) -> int:
-    """An upper bound on a prompt's tokens, whatever the tokenizer: a token covers at least one byte."""
+    """Return an upper bound on a prompt's tokens, whatever the tokenizer: a token covers at least one byte."""
     sizes = (len(message["content"].encode("utf-8", "surrogatepass")) for message in messages)
     return _TEMPLATE_TOKENS + sum(size + _TEMPLATE_TOKENS_PER_MESSAGE for size in sizes)
 
 
 def flatten(messages: Sequence[Message]) -> str:
-    """A conversation as one prompt. A lone user message stays verbatim."""
+    """Write a conversation as one prompt. A lone user message stays verbatim."""
     if len(messages) == 1 and messages[0]["role"] == "user":
         return messages[0]["content"]
     return "".join(f"[{message['role']}]\n{message['content']}\n\n" for message in messages) + "[assistant]\n"
 
 
 class LLMClient:
-    """A chat model. A subclass must write `complete`; overriding `chat` adds real turns and exact usage.
+    """This is the base class of every chat model.
+
+    A subclass must write `complete`. Overriding `chat` as well adds real turns and exact usage.
 
     Attributes:
         model: The name that calls use unless they give another.
@@ -81,7 +83,7 @@ class LLMClient:
 
     @property
     def base_url(self) -> str:
-        """The endpoint as it was given, with its port."""
+        """This is the endpoint as it was given, with its port."""
         return self.endpoint if self.port is None else f"{self.endpoint}:{self.port}"
 
     async def complete(self, prompt: str, **kwargs: Any) -> str:
@@ -89,7 +91,7 @@ class LLMClient:
         raise NotImplementedError(f"{type(self).__name__} must define `async def complete(self, prompt, **kwargs)`.")
 
     async def prepare(self) -> None:
-        """Get ready before the first turn: load weights, learn the window. Cheap to repeat."""
+        """Get ready for the first call, as by loading weights or learning the window. It is cheap to repeat."""
 
     async def chat(
         self,
@@ -108,9 +110,9 @@ class LLMClient:
         return Reply(text, self.count_tokens(messages), estimate_tokens(text))
 
     def count_tokens(self, messages: Sequence[Message]) -> int:
-        """The best count of a prompt's tokens, for checking it against the window."""
+        """Return the best count of a prompt's tokens, for checking it against the window."""
         return sum(estimate_tokens(message["content"]) for message in messages)
 
     def token_ceiling(self, messages: Sequence[Message]) -> int:
-        """A count that `chat` will not exceed as `input_tokens`, for reserving budget."""
+        """Return a count that `chat` will not exceed as `input_tokens`, for reserving budget."""
         return self.count_tokens(messages)

@@ -1,4 +1,4 @@
-"""Connections, pooled for each event loop and closed when that loop ends."""
+"""This module pools HTTP connections for each event loop, and closes them when that loop ends."""
 
 import asyncio
 import atexit
@@ -20,7 +20,7 @@ _pools: dict[asyncio.AbstractEventLoop, "Pool"] = {}
 
 
 class Pool:
-    """One loop's connections. Every client on the loop shares them, so a short-lived client leaves nothing open."""
+    """A pool holds one loop's connections. All clients share them, so a short-lived client leaves nothing open."""
 
     def __init__(self) -> None:
         self._http_client: Any = None
@@ -30,10 +30,11 @@ class Pool:
         self._starting = asyncio.Semaphore(_CALLS_STARTED_TOGETHER)
         self._loop = asyncio.get_running_loop()
         self._process = os.getpid()
-        self._lifetime = self._live()
+        self._lifetime = self._close_with_loop()
 
     @classmethod
     async def current(cls) -> "Pool":
+        """Return the running loop's pool."""
         loop = asyncio.get_running_loop()
         if loop not in _pools:
             _pools[loop] = cls()
@@ -43,7 +44,7 @@ class Pool:
                     await pool._close()
         return _pools[loop]
 
-    async def _live(self) -> AsyncGenerator[None, None]:
+    async def _close_with_loop(self) -> AsyncGenerator[None, None]:
         """asyncio has no hook for a loop's end, except that it closes the async generators still open."""
         try:
             yield
@@ -69,7 +70,7 @@ class Pool:
                 self._loop.run_until_complete(self._close())
 
     async def sdk_client(self, owner: object, sdk_name: str, build: Callable[[Any, Any], Any]) -> Any:
-        """`owner`'s SDK client on this loop, made once by `build(sdk_module, http_client)`."""
+        """Return `owner`'s SDK client on this loop, made once by `build(sdk_module, http_client)`."""
         if owner not in self._clients:
             async with self._importing:
                 if sdk_name not in self._imported:
@@ -81,7 +82,7 @@ class Pool:
                     self._clients[owner] = build(import_sdk(sdk_name), self._http_client)
         return self._clients[owner]
 
-    async def take_turn(self) -> None:
+    async def pace(self) -> None:
         """Start a burst of calls a few at a time. Otherwise all are built before the first is sent, wave after wave."""
         async with self._starting:
             await asyncio.sleep(0)
@@ -95,6 +96,7 @@ def _close_remaining_pools() -> None:
 
 @functools.cache
 def import_sdk(name: str) -> Any:
+    """Import a package that is too slow to import before the first call."""
     try:
         return importlib.import_module(name)
     except ImportError as error:

@@ -1,11 +1,11 @@
-"""The model that runs when the user names none: small, local, and sized to the free memory."""
+"""This module chooses the embedded model, which runs when the user names none, to fit the free memory."""
 
 import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlmenv.llm.local_files import is_downloaded
+from rlmenv.llm.weights import is_downloaded
 
 _LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -17,7 +17,7 @@ _MEMORY_FOR_LARGER = 10 * 10**9
 
 @dataclass(frozen=True, slots=True)
 class EmbeddedChoice:
-    """A model string, and what to tell the user about it."""
+    """A choice holds the embedded model's string, and a notice that tells the user about it."""
 
     spec: str
     notice: str
@@ -37,7 +37,7 @@ def embedded_model() -> EmbeddedChoice:
 
 
 def available_memory(root: Path = Path("/")) -> int | None:
-    """Bytes that this process could still use, under the machine's limit and its cgroups'."""
+    """Return the bytes that this process could still use, under the machine's limit and its cgroups'."""
     return min([*_machine_room(root), *_cgroup_room(root)], default=None)
 
 

@@ -1,4 +1,8 @@
-"""Read a failed call: whether it will pass, how long to wait, and what to tell the user."""
+"""This module reads a hosted model's failed call: whether to retry it, how to reword it, and what to tell the user.
+
+The SDKs' own retries are switched off, because they cannot tell a spent quota from a rate limit. Both arrive as status
+429, and only the server's text shows that waiting will not help.
+"""
 
 import contextlib
 import email.utils
@@ -7,7 +11,7 @@ import math
 import re
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import Any
 
@@ -32,9 +36,14 @@ _MODEL = re.compile(
     r"model_not_(found|supported)|(invalid|unknown) model|not a valid model|model \S+ (not found|does not exist)",
     re.IGNORECASE,
 )
+_UNSUPPORTED = re.compile(r"support|unknown|unrecognized|unexpected|not permitted|not allowed|deprecated|extra", re.I)
+_OUT_OF_RANGE = re.compile(r"between|range|maximum|less than", re.I)
+_REPLY_LIMIT = re.compile(r"(?:at most|less than or equal to|maximum value .{0,40}? is|\d >) `?(\d+)")
 
 
-class Kind(Enum):
+class Cause(Enum):
+    """A cause says why one attempt failed."""
+
     UNREACHABLE = auto()
     GARBLED = auto()
     BUSY = auto()
@@ -48,25 +57,25 @@ class Kind(Enum):
 
 
 # The error to raise, what happened, and the fix.
-_ACCOUNTS: dict[Kind, tuple[type[ModelError], str, str]] = {
-    Kind.UNREACHABLE: (ModelUnavailableError, "cannot be reached", "Check the base URL and that the server is up."),
-    Kind.GARBLED: (ModelUnavailableError, "did not send a chat reply", "Check that the base URL is a model API's."),
-    Kind.BUSY: (ModelUnavailableError, "is busy or failing", "Try again later, or with fewer calls at once."),
-    Kind.TIMEOUT: (ModelTimeoutError, "did not reply in time", "Try again, or raise the client's `timeout_s`."),
-    Kind.KEY: (ModelAccessError, "rejected the key", "{key_advice}"),
-    Kind.QUOTA: (ModelAccessError, "says that the quota is spent", "Add credit, or use another key or model."),
-    Kind.NOT_FOUND: (ModelAccessError, "does not offer {model}", "Check the model's name and the base URL."),
-    Kind.WINDOW: (ContextWindowError, "says that the prompt is too long for {model}", "Send less text."),
-    Kind.REFUSED: (ModelError, "refused a call to {model}", "Change the prompt or the client's options."),
-    Kind.WITHHELD: (ModelError, "refused to give the reply of {model}", "Change the prompt, or use another model."),
+_ERRORS: dict[Cause, tuple[type[ModelError], str, str]] = {
+    Cause.UNREACHABLE: (ModelUnavailableError, "cannot be reached", "Check the base URL and that the server is up."),
+    Cause.GARBLED: (ModelUnavailableError, "did not send a chat reply", "Check that the base URL is a model API's."),
+    Cause.BUSY: (ModelUnavailableError, "is busy or failing", "Try again later, or with fewer calls at once."),
+    Cause.TIMEOUT: (ModelTimeoutError, "did not reply in time", "Try again, or raise the client's `timeout_s`."),
+    Cause.KEY: (ModelAccessError, "rejected the key", "{key_advice}"),
+    Cause.QUOTA: (ModelAccessError, "says that the quota is spent", "Add credit, or use another key or model."),
+    Cause.NOT_FOUND: (ModelAccessError, "does not offer {model}", "Check the model's name and the base URL."),
+    Cause.WINDOW: (ContextWindowError, "says that the prompt is too long for {model}", "Send less text."),
+    Cause.REFUSED: (ModelError, "refused a call to {model}", "Change the prompt or the client's options."),
+    Cause.WITHHELD: (ModelError, "refused to give the reply of {model}", "Change the prompt, or use another model."),
 }
 
 
 @dataclass(eq=False)
 class Failure(Exception):
-    """One failed attempt. `detail` is the server's own text: it may hold a key, so only `to_error` shows it."""
+    """One attempt at a call failed. `detail` is the server's text, which may hold a key: only `to_error` shows it."""
 
-    kind: Kind
+    cause: Cause
     detail: str
     status: int | None = None
     retry_after_s: float | None = None
@@ -74,20 +83,23 @@ class Failure(Exception):
 
     @classmethod
     def from_response(cls, status: int, text: str, headers: Mapping[str, str]) -> "Failure":
+        """Read an HTTP error response."""
         text = text[:_LONGEST_BODY_READ]
         retry_after_s = _retry_after(headers)
         detail = f"it redirects to {headers['location']}" if "location" in headers else _message(text)
         should_retry = {"true": True, "false": False}.get(headers.get("x-should-retry", ""))
-        return cls(_kind(status, text, retry_after_s), detail, status, retry_after_s, should_retry)
+        return cls(_cause(status, text, retry_after_s), detail, status, retry_after_s, should_retry)
 
     @property
-    def may_pass(self) -> bool:
+    def is_transient(self) -> bool:
+        """This is true if the same request may succeed later."""
         if self.should_retry is not None:
             return self.should_retry
-        return self.kind in (Kind.BUSY, Kind.UNREACHABLE, Kind.GARBLED)
+        return self.cause in (Cause.BUSY, Cause.UNREACHABLE, Cause.GARBLED)
 
     def to_error(self, *, endpoint: str, model: str, key_advice: str, secrets: list[str]) -> ModelError:
-        error, event, fix = _ACCOUNTS[self.kind]
+        """Make the one-line error that the caller sees, with `secrets` hidden."""
+        error, event, fix = _ERRORS[self.cause]
         detail = self.detail
         for secret in secrets:
             detail = detail.replace(secret, "[hidden]")
@@ -99,20 +111,46 @@ class Failure(Exception):
         return error(f"{endpoint} {event.format(**names)} ({'; '.join(filter(None, facts))}). {fix.format(**names)}")
 
 
-def _kind(status: int, text: str, retry_after_s: float | None) -> Kind:
+@dataclass(frozen=True, slots=True)
+class RequestRules:
+    """These rules say what one model accepts in a request. They are learned from its refusals, each paid for once.
+
+    Each field changes at most once, or only falls, so the learning ends.
+    """
+
+    takes_temperature: bool = True
+    takes_system: bool = True
+    limit_renamed: bool = False
+    longest_reply: int | None = None
+
+    def after(self, refusal: str, max_tokens: int) -> "RequestRules":
+        """Return these rules, plus what `refusal` teaches. The reply's limit is renamed or lowered, never dropped."""
+        if "temperature" in refusal.lower() and not _OUT_OF_RANGE.search(refusal) and self.takes_temperature:
+            return replace(self, takes_temperature=False)
+        if re.search(r"max_(completion_)?tokens", refusal):
+            if limit := _REPLY_LIMIT.search(refusal):
+                return replace(self, longest_reply=int(limit[1])) if 0 < int(limit[1]) < max_tokens else self
+            if _UNSUPPORTED.search(refusal):
+                return replace(self, limit_renamed=True)
+        if "system" in refusal.lower() and _UNSUPPORTED.search(refusal):
+            return replace(self, takes_system=False)
+        return self
+
+
+def _cause(status: int, text: str, retry_after_s: float | None) -> Cause:
     # Some providers word a per-minute limit as a quota, but then say when to come back.
     over_quota = "exceeded your current quota" in text and retry_after_s is None and "retry" not in text.lower()
     if status == 402 or over_quota or _QUOTA.search(text):
-        return Kind.QUOTA
+        return Cause.QUOTA
     if status == 403 and "flagged" in text:
-        return Kind.REFUSED  # Moderation objects to this prompt only.
+        return Cause.REFUSED  # Moderation objects to this prompt only.
     if status in (401, 403, 407) or _KEY.search(text):
-        return Kind.KEY
+        return Cause.KEY
     if status == 413 or _WINDOW.search(text):
-        return Kind.WINDOW
+        return Cause.WINDOW
     if status < 400 or status in (404, 405, 410, 501) or _MODEL.search(text):
-        return Kind.NOT_FOUND
-    return Kind.BUSY if status in (408, 409, 425, 429) or status >= 500 else Kind.REFUSED
+        return Cause.NOT_FOUND
+    return Cause.BUSY if status in (408, 409, 425, 429) or status >= 500 else Cause.REFUSED
 
 
 def _message(text: str) -> str:

@@ -1,30 +1,94 @@
-"""A model that runs in this process, through transformers."""
+"""This module holds the clients of models that run in this process, through transformers."""
 
 import asyncio
 import functools
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 from typing import Any
 
-from rlmenv.checks import require_amount, require_count
 from rlmenv.concurrency import Limiter, in_thread
-from rlmenv.errors import ConfigError, ContextWindowError, ModelAccessError, ModelError, describe
-from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, LLMClient, Reply, byte_ceiling
-from rlmenv.llm.local_files import declared_briefing, require_local_extra, resolve_source
-from rlmenv.llm.local_model import Job, LocalModel, fetch
-from rlmenv.llm.messages import alternate
-from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.errors import ContextWindowError, ModelError, describe
+from rlmenv.llm.base import LLMClient, Reply, byte_ceiling
+from rlmenv.llm.generation import Draw, PrefixCache, Sampler, reply_of
+from rlmenv.llm.messages import ChatEncoder, alternate
+from rlmenv.llm.weights import (
+    best_device,
+    best_dtype,
+    declared_briefing,
+    download_model,
+    load_weights,
+    loading_errors,
+    require_local_extra,
+    resolve_source,
+)
+from rlmenv.options import AmountOrZero, Count, check
 from rlmenv.types import Message, Price
 
 _MOST_CHARACTERS_PER_TOKEN = 32
 
 
-class LocalClient(LLMClient):
-    """A Hugging Face model, by hub id or folder. It loads on first use and answers one call at a time.
+class SamplerClient(LLMClient):
+    """This is the base of the clients that answer with a `Sampler`: `LocalClient`, and the model under training.
 
-    `context_window` may lower the model's own. `device` and `dtype` take torch's names; the default is the fastest
-    that the machine has.
+    It counts tokens and fits a call into the window, so that the two cannot disagree on either.
+    """
+
+    def __init__(self, model: str, max_tokens: int, system_prompt: str | None = None) -> None:
+        super().__init__("local")
+        self.model = model
+        self.max_tokens: int = max_tokens
+        self.system_prompt = system_prompt
+        self.price = Price(0, 0)
+        self._encoder: ChatEncoder | None = None
+        # Not a daemon thread: one that is still inside torch when Python exits aborts the process.
+        self._worker = ThreadPoolExecutor(1, thread_name_prefix="rlmenv-model")
+
+    def count_tokens(self, messages: Sequence[Message]) -> int:
+        """Count a prompt's tokens. That is exact once the model is loaded, unless the prompt is far too long."""
+        if self._encoder is None or self._is_far_too_long(messages):
+            return super().count_tokens(messages)
+        return len(self._encode(self._encoder, messages))
+
+    def _attach(self, sampler: Sampler) -> None:
+        """Take on what the loaded model says of itself. A smaller window of our own stays."""
+        self.context_window = min(filter(None, (self.context_window, sampler.window)), default=None)
+        self.small, self.briefing, self._encoder = sampler.small, sampler.briefing, sampler.encoder
+
+    def _encode(self, encoder: ChatEncoder, messages: Sequence[Message]) -> list[int]:
+        if self._is_far_too_long(messages):
+            raise self._window_error(f"about {super().count_tokens(messages):,}")
+        return encoder.encode(alternate(messages, self.system_prompt))
+
+    def _is_far_too_long(self, messages: Sequence[Message]) -> bool:
+        """Tokenizing megabytes takes seconds, only to refuse them."""
+        characters = sum(len(message["content"]) for message in messages)
+        return self.context_window is not None and characters > self.context_window * _MOST_CHARACTERS_PER_TOKEN
+
+    def _reply_limit(self, max_tokens: int | None) -> int:
+        """A call may lower this client's limit, but not raise it."""
+        return min(max_tokens or self.max_tokens, self.max_tokens)
+
+    def _fit_to_window(self, prompt: list[int], max_tokens: int) -> int:
+        """Return the longest reply that fits after `prompt`, or raise if none does."""
+        if self.context_window is None:
+            return max_tokens
+        if len(prompt) >= self.context_window:
+            raise self._window_error(f"{len(prompt):,}")
+        return min(max_tokens, self.context_window - len(prompt))
+
+    def _window_error(self, size: str) -> ContextWindowError:
+        return ContextWindowError(
+            f"The prompt has {size} tokens, but the window of {self.model} holds {self.context_window:,}, "
+            "reply included. Send less text."
+        )
+
+
+class LocalClient(SamplerClient):
+    """This client runs a Hugging Face model, named by its hub id or folder, in this process.
+
+    The model loads on first use and answers one call at a time. `context_window` may lower the model's own. `device`
+    and `dtype` take torch's names; the default is the fastest that the machine has.
     """
 
     def __init__(
@@ -39,24 +103,20 @@ class LocalClient(LLMClient):
         device: str | None = None,
         dtype: str | None = None,
     ) -> None:
-        super().__init__("local")
-        require_amount("temperature", temperature, allow_zero=True)
-        require_count("max_tokens", max_tokens)
-        require_count("context_window", context_window, optional=True)
+        check("temperature", temperature, AmountOrZero)
+        check("max_tokens", max_tokens, Count)
+        check("context_window", context_window, Count | None)
+        super().__init__(model, max_tokens, system_prompt)
         self._source = resolve_source(model)
         require_local_extra()
-        self.model = model
-        self.system_prompt = system_prompt
         self.temperature = temperature
-        self.max_tokens: int = max_tokens
         self.context_window = context_window
-        self.price = price or Price(0, 0)
+        self.price = price or self.price
         self.briefing = declared_briefing(self._source)
         self._device, self._dtype = device, dtype
-        self._loaded: LocalModel | None = None
+        self._sampler: Sampler | None = None
+        self._cache = PrefixCache()
         self._loading = Limiter(1)
-        # Not a daemon thread: one that is still inside torch when Python exits aborts the process.
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="rlmenv-model")
 
     def __repr__(self) -> str:
         return f"LocalClient({self.model!r})"
@@ -90,83 +150,51 @@ class LocalClient(LLMClient):
     ) -> Reply:
         if model and model not in (self.model, f"local:{self.model}"):
             raise ModelError(f"Only {self.model} is loaded, not {model!r}. Leave `model` out.")
-        return await self._generate(messages, min(max_tokens or self.max_tokens, self.max_tokens), None, stop)
-
-    def count_tokens(self, messages: Sequence[Message]) -> int:
-        """Exact once the model is loaded, except for a prompt that is too long beyond any doubt."""
-        if self._loaded is None or self._far_too_long(messages):
-            return super().count_tokens(messages)
-        return len(self._loaded.encoder.encode(alternate(messages, self.system_prompt)))
+        return await self._generate(messages, self._reply_limit(max_tokens), None, stop)
 
     def token_ceiling(self, messages: Sequence[Message]) -> int:
-        if self._loaded is None:
+        if self._sampler is None:
             return byte_ceiling(alternate(messages, self.system_prompt))
         return self.count_tokens(messages)
 
-    def _far_too_long(self, messages: Sequence[Message]) -> bool:
-        """Tokenizing megabytes takes seconds, only to refuse them."""
-        characters = sum(len(message["content"]) for message in messages)
-        return self.context_window is not None and characters > self.context_window * _MOST_CHARACTERS_PER_TOKEN
-
-    async def _load(self) -> LocalModel:
+    async def _load(self) -> Sampler:
         async with self._loading:
-            if self._loaded is None:
-                try:
-                    tokenizer = await in_thread(fetch, self._source)
-                    loading = self._worker.submit(LocalModel, self._source, tokenizer, self._device, self._dtype)
-                    loaded = await asyncio.wrap_future(loading)
-                except Exception as error:
-                    raise load_error(self.model, error) from error
-                self.context_window = min(filter(None, (self.context_window, loaded.context_window)), default=None)
-                self.small = loaded.parameters < SMALL_MODEL_PARAMETERS
-                self.briefing = declared_briefing(self._source)  # A hub model's config has only now arrived.
-                self._loaded = loaded
-            return self._loaded
+            if self._sampler is None:
+                with loading_errors(self.model):
+                    tokenizer = await in_thread(download_model, self._source)
+                    sampler = await asyncio.wrap_future(self._worker.submit(self._load_sampler, tokenizer))
+                self._attach(sampler)
+                self._sampler = sampler
+            return self._sampler
+
+    def _load_sampler(self, tokenizer: Any) -> Sampler:
+        device = self._device or best_device()
+        return Sampler(load_weights(self._source, device, dtype=self._dtype or best_dtype(device)), tokenizer)
 
     async def _generate(
         self, messages: Sequence[Message], max_tokens: int, temperature: float | None, stop: Sequence[str]
     ) -> Reply:
-        loaded = await self._load()
-        prompt = [] if self._far_too_long(messages) else loaded.encoder.encode(alternate(messages, self.system_prompt))
-        if self.context_window is not None:
-            size = len(prompt) or self.count_tokens(messages)
-            if size >= self.context_window:
-                raise ContextWindowError(
-                    f"The prompt has {'' if prompt else 'about '}{size:,} tokens, but the window of {self.model} "
-                    f"holds {self.context_window:,}, reply included. Send less text."
-                )
-            max_tokens = min(max_tokens, self.context_window - size)
-        job = Job(
-            prompt,
-            max_tokens,
-            self.temperature if temperature is None else temperature,
-            [stop] if isinstance(stop, str) else list(filter(None, stop)),
-            conversation=len(messages) > 1,
-            cancelled=threading.Event(),
-        )
+        sampler = await self._load()
+        prompt = self._encode(sampler.encoder, messages)
+        temperature = self.temperature if temperature is None else temperature
+        stop = [stop] if isinstance(stop, str) else list(filter(None, stop))
+        seed = _torch_seed() if temperature else 0
+        draw = Draw(prompt, self._fit_to_window(prompt, max_tokens), stop, Random(seed))
         try:
-            generated = await asyncio.wrap_future(self._worker.submit(loaded.generate, job))
+            await asyncio.wrap_future(
+                self._worker.submit(
+                    sampler.sample_cached, draw, temperature, self._cache, conversation=len(messages) > 1
+                )
+            )
         except Exception as error:
             raise ModelError(f"The local model {self.model} failed: {describe(error)}") from error
         finally:
-            job.cancelled.set()
-        reasoning, text = split_reasoning(generated.text)
-        return Reply(
-            text,
-            len(prompt),
-            generated.output_tokens,
-            truncated=generated.truncated,
-            reasoning=reasoning,
-            cached_input_tokens=generated.reused_tokens,
-        )
+            draw.cancelled.set()
+        return reply_of(draw)
 
 
-def load_error(model: str, error: Exception) -> Exception:
-    first_line = str(error).strip().partition("\n")[0]
-    cause = first_line.partition(". ")[0].rstrip(".")[:300] or type(error).__name__
-    if isinstance(error, ImportError):
-        return ConfigError(f'Cannot load {model} ({cause}). Run `pip install ".[local]"` in the rlmenv folder.')
-    return ModelAccessError(
-        f"Cannot load the local model {model} ({cause}). Check the id or folder and the network; "
-        "a gated model needs HF_TOKEN."
-    )
+def _torch_seed() -> int:
+    """Take a seed from torch's random stream, so that `torch.manual_seed` makes sampled replies repeat."""
+    import torch
+
+    return int(torch.randint(2**62, ()))

@@ -1,4 +1,4 @@
-"""Separate a model's thinking from its reply, so that a draft is never run or taken for the answer."""
+"""This module separates a model's thinking from its reply, so that a draft is never run or taken for the answer."""
 
 import re
 
@@ -9,7 +9,7 @@ _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})([^`]*)")
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """Return `(reasoning, reply)`. Text with no reasoning comes back unchanged.
+    """Split a model's text into `(reasoning, reply)`. Text with no reasoning comes back unchanged.
 
     Reasoning is a `<think>` block that opens the text (all of the text, if it is never closed), or whatever precedes
     a lone `</think>`, which is what a model writes when its chat template has already opened the block. A tag inside

@@ -1,12 +1,14 @@
-"""Train models on the REPL: adapters for TRL, distillation data, and a whole recipe. Importing this loads no torch."""
+"""This package trains models on the REPL, with adapters for TRL, distillation data and a whole recipe.
+
+Importing it loads no torch.
+"""
 
 from rlmenv.train.distillation import Exported, export_traces
 from rlmenv.train.environments import REPLTools, REPLToolsFactory
-from rlmenv.train.options import TrainOptions
 from rlmenv.train.outcomes import Outcome
-from rlmenv.train.pipeline import TrainResult, train
+from rlmenv.train.pipeline import StageResult, TrainResult, train
+from rlmenv.train.recipe import TrainOptions
 from rlmenv.train.rollouts import RLMRollouts
-from rlmenv.train.testing import StageResult
 
 __all__ = [
     "Exported",

@@ -1,4 +1,4 @@
-"""Turn traces into chat JSON Lines for supervised training, and read such files."""
+"""This module turns traces into chat JSON Lines for supervised training, and reads such files."""
 
 import contextlib
 import json
@@ -24,7 +24,15 @@ _ROLES = ("system", "user", "assistant")
 
 @dataclass
 class Exported:
-    """Of `traces` read, `kept` gave `conversations`, of which `children` were child runs. `unscored` had no reward."""
+    """These counts say what `export_traces` read and wrote.
+
+    Attributes:
+        traces: The traces that were read.
+        kept: The traces that gave at least one conversation.
+        unscored: The traces that had no reward.
+        conversations: The lines that were written.
+        children: The lines that came from child runs.
+    """
 
     traces: int = 0
     kept: int = 0
@@ -50,7 +58,7 @@ def export_traces(
 
     def rows() -> Iterator[dict[str, Any]]:
         for trace in map(read_trace, paths):
-            found = [row for row in conversations_in(trace, min_reward) if children or not row["depth"]]
+            found = [row for row in _conversations_in(trace, min_reward) if children or not row["depth"]]
             counts.traces += 1
             counts.kept += bool(found)
             counts.unscored += all(_reward(trace, question) is None for question in trace.questions)
@@ -62,8 +70,8 @@ def export_traces(
     return counts
 
 
-def conversations_in(trace: Trace, min_reward: float | None) -> Iterator[dict[str, Any]]:
-    """What each kept run's model saw and wrote. A run whose history was compacted gives a row for each stretch."""
+def _conversations_in(trace: Trace, min_reward: float | None) -> Iterator[dict[str, Any]]:
+    """Yield what each kept run's model saw and wrote. A compacted run gives a row for each stretch."""
     rewards: dict[str, float | None] = {}
     for question in trace.questions:
         reward = _reward(trace, question)
@@ -148,7 +156,7 @@ def write_chats(path: Path, rows: Iterable[dict[str, Any]]) -> None:
 
 
 def read_chats(path: PathLike) -> list[list[Message]]:
-    """The `messages` of each line. Raises `InputError`, with the line's number, for one that is not a conversation."""
+    """Read the `messages` of each line. A line that is not a conversation raises `InputError`, with its number."""
     try:
         lines = Path(path).expanduser().read_bytes().splitlines()
     except OSError as error:

@@ -1,39 +1,73 @@
-"""`rlmenv train`: test, warm start, test, GRPO, test. Each stage that the folder already holds is passed over."""
+"""This module is `rlmenv train`: test, warm start, test, GRPO, test. It skips each stage that the folder holds."""
 
 import json
 import os
 import shutil
+import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rlmenv.llm.local_files import BRIEFING_KEY, resolve_source
+from rlmenv.errors import RLMEnvError
+from rlmenv.eval import evaluate, read_results, read_summary
+from rlmenv.llm.generation import Sampler
+from rlmenv.llm.weights import BRIEFING_KEY, best_device, best_dtype, load_with_tokenizer, resolve_source
+from rlmenv.tasks import TaskSet
 from rlmenv.train import trainers
 from rlmenv.train.curve import draw_curve
+from rlmenv.train.dependencies import require_trackers, require_train_extra
 from rlmenv.train.distillation import write_chats
-from rlmenv.train.extra import require_trackers, require_train_extra
-from rlmenv.train.folder import RunFolder, has_model
-from rlmenv.train.materials import Materials
-from rlmenv.train.models import load_for_training
-from rlmenv.train.options import TrainOptions
+from rlmenv.train.folder import TrainingFolder, has_model
+from rlmenv.train.policy import Policy
+from rlmenv.train.recipe import TrainingData, TrainOptions
 from rlmenv.train.rollouts import RLMRollouts
-from rlmenv.train.testing import BASELINE, StageResult, run_tests
 
-BEFORE, WARM_START, GRPO = "before", "warm_start", "grpo"
+_BEFORE, _BASELINE, _WARM_START, _GRPO = "before", "truncated", "warm_start", "grpo"
+
+_TEST_BATCH_SIZE = 25
+_BASELINE_BATCH_SIZE = 8
+_TEST_LLM_CALLS = 32
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """A stage's result says how that stage's model did on one set of tasks.
+
+    Attributes:
+        stage: "before", "truncated" (the untrained model with no REPL), "warm_start" or "grpo".
+        split: "test" or "unseen".
+        tasks: How many were scored.
+        mean_reward: `None` if none was.
+        interval: The mean's 95% interval.
+        by_family: The mean reward in each family.
+    """
+
+    stage: str
+    split: str
+    tasks: int
+    mean_reward: float | None
+    interval: tuple[float, float] | None
+    by_family: dict[str, float]
 
 
 @dataclass(frozen=True)
 class TrainResult:
-    """What `train` gives: `model`, the string that loads the trained model, and its `tests` in order."""
+    """This is what `train` returns.
+
+    Attributes:
+        model: The model string that loads the trained model.
+        tests: Each stage's results, in the order of the stages.
+    """
 
     model: str
     tests: list[StageResult]
 
     def to_dict(self) -> dict[str, Any]:
-        """As JSON data."""
+        """Return the result as JSON data."""
         return asdict(self)
 
 
@@ -45,66 +79,126 @@ def train(
     resolve_source(chosen.model)
     require_train_extra()
     require_trackers(chosen.report_to)
-    materials = Materials.of(chosen)
-    settings = asdict(chosen) | {"materials": materials.fingerprint}
-    with RunFolder.open(Path(out).expanduser(), settings) as folder:
-        return _Run(chosen, materials, folder, on_progress).finish()
+    data = TrainingData.gather(chosen)
+    with TrainingFolder.open(Path(out).expanduser()) as folder:
+        folder.adopt(asdict(chosen) | {"materials": data.fingerprint})
+        return _Pipeline(chosen, data, folder, on_progress).run()
 
 
-class _Run:
-    def __init__(self, options: TrainOptions, materials: Materials, folder: RunFolder, say: Callable[[str], None]):
-        self._options, self._materials, self._folder, self._say = options, materials, folder, say
-        self._tests: list[StageResult] = []
+class _Pipeline:
+    """The stages of one training run."""
 
-    def finish(self) -> TrainResult:
-        options, materials, folder = self._options, self._materials, self._folder
+    def __init__(
+        self, options: TrainOptions, data: TrainingData, folder: TrainingFolder, on_progress: Callable[[str], None]
+    ) -> None:
+        self._options, self._data, self._folder, self._on_progress = options, data, folder, on_progress
+        self._results: list[StageResult] = []
+
+    def run(self) -> TrainResult:
+        options, data, folder = self._options, self._data, self._folder
         model = options.model
-        self._test(BEFORE, model)
+        self._test(_BEFORE, model)
         if options.baseline_tokens:
-            self._test(BASELINE, model)
-        if materials.chats:
-            target = folder.run / WARM_START if options.grpo_steps else folder.path
-            write_chats(folder.run / "warm_start.jsonl", materials.scripted)
-            model = self._train(WARM_START, trainers.warm_start, materials.chats, model, target)
-        if materials.grpo_tasks is not None:
-            limits: dict[str, Any] = {"max_iterations": options.max_iterations, "max_tokens": options.max_tokens}
-            model = self._train(GRPO, trainers.grpo, RLMRollouts(materials.grpo_tasks, **limits), model, folder.path)
-        result = TrainResult(f"local:{folder.path.absolute()}", self._tests)
+            self._test(_BASELINE, model)
+        if data.chats:
+            target = folder.run / _WARM_START if options.grpo_steps else folder.path
+            write_chats(folder.run / "warm_start.jsonl", data.scripted)
+            model = self._train(_WARM_START, trainers.warm_start, data.chats, model, target)
+            self._test(_WARM_START, model)
+        if data.grpo_tasks is not None:
+            rollouts = RLMRollouts(
+                data.grpo_tasks, max_iterations=options.max_iterations, max_tokens=options.max_tokens
+            )
+            model = self._train(_GRPO, trainers.grpo, rollouts, model, folder.path)
+            self._test(_GRPO, model)
+        result = TrainResult(f"local:{folder.path.absolute()}", self._results)
         panels = {
-            "Warm start: loss": self._points(WARM_START, "loss"),
-            "GRPO: mean reward of the sampled episodes": self._points(GRPO, "reward"),
+            "Warm start: loss": self._points(_WARM_START, "loss"),
+            "GRPO: mean reward of the sampled episodes": self._points(_GRPO, "reward"),
         }
         folder.write("curve.svg", draw_curve(panels))
         folder.write("results.json", json.dumps(result.to_dict(), indent=2) + "\n")
         return result
 
-    def _train(self, stage: str, fit: Callable[..., None], data: Any, source: str, target: Path) -> str:
-        """Train the model `source` into `target`, and test it."""
+    def _train(self, stage: str, fit: Callable[..., None], examples: Any, source: str, target: Path) -> str:
+        """Train the model `source` into the folder `target`, unless that is done, and return the folder."""
         checkpoints = self._folder.run / "checkpoints" / stage
         if not has_model(target):
             last = trainers.last_checkpoint(checkpoints)
-            self._say(f"Training {stage}" + (f", from {last.name}" if last else ""))
-            model, tokenizer = load_for_training(source)
-            if self._materials.briefing is not None:
-                setattr(model.config, BRIEFING_KEY, self._materials.briefing)
-            fit(model, tokenizer, data, self._options, checkpoints, partial(self._log_step, stage))
+            self._on_progress(f"Training {stage}" + (f", from {last.name}" if last else ""))
+            model, tokenizer = trainers.load_for_training(source)
+            if self._data.briefing is not None:
+                setattr(model.config, BRIEFING_KEY, self._data.briefing)
+            fit(model, tokenizer, examples, self._options, checkpoints, partial(self._log_step, stage))
             self._folder.save_model(model, tokenizer, target)
-            del model
         shutil.rmtree(checkpoints, ignore_errors=True)
-        self._test(stage, str(target))
         return str(target)
-
-    def _test(self, stage: str, model: str) -> None:
-        sets = {split: tasks for split, tasks in self._materials.tests.items() if stage != BASELINE or split == "test"}
-        for tested in run_tests(stage, model, sets, self._options, self._folder.run / "tests", self._say):
-            self._tests.append(tested)
-            if tested.mean_reward is not None:
-                self._say(f"{stage}: reward {tested.mean_reward:.2f} on {tested.tasks:,} {tested.split} tasks")
 
     def _log_step(self, stage: str, step: int, steps: int, metrics: dict[str, Any]) -> None:
         self._folder.log_step(stage, step, {"time": round(time.time(), 1), **metrics})
-        shown = "reward" if stage == GRPO else "loss"
-        self._say(f"{stage} {step}/{steps}: {shown} {metrics[shown]:.3f}")
+        shown = "reward" if stage == _GRPO else "loss"
+        self._on_progress(f"{stage} {step}/{steps}: {shown} {metrics[shown]:.3f}")
 
     def _points(self, stage: str, metric: str) -> list[tuple[int, float]]:
         return [(record["step"], record[metric]) for record in self._folder.steps(stage)]
+
+    def _test(self, stage: str, model: str) -> None:
+        """Evaluate `model` greedily on each test set. Stored results are kept, and the model loads only for others."""
+        sampler = None
+        for split, tasks in self._data.tests.items():
+            if stage == _BASELINE and split != "test":
+                continue
+            out = self._folder.run / "tests" / f"{stage}-{split}"
+            if not _is_complete(out):
+                self._on_progress(f"Testing {stage} on {len(tasks):,} {split} tasks")
+                sampler = sampler or Sampler(*load_for_evaluation(model))
+                sampler.name = stage  # Not a path, so that the run's folder can be moved.
+                _evaluate(sampler, tasks, self._options, out, plain=stage == _BASELINE)
+            result = _read_stage(stage, split, tasks, out)
+            self._results.append(result)
+            if result.mean_reward is not None:
+                self._on_progress(f"{stage}: reward {result.mean_reward:.2f} on {result.tasks:,} {split} tasks")
+
+
+def load_for_evaluation(model: str) -> tuple[Any, Any]:
+    """Load a model and its tokenizer for batched generation, in the precision in which `rlmenv ask` runs it."""
+    from rlmenv.train.speedups import GROUPED_ATTENTION
+
+    loaded, tokenizer = load_with_tokenizer(model, dtype=best_dtype(best_device()))
+    if best_device() == "cpu" and loaded.config._attn_implementation == "sdpa":
+        loaded.set_attn_implementation(GROUPED_ATTENTION)
+    return loaded, tokenizer
+
+
+def _is_complete(out: Path) -> bool:
+    return (out / "summary.json").exists() and not ((summary := read_summary(out)).missing or summary.errors)
+
+
+def _evaluate(sampler: Sampler, tasks: TaskSet, options: TrainOptions, out: Path, *, plain: bool) -> None:
+    window = min(options.baseline_tokens, sampler.window or options.baseline_tokens)
+    method: dict[str, Any] = {"methods": "plain", "context_window": window} if plain else {}
+    batch_size = _BASELINE_BATCH_SIZE if plain else _TEST_BATCH_SIZE
+    with Policy(sampler, max_tokens=options.max_tokens, batch_size=batch_size) as policy:
+        summary = evaluate(
+            tasks,
+            policy,
+            out=out,
+            concurrency=2 * batch_size,
+            max_iterations=options.max_iterations,
+            max_llm_calls=_TEST_LLM_CALLS,
+            seed=options.seed,
+            **method,
+        )
+    if summary.errors:
+        cause = next(iter(summary.error_messages))
+        raise RLMEnvError(f"{summary.errors:,} test episodes failed ({cause}). Run the same command to try them again.")
+
+
+def _read_stage(stage: str, split: str, tasks: TaskSet, out: Path) -> StageResult:
+    rewards = defaultdict(list)
+    for result in read_results(out):
+        if result.reward is not None and (family := tasks[result.position].metadata.get("family")):
+            rewards[str(family)].append(result.reward)
+    summary = read_summary(out)
+    by_family = {family: statistics.fmean(values) for family, values in sorted(rewards.items())}
+    return StageResult(stage, split, summary.tasks, summary.mean_reward, summary.interval, by_family)

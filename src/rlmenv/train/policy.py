@@ -1,40 +1,31 @@
-"""The model under training, as a client that answers many episodes in one batch."""
+"""This module makes the model under training a client, which answers many episodes in one batch."""
 
 import asyncio
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from typing import Any
 
-from rlmenv.errors import ContextWindowError, ModelUnavailableError, describe
-from rlmenv.llm.base import LLMClient, Reply
-from rlmenv.llm.messages import alternate
-from rlmenv.llm.reasoning import split_reasoning
-from rlmenv.train.sampling import Draw, Sampler
-from rlmenv.types import Message, Price
+from rlmenv.errors import ModelUnavailableError, describe
+from rlmenv.llm.base import Reply
+from rlmenv.llm.generation import Draw, Sampler, reply_of
+from rlmenv.llm.local import SamplerClient
+from rlmenv.types import Message
 
 _QUIET_S = 0.1  # A batch that is not full starts once no call has come for this long.
 _MOST_PADDING = 200  # Tokens. Prompts that differ by more go in separate batches.
-_MOST_CHARACTERS_PER_TOKEN = 32
 
 
-class Policy(LLMClient):
-    """Gathers the calls of concurrent episodes on one event loop. Close it, or use `with`."""
+class Policy(SamplerClient):
+    """A policy gathers the calls of concurrent episodes on one event loop into batches. Close it, or use `with`."""
 
     def __init__(self, sampler: Sampler, *, max_tokens: int, batch_size: int, seed: int = 0) -> None:
-        super().__init__("local")
+        super().__init__(sampler.name, max_tokens)
+        self._attach(sampler)
         self.sampler = sampler
-        self.model = sampler.name
-        self.max_tokens: int = max_tokens
-        self.context_window = sampler.window
-        self.price = Price(0, 0)
-        self.small, self.briefing = sampler.small, sampler.briefing
         self._batch_size = batch_size
         self._random = Random(seed)
         self._waiting: list[tuple[Draw, asyncio.Future[None]]] = []
-        self._serving: asyncio.Task[None] | None = None
-        # Not a daemon thread: one that is still inside torch when Python exits aborts the process.
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="rlmenv-policy")
+        self._batching: asyncio.Task[None] | None = None
 
     async def complete(self, prompt: str, **kwargs: Any) -> str:
         return (await self.chat([{"role": "user", "content": prompt}], max_tokens=kwargs.get("max_tokens"))).text
@@ -47,37 +38,23 @@ class Policy(LLMClient):
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        prompt = self.sampler.encoder.encode(alternate(messages))
+        prompt = self._encode(self.sampler.encoder, messages)
         return reply_of(await self.draw(prompt, max_tokens, stop, Random(self._random.getrandbits(64))))
-
-    def count_tokens(self, messages: Sequence[Message]) -> int:
-        """Exact, except for a prompt that is too long beyond any doubt."""
-        characters = sum(len(message["content"]) for message in messages)
-        if self.context_window is not None and characters > self.context_window * _MOST_CHARACTERS_PER_TOKEN:
-            return super().count_tokens(messages)
-        return len(self.sampler.encoder.encode(alternate(messages)))
 
     async def draw(self, prompt: list[int], max_tokens: int | None, stop: Sequence[str], random: Random) -> Draw:
         """Sample a reply to these ids, in the next batch."""
-        longest = min(max_tokens or self.max_tokens, self.max_tokens)
-        if self.context_window is not None:
-            longest = min(longest, self.context_window - len(prompt))
-            if longest < 1:
-                raise ContextWindowError(
-                    f"The prompt has {len(prompt):,} tokens, but the window of {self.model} holds "
-                    f"{self.context_window:,}, reply included. Send less text."
-                )
+        longest = self._fit_to_window(prompt, self._reply_limit(max_tokens))
         draw, done = Draw(prompt, longest, stop, random), asyncio.get_running_loop().create_future()
         self._waiting.append((draw, done))
-        if self._serving is None or self._serving.done():
-            self._serving = asyncio.create_task(self._serve())
+        if self._batching is None or self._batching.done():
+            self._batching = asyncio.create_task(self._run_batches())
         try:
             await done
         finally:
             draw.cancelled.set()
         return draw
 
-    async def _serve(self) -> None:
+    async def _run_batches(self) -> None:
         while self._waiting:
             seen = 0
             while seen < len(self._waiting) < self._batch_size:
@@ -88,9 +65,9 @@ class Policy(LLMClient):
                 longest = len(waiting[0][0].prompt) + _MOST_PADDING
                 batch = [call for call in waiting[: self._batch_size] if len(call[0].prompt) <= longest]
                 del waiting[: len(batch)]
-                await self._answer(batch)
+                await self._run_batch(batch)
 
-    async def _answer(self, calls: list[tuple[Draw, asyncio.Future[None]]]) -> None:
+    async def _run_batch(self, calls: list[tuple[Draw, asyncio.Future[None]]]) -> None:
         failure = None
         try:
             if draws := [draw for draw, done in calls if not done.done()]:
@@ -115,6 +92,4 @@ class Policy(LLMClient):
         self.close()
 
 
-def reply_of(draw: Draw) -> Reply:
-    reasoning, text = split_reasoning(draw.text)
-    return Reply(text, len(draw.prompt), len(draw.ids), truncated=not draw.finished, reasoning=reasoning)
+__all__ = ["Policy", "reply_of"]  # SHIM: `reply_of` is in rlmenv.llm.generation.

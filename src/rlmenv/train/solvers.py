@@ -1,8 +1,17 @@
-"""Scripted solvers for the warm start. They are given a run's messages and nothing else, as a model is."""
+"""This module writes the warm start's conversations, by running scripted solvers through the real loop and sandbox.
+
+A solver is given a run's messages and nothing else, as a model is.
+"""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
 
+from rlmenv.errors import ConfigError
+from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE
+from rlmenv.rlm.runner import LocalRLMRunner
+from rlmenv.tasks import TaskSpec
 from rlmenv.types import Message
 
 SCRIPTED = "scripted"
@@ -14,13 +23,13 @@ _SERVICE = r"the (\w+) service|(?:service|from) (\w+)"
 _USER = r"\b(u\d{6})\b"
 
 
-class UnreadableError(Exception):
+class _UnreadableError(Exception):
     """The question is not worded as this solver expects."""
 
 
 def _find(pattern: str, text: str) -> str:
     if (match := re.search(pattern, text)) is None:
-        raise UnreadableError
+        raise _UnreadableError
     return match[match.lastindex or 0]
 
 
@@ -66,9 +75,29 @@ SOLVERS: dict[str, Callable[[str, Sequence[str]], str]] = {
 
 
 def scripted_reply(family: str, messages: Sequence[Message]) -> str:
-    """The next turn of a bare-briefed run on one of the family's questions. With no idea, it writes no code."""
+    """Write the next turn of a run that has the bare prompt. A question that it cannot read gets no code."""
     question, *outputs = [message["content"] for message in messages if message["role"] == "user"]
     try:
         return f"```python\n{SOLVERS[family](question, outputs)}\n```"
-    except UnreadableError:
+    except _UnreadableError:
         return "I cannot tell."
+
+
+def scripted_conversations(tasks: Iterable[TaskSpec]) -> Iterator[dict[str, Any]]:
+    """Yield a chat row, with `model` set to "scripted", for each task on which its solver earns the full reward."""
+    for task in tasks:
+        solver = partial(scripted_reply, _solvable_family(task))
+        runner = LocalRLMRunner(solver, system_prompt=RLM_SYSTEM_PROMPT_BARE, max_iterations=2, rubric=task.rubric())
+        result = runner.run(task.load_context(), task.task_prompt, expected_answer=task.expected_answer, seed=0)
+        if result.reward == 1.0:
+            yield {"messages": result.messages, "model": SCRIPTED, "reward": result.reward, "task_id": task.id}
+
+
+def _solvable_family(task: TaskSpec) -> str:
+    """Return the task's family, if a scripted solver knows it."""
+    if (family := task.metadata.get("family")) not in SOLVERS:
+        raise ConfigError(
+            f"No scripted solver knows the task {task.id!r}: they cover the families {', '.join(SOLVERS)}. "
+            "Give --data FILE, made by `rlmenv export`, or skip the warm start with --warm-start-episodes 0."
+        )
+    return str(family)

@@ -1,42 +1,57 @@
-"""The two training stages, on TRL's trainers. Each resumes from the last whole checkpoint in its folder."""
+"""This module runs the warm start and GRPO on TRL's trainers. Each resumes from its last whole checkpoint."""
 
+import contextlib
+import ctypes
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlmenv.errors import InputError
-from rlmenv.llm.local_model import best_device, best_dtype
-from rlmenv.llm.local_tokens import ChatEncoder
-from rlmenv.llm.messages import alternate
-from rlmenv.train.extra import dataset_of
-from rlmenv.train.options import TrainOptions
+from rlmenv.llm.generation import Sampler
+from rlmenv.llm.weights import best_device, best_dtype, load_with_tokenizer
+from rlmenv.train.dependencies import dataset_of
+from rlmenv.train.recipe import TrainOptions
 from rlmenv.train.rollouts import RLMRollouts
-from rlmenv.train.sampling import end_tokens_of
-from rlmenv.train.transcript import Transcript
+from rlmenv.train.transcript import Transcript, labelled_ids
 from rlmenv.types import Message
 
 OnStep = Callable[[int, int, dict[str, Any]], None]
-"""Given a step's number, the number of steps, and the step's metrics."""
+"""This callback is given a step's number, the number of steps, and the step's metrics."""
 
-_IGNORED = -100
 _WARM_START_BATCH = 4
 _MICRO_BATCH = 8
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # Options of glibc's `mallopt`.
+
+
+def load_for_training(model: str) -> tuple[Any, Any]:
+    """Load a model in full precision, and its tokenizer. The embeddings stay fixed: a short run meets few of them."""
+    # On a CPU the fused attention kernel's backward pass is several times slower than the plain one's.
+    attention = "eager" if best_device() == "cpu" else None
+    loaded, tokenizer = load_with_tokenizer(model, dtype="float32", attn_implementation=attention)
+    loaded.get_input_embeddings().requires_grad_(False)
+    return loaded, tokenizer
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks in this process. Mapping each tensor afresh takes a third of a CPU's step."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        for option, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, 2**31 - 1)):
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def warm_start(
     model: Any, tokenizer: Any, chats: Sequence[list[Message]], options: TrainOptions, folder: Path, on_step: OnStep
 ) -> None:
-    """One pass of supervised training on the assistant's turns of `chats`."""
+    """Make one pass of supervised training on the assistant's turns of `chats`."""
     from trl.trainer.sft_config import SFTConfig
     from trl.trainer.sft_trainer import SFTTrainer
 
-    encoder, ends = ChatEncoder(tokenizer), end_tokens_of(model, tokenizer)
-    rows = [labelled_ids(chat, Transcript(encoder, ends), tokenizer) for chat in chats]
-    window = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if window and (longest := max(len(row["input_ids"]) for row in rows)) > window:
+    sampler = Sampler(model, tokenizer)  # It knows the ids and the window that a rollout will have.
+    rows = [labelled_ids(chat, Transcript(sampler.encoder, sampler.end_tokens), tokenizer) for chat in chats]
+    if sampler.window and (longest := max(len(row["input_ids"]) for row in rows)) > sampler.window:
         raise InputError(
-            f"A warm-start conversation has {longest:,} tokens, but the model's window holds {window:,}. "
+            f"A warm-start conversation has {longest:,} tokens, but the model's window holds {sampler.window:,}. "
             "Leave the long ones out, or train a model with a larger window."
         )
     config = SFTConfig(
@@ -48,28 +63,16 @@ def warm_start(
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    _run(SFTTrainer(model, config, train_dataset=dataset_of(rows), processing_class=tokenizer), folder, on_step)
-
-
-def labelled_ids(chat: list[Message], transcript: Transcript, tokenizer: Any) -> dict[str, list[int]]:
-    """A conversation in the ids that a rollout would have, with labels on the assistant's turns alone."""
-    chat = alternate(chat)
-    for position, message in enumerate(chat):
-        if message["role"] == "assistant":
-            reply = tokenizer(message["content"], add_special_tokens=False, split_special_tokens=True).input_ids
-            transcript.add(transcript.prompt_for(chat[:position]), [*reply, transcript.closing_token()])
-    ids = transcript.prompt_ids + transcript.completion_ids
-    mask = [0] * len(transcript.prompt_ids) + transcript.mask
-    return {"input_ids": ids, "labels": [token if own else _IGNORED for token, own in zip(ids, mask, strict=True)]}
+    _fit(SFTTrainer(model, config, train_dataset=dataset_of(rows), processing_class=tokenizer), folder, on_step)
 
 
 def grpo(
     model: Any, tokenizer: Any, rollouts: RLMRollouts, options: TrainOptions, folder: Path, on_step: OnStep
 ) -> None:
-    """On-policy GRPO: each step samples a group of episodes for each of its tasks, and makes one update."""
+    """Run on-policy GRPO. Each step samples a group of episodes for each of its tasks, and makes one update."""
     from trl.trainer.grpo_config import GRPOConfig
 
-    from rlmenv.train.lean_grpo import LeanGRPOTrainer
+    from rlmenv.train.speedups import SkippingGRPOTrainer
 
     episodes = options.group_size * options.tasks_per_step
     micro_batch = max(size for size in range(1, _MICRO_BATCH + 1) if episodes % size == 0)
@@ -82,7 +85,7 @@ def grpo(
         gradient_accumulation_steps=episodes // micro_batch,
         max_completion_length=2 * options.max_iterations * options.max_tokens,
     )
-    trainer = LeanGRPOTrainer(
+    trainer = SkippingGRPOTrainer(
         model,
         reward_funcs=rollouts.reward,
         args=config,
@@ -90,11 +93,11 @@ def grpo(
         processing_class=tokenizer,
         rollout_func=rollouts,
     )
-    _run(trainer, folder, on_step)
+    _fit(trainer, folder, on_step)
 
 
 def last_checkpoint(folder: Path) -> Path | None:
-    """The newest checkpoint that was written to its end, as its `whole` file shows."""
+    """Find the newest checkpoint that was written to its end, as its `whole` file shows."""
     whole = [mark.parent for mark in folder.glob("checkpoint-*/whole") if re.search(r"-\d+$", mark.parent.name)]
     return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
 
@@ -119,7 +122,7 @@ def _shared_arguments(options: TrainOptions, folder: Path) -> dict[str, Any]:
     }
 
 
-def _run(trainer: Any, folder: Path, on_step: OnStep) -> None:
+def _fit(trainer: Any, folder: Path, on_step: OnStep) -> None:
     from transformers import PrinterCallback, TrainerCallback
 
     class Reporter(TrainerCallback):

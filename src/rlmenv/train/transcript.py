@@ -1,15 +1,19 @@
-"""A conversation as one sequence of token ids, in which only the model's own are to be learned."""
+"""This module keeps a conversation as one sequence of token ids, of which only the model's own are learned."""
 
 from collections.abc import Sequence
 from itertools import takewhile
+from typing import Any
 
-from rlmenv.llm.local_tokens import ChatEncoder
-from rlmenv.llm.messages import alternate
+from rlmenv.llm.messages import ChatEncoder, alternate
 from rlmenv.types import Message
+
+_IGNORED = -100  # The label that transformers leaves out of the loss.
 
 
 class Transcript:
-    """A reply keeps its ids: encoding its text again could give others, which the model never chose.
+    """A transcript records an episode's token ids, turn by turn.
+
+    A reply keeps its ids, because encoding its text again could give others, which the model never chose.
 
     Attributes:
         prompt_ids: The prompt of the first turn.
@@ -27,7 +31,7 @@ class Transcript:
         self.logprobs: list[float] = []
 
     def prompt_for(self, messages: Sequence[Message]) -> list[int]:
-        """The ids that ask for the next reply. After the first turn, `messages` end with a reply and its feedback."""
+        """Return the ids that ask for the next reply. After the first turn, `messages` end with a reply's feedback."""
         if not self.prompt_ids:
             return self._encoder.encode(alternate(messages))
         between = self._after_reply(messages[-1])
@@ -43,7 +47,7 @@ class Transcript:
         self.logprobs += [0.0] * len(between) + list(logprobs or [0.0] * len(reply))
 
     def closing_token(self) -> int:
-        """The id with which the chat template ends a reply."""
+        """Return the id with which the chat template ends a reply."""
         first = self._after_reply({"role": "user", "content": "Go on."})[0]
         return first if first in self._end_tokens else self._end_tokens[0]
 
@@ -56,3 +60,15 @@ class Transcript:
         )
         pairs = takewhile(lambda pair: pair[0] == pair[1], zip(reversed(one), reversed(other), strict=False))
         return [token for token, _ in pairs][::-1]
+
+
+def labelled_ids(chat: list[Message], transcript: Transcript, tokenizer: Any) -> dict[str, list[int]]:
+    """Encode a conversation in the ids that a rollout would have, with labels on the assistant's turns alone."""
+    chat = alternate(chat)
+    for position, message in enumerate(chat):
+        if message["role"] == "assistant":
+            reply = tokenizer(message["content"], add_special_tokens=False, split_special_tokens=True).input_ids
+            transcript.add(transcript.prompt_for(chat[:position]), [*reply, transcript.closing_token()])
+    ids = transcript.prompt_ids + transcript.completion_ids
+    mask = [0] * len(transcript.prompt_ids) + transcript.mask
+    return {"input_ids": ids, "labels": [token if own else _IGNORED for token, own in zip(ids, mask, strict=True)]}

@@ -6,9 +6,8 @@ import traceback
 
 import pytest
 
-from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError
+from rlmenv import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError, OpenAIClient
 from rlmenv.llm.failures import Failure
-from rlmenv.llm.openai import OpenAIClient
 from tests.support.model_server import ModelServer, Response
 
 KEY = "sk-very-secret"

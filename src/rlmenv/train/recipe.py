@@ -1,16 +1,22 @@
-"""The tasks and conversations of a training run, gathered and checked before any model loads."""
+"""This module holds a training run's options, and gathers and checks the data that they name before a model loads."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field, StrictInt
 
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm import prompts
 from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
 from rlmenv.tasks.digests import digest
 from rlmenv.train.distillation import read_chats
-from rlmenv.train.options import TrainOptions
-from rlmenv.train.scripted import scripted_conversations
+from rlmenv.train.solvers import scripted_conversations
 from rlmenv.types import Message
+
+_GroupSize: TypeAlias = Annotated[StrictInt, Field(ge=2, description="a whole number of at least 2")]
+# transformers seeds NumPy, which takes no larger seed.
+_Seed: TypeAlias = Annotated[StrictInt, Field(ge=0, lt=2**32, description=f"a whole number from 0 to {2**32 - 1}")]
 
 _BRIEFINGS = {
     prompts.RLM_SYSTEM_PROMPT: "full",
@@ -20,8 +26,63 @@ _BRIEFINGS = {
 
 
 @dataclass(frozen=True)
-class Materials:
-    """`scripted` has the rows behind `chats` if the solvers wrote them. `briefing` is the one that `chats` use."""
+class TrainOptions(Checked):
+    """These are the options of `train`. The defaults suit a model of about 135M parameters on a CPU.
+
+    Attributes:
+        tasks: A source for `load_tasks`. A family trains on its train split, and is tested on the other two.
+        model: A Hugging Face id or a folder.
+        test_tasks: Tasks to test on instead. Tasks from a file need them, or `test_count=0`.
+        data: Chat JSON Lines for the warm start, in place of the scripted solvers'.
+        train_size: The size of a family's contexts in training.
+        test_size: The size of a family's contexts in tests.
+        test_count: The tasks in each test set. 0 skips the tests.
+        baseline_tokens: The window that the plain model is given. 0 leaves that baseline out.
+        warm_start_episodes: Scripted episodes to learn from. 0 skips the warm start, unless there is `data`.
+        warm_start_rate: The warm start's learning rate.
+        grpo_steps: GRPO's updates. 0 skips GRPO.
+        grpo_rate: GRPO's learning rate.
+        group_size: Episodes sampled for each task.
+        tasks_per_step: Tasks in each update.
+        max_iterations: The turns of an episode, in training and in tests.
+        max_tokens: The longest reply.
+        seed: Seeds the tasks and the training.
+        save_every: Steps between checkpoints.
+        report_to: transformers' names of trackers, such as "tensorboard".
+    """
+
+    tasks: str = "needle,count"
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    test_tasks: str | None = None
+    data: str | None = None
+    train_size: str = "20KB"
+    test_size: str = "1MB"
+    test_count: CountOrZero = 100
+    baseline_tokens: CountOrZero = 1024
+    warm_start_episodes: CountOrZero = 80
+    warm_start_rate: Amount = 2e-4
+    grpo_steps: CountOrZero = 20
+    grpo_rate: Amount = 2e-5
+    group_size: _GroupSize = 4
+    tasks_per_step: Count = 8
+    max_iterations: Count = 2
+    max_tokens: Count = 64
+    seed: _Seed = 0
+    save_every: Count = 10
+    report_to: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    """This is everything that a run trains and tests on.
+
+    Attributes:
+        scripted: The rows behind `chats`, if the scripted solvers wrote them.
+        chats: The warm start's conversations.
+        briefing: The form of system prompt that `chats` use.
+        grpo_tasks: The tasks for GRPO, unless it is skipped.
+        tests: The test sets, by the name of their split.
+    """
 
     scripted: list[dict[str, Any]]
     chats: list[list[Message]]
@@ -30,7 +91,8 @@ class Materials:
     tests: dict[str, TaskSet]
 
     @classmethod
-    def of(cls, options: TrainOptions) -> "Materials":
+    def gather(cls, options: TrainOptions) -> "TrainingData":
+        """Load the tasks and write or read the conversations. No task is both trained and tested on."""
         episodes = 0 if options.data else options.warm_start_episodes
         if not (options.data or episodes or options.grpo_steps):
             raise ConfigError("There is nothing to train. Give --warm-start-episodes, --data or --grpo-steps.")
@@ -48,6 +110,7 @@ class Materials:
 
     @property
     def fingerprint(self) -> str:
+        """This hash changes with the data, so that a run is not resumed on other data."""
         sets = [self.grpo_tasks, *self.tests.values()]
         return digest([self.chats, [tasks.fingerprint for tasks in sets if tasks]])
 

@@ -2,14 +2,12 @@ import asyncio
 import signal
 import subprocess
 import sys
-import time
+import threading
 
 import pytest
 
-from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError
+from rlmenv import ContextWindowError, LocalClient, ModelAccessError, ModelError, Price
 from rlmenv.llm.base import byte_ceiling
-from rlmenv.llm.local import LocalClient
-from rlmenv.types import Price
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(600)]
 
@@ -80,12 +78,34 @@ async def test_another_models_name_is_refused(client):
 
 
 async def test_a_cancelled_call_stops_part_way_through_its_prompt(client):
+    from torch.nn.modules.module import register_module_forward_pre_hook
+
+    started, cancelled = threading.Event(), threading.Event()
+
+    def pause(*_):
+        started.set()
+        cancelled.wait()
+
     words = " ".join(["alpha"] * 8000)
-    with pytest.raises(TimeoutError):
-        await asyncio.wait_for(client.complete(words), 0.3)
+    with register_module_forward_pre_hook(pause):
+        call = asyncio.create_task(client.complete(words))
+        await asyncio.to_thread(started.wait)
+        call.cancel()
+        await asyncio.wait([call])
+        cancelled.set()
     # A prompt that had been read to its end would leave all of this shorter one cached.
-    reply = await client.chat([user(words[: 6 * 1500])], max_tokens=1)
-    assert reply.cached_input_tokens < 1500
+    reply = await client.chat([user(words[: 6 * 600])], max_tokens=1)
+    assert call.cancelled() and 0 < reply.cached_input_tokens < 600
+
+
+async def test_sampling_follows_torchs_seed(client):
+    import torch
+
+    replies = []
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        replies.append(await client.complete("Invent a name.", temperature=1.5, max_tokens=8))
+    assert replies[0] == replies[1] != replies[2]
 
 
 async def test_a_broken_folder_is_one_line(tmp_path):
@@ -95,24 +115,36 @@ async def test_a_broken_folder_is_one_line(tmp_path):
     assert "\n" not in str(caught.value)
 
 
-@pytest.mark.parametrize("moment", ["loading", "generating"])
+# What makes the work call `pause`: as transformers is imported, as the model is built, and in a forward pass.
+PAUSES = {
+    "importing": "sys.addaudithook(lambda event, about: event == 'import' and about[0] == 'transformers' and pause())",
+    "loading": "import torch; torch.nn.modules.module.register_module_parameter_registration_hook(pause)",
+    "generating": "import torch; torch.nn.modules.module.register_module_forward_pre_hook(pause)",
+}
+
+
+@pytest.mark.parametrize("moment", PAUSES)
 def test_ctrl_c_exits_cleanly_and_nothing_is_printed(client, moment):
+    """The work waits at that moment until the interrupt has arrived, and then runs on while Python exits."""
     program = f"""
-import signal, sys
+import signal, sys, threading
+from rlmenv import LocalClient
 from rlmenv.concurrency import run_blocking
-from rlmenv.llm.local import LocalClient
 signal.signal(signal.SIGINT, signal.default_int_handler)
+interrupted = threading.Event()
+def pause(*_):
+    if not interrupted.is_set():
+        print("paused", flush=True)
+        interrupted.wait()
 client = LocalClient({MODEL!r})
+{PAUSES[moment]}
 try:
-    if {moment == "generating"}:
-        run_blocking(client.complete("hi", max_tokens=2))
-    print("ready", flush=True)
     run_blocking(client.complete("word " * 8000))
 except KeyboardInterrupt:
+    interrupted.set()
     sys.exit(130)
 """
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        assert process.stdout.readline() == b"ready\n"
-        time.sleep(1)
+        assert process.stdout.readline() == b"paused\n"
         process.send_signal(signal.SIGINT)
         assert (process.communicate(), process.returncode) == ((b"", b""), 130)

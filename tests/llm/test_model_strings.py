@@ -1,10 +1,7 @@
 import pytest
 
-from rlmenv.errors import ConfigError, ModelAccessError
-from rlmenv.llm.address import OPENAI, Address
-from rlmenv.llm.anthropic import AnthropicClient
-from rlmenv.llm.factory import create_llm_client, load_model
-from rlmenv.llm.openai import OpenAIClient
+from rlmenv import AnthropicClient, ConfigError, ModelAccessError, OpenAIClient, create_llm_client, load_model
+from rlmenv.llm.endpoints import OPENAI, Address
 from tests.support.model_server import ModelServer, Response
 
 VARIABLES = {"openai": "OPENAI_API_KEY", "anthropic": "ANTHROPIC_API_KEY", "hf": "HF_TOKEN"}
@@ -134,7 +131,7 @@ async def test_what_the_sdks_read_from_the_environment_reaches_their_own_provide
     ],
 )
 def test_a_region_is_the_provider_and_a_look_alike_is_not(url, is_openai):
-    assert OPENAI.runs(Address.parse(url)) is is_openai
+    assert OPENAI.owns(Address.parse(url)) is is_openai
 
 
 @pytest.mark.parametrize(

@@ -1,26 +1,24 @@
 """The parts of `rlmenv train` that need no model."""
 
+import contextlib
 import json
 import re
 import subprocess
 import sys
 from dataclasses import fields, replace
 from inspect import signature
-from xml.etree import ElementTree
 
 import pytest
 
 from rlmenv import RLM_SYSTEM_PROMPT, ConfigError, InputError, LLMClient, LocalRLMRunner
 from rlmenv.cli.train import train as train_command
-from rlmenv.llm.local_files import declared_briefing
+from rlmenv.llm.weights import declared_briefing
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE, RLM_SYSTEM_PROMPT_COMPACT
 from rlmenv.tasks import load_tasks
 from rlmenv.train import TrainOptions, train
-from rlmenv.train.curve import draw_curve
-from rlmenv.train.folder import RunFolder
-from rlmenv.train.materials import Materials
-from rlmenv.train.scripted import scripted_conversations
-from rlmenv.train.solvers import SOLVERS
+from rlmenv.train.folder import TrainingFolder
+from rlmenv.train.recipe import TrainingData
+from rlmenv.train.solvers import SOLVERS, scripted_conversations
 from rlmenv.train.trainers import last_checkpoint
 from tests.train.fakes import COUNT
 
@@ -41,11 +39,11 @@ def test_a_solver_does_not_know_the_expected_answer():
 
 
 def test_the_stages_train_on_different_tasks_and_none_is_tested_on():
-    materials = Materials.of(SMALL)
-    ids = [row["task_id"] for row in materials.scripted] + [task.id for task in materials.grpo_tasks]
+    data = TrainingData.gather(SMALL)
+    ids = [row["task_id"] for row in data.scripted] + [task.id for task in data.grpo_tasks]
     assert len(set(ids)) == 4 and all("-train-2KB-" in task_id for task_id in ids)
-    assert [tasks[0].id for tasks in materials.tests.values()] == ["needle-test-1MB-0-0", "needle-unseen-1MB-0-0"]
-    assert materials.briefing == "bare"
+    assert [tasks[0].id for tasks in data.tests.values()] == ["needle-test-1MB-0-0", "needle-unseen-1MB-0-0"]
+    assert data.briefing == "bare"
 
 
 def test_tasks_from_a_file_need_tests_and_data_of_their_own(tmp_path):
@@ -53,14 +51,14 @@ def test_tasks_from_a_file_need_tests_and_data_of_their_own(tmp_path):
     (tasks := tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
     options = replace(SMALL, tasks=str(tasks))
     with pytest.raises(ConfigError, match="both trained and tested"):
-        Materials.of(options)
+        TrainingData.gather(options)
     with pytest.raises(ConfigError, match="No scripted solver"):
-        Materials.of(replace(options, test_count=0))
+        TrainingData.gather(replace(options, test_count=0))
 
     def with_data(*prompts):
         chats = [[{"role": "system", "content": text}, {"role": "assistant", "content": "x"}] for text in prompts]
         (data := tmp_path / "data.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
-        return Materials.of(replace(options, test_count=0, data=str(data)))
+        return TrainingData.gather(replace(options, test_count=0, data=str(data)))
 
     assert with_data(RLM_SYSTEM_PROMPT).briefing == "full"
     with pytest.raises(InputError, match="same built-in system prompt"):
@@ -89,26 +87,33 @@ def test_a_model_is_briefed_as_its_config_declares(tmp_path, declared, prompt):
         assert LocalRLMRunner(model).run("text", "Well?").messages[0]["content"] == prompt
 
 
+@contextlib.contextmanager
+def opened(path, settings):
+    with TrainingFolder.open(path) as folder:
+        folder.adopt(settings)
+        yield folder
+
+
 def test_a_folder_resumes_only_its_own_run(tmp_path):
-    with RunFolder.open(tmp_path, {"seed": 5}):
+    with opened(tmp_path, {"seed": 5}):
         pass  # Nothing was done, so the settings may still change.
-    with RunFolder.open(tmp_path, {"seed": 0, "save_every": 1}) as folder:
+    with opened(tmp_path, {"seed": 0, "save_every": 1}) as folder:
         for step in (1, 2):
             folder.log_step("grpo", step, {"reward": 0.0})
-        with pytest.raises(ConfigError, match="Another training run"), RunFolder.open(tmp_path, {"seed": 0}):
+        with pytest.raises(ConfigError, match="Another training run"), opened(tmp_path, {"seed": 0}):
             pass
     with (tmp_path / "run" / "log.jsonl").open("a") as log:
         log.write('{"stage": "gr')
-    with pytest.raises(ConfigError, match="seed was 0 and is now 1"), RunFolder.open(tmp_path, {"seed": 1}):
+    with pytest.raises(ConfigError, match="seed was 0 and is now 1"), opened(tmp_path, {"seed": 1}):
         pass
-    with RunFolder.open(tmp_path, {"seed": 0, "save_every": 9}) as folder:
+    with opened(tmp_path, {"seed": 0, "save_every": 9}) as folder:
         folder.log_step("grpo", 2, {"reward": 1.0})
         assert [record["reward"] for record in folder.steps("grpo")] == [0.0, 1.0]
 
 
 def test_a_folder_with_other_files_is_left_alone(tmp_path):
     (tmp_path / "config.json").write_text("{}")
-    with pytest.raises(ConfigError, match="not empty"), RunFolder.open(tmp_path, {}):
+    with pytest.raises(ConfigError, match="not empty"), opened(tmp_path, {}):
         pass
     assert [path.name for path in tmp_path.iterdir()] == ["config.json"]
 
@@ -121,11 +126,6 @@ def test_a_checkpoint_that_was_cut_off_is_passed_over(tmp_path):
     assert last_checkpoint(tmp_path).name == "checkpoint-10"
 
 
-def test_the_curve_has_a_point_for_each_step():
-    svg = ElementTree.fromstring(draw_curve({"Loss": [(1, 2.0), (2, 0.0)], "Skipped": []}))
-    assert [line.get("points") for line in svg.findall(".//{*}polyline")] == ["206.0,32.0 364.0,180.0"]
-
-
 def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "trl", None)
     with pytest.raises(ConfigError, match=r'pip install "\.\[train\]"'):
@@ -133,10 +133,21 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_seed_that_the_trainer_would_refuse_is_refused_first():
-    assert TrainOptions(seed=2**32 - 1).seed == 2**32 - 1
-    with pytest.raises(ConfigError, match="seed must be below"):
-        TrainOptions(seed=2**32)
+@pytest.mark.parametrize(
+    ("name", "accepted", "refused"),
+    [
+        ("seed", 2**32 - 1, 2**32),
+        ("seed", 0, -1),
+        ("group_size", 2, 1),
+        ("grpo_steps", 0, True),
+        ("max_tokens", 1, 0),
+        ("grpo_rate", 1, 0.0),
+    ],
+)
+def test_a_value_that_the_trainer_would_refuse_is_refused_first(name, accepted, refused):
+    assert getattr(TrainOptions(**{name: accepted}), name) == accepted
+    with pytest.raises(ConfigError, match=f"{name} must be"):
+        TrainOptions(**{name: refused})
 
 
 def test_the_command_offers_every_option_and_states_its_true_default():

@@ -1,0 +1,92 @@
+"""This module reads a model string, such as `openai:NAME`, into a client. No other code does."""
+
+import re
+from typing import Any
+
+from rlmenv.errors import ConfigError
+from rlmenv.llm.base import LLMClient
+from rlmenv.llm.endpoints import ANTHROPIC, HUGGING_FACE, OPENAI, Provider, missing_key
+from rlmenv.llm.hosted import HostedClient
+from rlmenv.llm.hosted_apis import AnthropicClient, HuggingFaceClient, OpenAIClient
+from rlmenv.llm.local import LocalClient
+from rlmenv.types import Price
+
+_HOSTED: dict[str, tuple[Provider, type[HostedClient]]] = {
+    OPENAI.name: (OPENAI, OpenAIClient),
+    ANTHROPIC.name: (ANTHROPIC, AnthropicClient),
+    HUGGING_FACE.name: (HUGGING_FACE, HuggingFaceClient),
+}
+_PREFIXES = {*_HOSTED, "local"}
+_ISSUED_BY_OPENAI = re.compile(r"^sk-(proj|svcacct|admin)-|T3BlbkFJ")  # The last is "OpenAI" in base64.
+_HOSTED_REPLY_TOKENS = 8192  # Room for a reasoning model to think and still write its code.
+_FORMS = (
+    "Write openai:NAME, anthropic:NAME, hf:NAME or local:HUB_ID_OR_FOLDER, "
+    "or give a bare name with the base URL of an OpenAI-compatible server."
+)
+
+
+def create_llm_client(
+    provider: str,
+    model: str,
+    api_key: str | None = None,
+    *,
+    system_prompt: str | None = None,
+    temperature: float | None = 0.0,
+    max_tokens: int = 4096,
+    **options: Any,
+) -> LLMClient:
+    """Make a client for `"openai"`, `"anthropic"` or `"hf"`. The key is `api_key`, or else the provider's variable."""
+    if provider.lower() not in _HOSTED:
+        raise ConfigError(f"Unsupported provider {provider!r}. Choose one of: {', '.join(_HOSTED)}.")
+    service, client = _HOSTED[provider.lower()]
+    return client(service.configured_url(), None, model, api_key, system_prompt, temperature, max_tokens, **options)
+
+
+def provider_of(spec: str) -> str:
+    """Return a model string's prefix with its colon, or "" for a bare name."""
+    prefix, colon, _ = spec.partition(":")
+    return prefix + colon if colon and prefix in _PREFIXES else ""
+
+
+def load_model(
+    spec: str,
+    *,
+    base_url: str | None = None,
+    api_key: str | None = None,
+    max_tokens: int | None = None,
+    temperature: float | None = None,
+    context_window: int | None = None,
+    price: Price | None = None,
+) -> LLMClient:
+    """Make the client for a model string. It checks the string and the key now, but loads and sends nothing.
+
+    Args:
+        spec: `openai:NAME`, `anthropic:NAME`, `hf:NAME`, `local:HUB_ID_OR_FOLDER`, or a bare name with `base_url`.
+        base_url: The server, if it is not the provider's own. A local model has no use for it.
+        api_key: By default the named provider's variable, which then goes to `base_url` too. A bare name uses
+            `OPENAI_API_KEY`, but never sends a key that OpenAI issued to another server.
+        max_tokens: The longest reply: by default 8,192 tokens, or 512 for a local model.
+        temperature: By default the server's own, or 0 for a local model.
+        context_window: Tokens that prompt and reply share, if the endpoint does not list it.
+        price: What tokens cost, if the endpoint does not list it.
+
+    Raises:
+        ConfigError: The string, the URL or an option is invalid, or a key or a package is missing.
+    """
+    spec = spec.strip()
+    prefix, _, name = spec.partition(":")
+    known = prefix in _PREFIXES
+    if not (name if known else spec and base_url):
+        raise ConfigError(f"{spec!r} does not name a model and where it runs. {_FORMS}")
+    given = {"max_tokens": max_tokens, "temperature": temperature, "context_window": context_window, "price": price}
+    options: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
+    if prefix == "local":
+        return LocalClient(name, **options)
+    provider, client = _HOSTED[prefix if known else OPENAI.name]
+    key = api_key or provider.configured_key()
+    if not (known or api_key) and _ISSUED_BY_OPENAI.search(key or ""):
+        key = None  # Other servers' keys borrow this variable. The client reads it again if the address is OpenAI's.
+    if provider is HUGGING_FACE and not (key or base_url):
+        raise missing_key(provider)
+    options = {"max_tokens": _HOSTED_REPLY_TOKENS, "temperature": None, **options}
+    return client(base_url or provider.configured_url(), None, name if known else spec, key, **options)

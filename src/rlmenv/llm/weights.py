@@ -1,0 +1,187 @@
+"""This module finds, downloads and loads a local model, for use and for training. Importing it loads no torch."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from rlmenv.errors import ConfigError, ModelAccessError
+
+BRIEFING_KEY = "rlmenv_briefing"  # The entry of config.json that names the prompt which a model was trained on.
+
+_WEIGHTS = "model.safetensors"
+_WEIGHTS_INDEX = "model.safetensors.index.json"
+_GENERATION_CONFIG = "generation_config.json"
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
+
+
+def require_local_extra() -> None:
+    """Raise `ConfigError` unless torch and transformers are installed."""
+    missing = [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]
+    if missing:
+        raise ConfigError(
+            f'A local model needs {" and ".join(missing)}: run `pip install ".[local]"` in the rlmenv folder, '
+            "or choose a hosted model."
+        )
+
+
+def resolve_source(model: str) -> str:
+    """Return a model folder's path or a hub id. What is written as a path is never looked up on the hub."""
+    folder = os.path.expanduser(model)
+    if os.path.isdir(folder):
+        if not os.path.isfile(os.path.join(folder, "config.json")):
+            raise ConfigError(f"The folder {model!r} has no config.json. Give one written by `save_pretrained`.")
+        return folder
+    if model.endswith(".gguf"):
+        raise ConfigError(f"{model!r} is a GGUF file. Serve it with llama-server and give that server's base URL.")
+    if not model or model.startswith((".", "~", "/")) or model.count("/") > 1 or os.path.exists(folder):
+        raise ConfigError(f"{model!r} is neither a model folder nor a Hugging Face id such as OWNER/NAME.")
+    return model
+
+
+def declared_briefing(source: str) -> str | None:
+    """Return the form of prompt that the model's config.json names, if that file is on this machine."""
+    path: object = os.path.join(source, "config.json")
+    try:
+        if not os.path.isdir(source):
+            from huggingface_hub import try_to_load_from_cache
+
+            path = try_to_load_from_cache(source, "config.json")
+        declared = json.loads(Path(path).read_bytes()).get(BRIEFING_KEY) if isinstance(path, str) else None
+    except (OSError, ValueError, AttributeError, ImportError):
+        return None  # Loading the model will say what is wrong.
+    return None if declared is None else str(declared)
+
+
+def is_downloaded(source: str) -> bool:
+    """Return whether the weights and the tokenizer are on this machine already."""
+    if os.path.isdir(source):
+        return True
+    if importlib.util.find_spec("huggingface_hub") is None:
+        return False
+    from huggingface_hub import try_to_load_from_cache
+
+    def cached(name: str) -> str | None:
+        path = try_to_load_from_cache(source, name)
+        return path if isinstance(path, str) else None
+
+    if not any(map(cached, _TOKENIZER_FILES)):
+        return False
+    if index := cached(_WEIGHTS_INDEX):
+        return all(cached(shard) for shard in _shards(index))
+    return cached(_WEIGHTS) is not None
+
+
+def download_model(source: str) -> Any:
+    """Import transformers, download whatever is missing, and return the tokenizer."""
+    with _quietly():
+        from transformers import AutoConfig, AutoTokenizer
+
+        downloaded = is_downloaded(source)
+        AutoConfig.from_pretrained(source, local_files_only=downloaded, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=downloaded, trust_remote_code=False)
+    if not downloaded:
+        download_weights(source)
+    return tokenizer
+
+
+def download_weights(source: str) -> None:
+    """Fetch the weights on this thread. transformers would use a pool, which Ctrl-C has to wait for."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    with contextlib.suppress(RemoteEntryNotFoundError):
+        hf_hub_download(source, _GENERATION_CONFIG)  # Many models name the token that ends a turn only here.
+    with contextlib.suppress(RemoteEntryNotFoundError):
+        hf_hub_download(source, _WEIGHTS)
+        return
+    try:
+        index = hf_hub_download(source, _WEIGHTS_INDEX)
+    except RemoteEntryNotFoundError:
+        raise FileNotFoundError("it has no safetensors weights") from None
+    for shard in _shards(index):
+        hf_hub_download(source, shard)
+
+
+def _shards(index: str) -> list[str]:
+    return sorted(set(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values()))
+
+
+def load_weights(source: str, device: str, **options: Any) -> Any:
+    """Load a downloaded model onto `device`, in evaluation mode. `options` go to `from_pretrained`."""
+    from transformers import AutoModelForCausalLM
+
+    with _quietly():
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            source, local_files_only=True, trust_remote_code=False, **options
+        )
+    return model.to(device).eval()
+
+
+def load_with_tokenizer(model: str, **options: Any) -> tuple[Any, Any]:
+    """Download and load a model onto the best device, all on this thread, and return it with its tokenizer."""
+    source = resolve_source(model)
+    with loading_errors(model):
+        tokenizer = download_model(source)
+        return load_weights(source, best_device(), **options), tokenizer
+
+
+@contextlib.contextmanager
+def loading_errors(model: str) -> Iterator[None]:
+    """Turn whatever downloading or loading `model` raises into a one-line error that names the fix."""
+    try:
+        yield
+    except Exception as error:
+        first_line = str(error).strip().partition("\n")[0]
+        cause = first_line.partition(". ")[0].rstrip(".")[:300] or type(error).__name__
+        if isinstance(error, ImportError):
+            raise ConfigError(
+                f'Cannot load {model} ({cause}). Run `pip install ".[local]"` in the rlmenv folder.'
+            ) from error
+        raise ModelAccessError(
+            f"Cannot load the local model {model} ({cause}). Check the id or folder and the network; "
+            "a gated model needs HF_TOKEN."
+        ) from error
+
+
+def best_device() -> str:
+    """Return the fastest device that torch can use here."""
+    import torch
+
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() else "cpu"
+
+
+def best_dtype(device: str) -> str:
+    """Choose a precision. bfloat16 halves memory and time per token, but only where the hardware computes in it."""
+    import torch
+
+    if device.startswith("cuda"):
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
+    if device == "cpu":
+        has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        return "bfloat16" if has_bfloat16 else "float32"
+    return "float16"
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Silence transformers while it loads, then give the host program its settings back."""
+    from transformers.utils import logging as transformers_logging
+
+    logging: Any = transformers_logging
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

@@ -1,0 +1,32 @@
+"""This module checks for the packages of the `train` extra, which are imported only where they are used."""
+
+import importlib.util
+from collections.abc import Iterable
+from typing import Any
+
+from rlmenv.errors import ConfigError
+
+_PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate")
+
+
+def require_train_extra() -> None:
+    """Raise `ConfigError` unless every package of the extra is installed."""
+    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+        raise ConfigError(f'Training needs {", ".join(missing)}: run `pip install ".[train]"` in the rlmenv folder.')
+
+
+def require_trackers(names: Iterable[str]) -> None:
+    """Raise `ConfigError` for a tracker that is not installed. transformers would do so only after the first tests."""
+    for name in names:
+        installed = importlib.import_module("transformers.integrations").get_available_reporting_integrations()
+        if name not in installed:
+            raise ConfigError(
+                f"{name!r} is not an installed tracker, such as wandb, tensorboard or trackio. "
+                "Install it, or leave it out of --report-to."
+            )
+
+
+def dataset_of(rows: list[dict[str, Any]]) -> Any:
+    """Make a `datasets.Dataset` of these rows."""
+    require_train_extra()
+    return importlib.import_module("datasets").Dataset.from_list(rows)
