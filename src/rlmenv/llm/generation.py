@@ -5,6 +5,7 @@ one at a time, and starts from the attention state that a `PrefixCache` kept fro
 """
 
 import copy
+import functools
 import inspect
 import threading
 from collections.abc import Sequence
@@ -204,11 +205,23 @@ class _Batch:
         self.select([prompts.index(tuple(draw.prompt)) for draw in draws])
         return True
 
+    @functools.cached_property
+    def _cache_layers(self) -> list[Any]:
+        from transformers import DynamicCache
+
+        return list(DynamicCache(config=self._model.config).layers)
+
     def _allows_inner_padding(self) -> bool:
         """A shared prefix puts the padding inside each row, which sliding windows and recurrent layers cannot skip."""
-        from transformers import DynamicCache, DynamicLayer
+        from transformers import DynamicLayer
 
-        return all(type(layer) is DynamicLayer for layer in DynamicCache(config=self._model.config).layers)
+        return all(type(layer) is DynamicLayer for layer in self._cache_layers)
+
+    def _attends_to_past(self) -> bool:
+        """A purely recurrent model, such as Mamba, does not. It takes a mask of the new tokens alone."""
+        from transformers import CacheLayerMixin
+
+        return any(isinstance(layer, CacheLayerMixin) for layer in self._cache_layers)
 
     def _read(self, rows: Sequence[Sequence[int | None]], draws: Sequence[Draw]) -> bool:
         """Add the rows in steps that are short enough to stop between. Return false if it stopped."""
@@ -230,7 +243,7 @@ class _Batch:
         self._is_padded = self._is_padded or any(None in row for row in rows)
         inputs = {"input_ids": ids, self._state_name: self.state, **self._options}
         if self._is_padded:  # Otherwise the model needs neither of these, and some models accept neither.
-            inputs["attention_mask"] = self._mask
+            inputs["attention_mask"] = self._mask if self._attends_to_past() else real
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         output = self._model(use_cache=True, **inputs)
         self.state, self.logits = output[self._state_name], output.logits[:, -1]
