@@ -1,15 +1,19 @@
-"""How many questions about Moby-Dick a model answers: `python benchmarks/embedded_model.py MOBY_DICK.TXT`.
+"""Count the questions about Moby-Dick that a model answers: `python benchmarks/embedded_model.py MOBY_DICK.TXT`.
 
 Counts are computed here and must match exactly. A look-up is right if the answer, of at most 12 words, holds the fact.
 The prompt was tuned on the `tuning` questions only. The look-ups and their answers are model-written.
+The exit status is 1 if the share of right answers is below `--target`.
 """
 
 import argparse
 import re
+import sys
 import time
 
 from rlmenv import LocalRLMRunner, load_context, load_model
 from rlmenv.llm.embedded import embedded_model
+
+TARGET = 0.7  # The 1.7B model gets 8 of 10. Another CPU's rounding may tip one close answer.
 
 
 def questions(text: str) -> dict[str, list[tuple[str, str, object]]]:
@@ -45,11 +49,13 @@ def is_right(kind: str, answer: str | None, expected: object) -> bool:
     return len(answer.split()) <= 12 and re.search(str(expected), answer, re.IGNORECASE) is not None
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("book")
     parser.add_argument("--model", default=embedded_model().spec)
     parser.add_argument("--questions", choices=["tuning", "held-out"], default="held-out")
+    parser.add_argument("--count", type=int, help="Ask only this many of them.")
+    parser.add_argument("--target", type=float, default=TARGET, help="The least share of right answers that passes.")
     parser.add_argument("--verbose", action="store_true")
     arguments = parser.parse_args()
     text = str(load_context(arguments.book))
@@ -58,7 +64,7 @@ def main() -> None:
     runner.run("warm up", "How many characters are there?", timeout_s=300)
 
     marks = []
-    for kind, question, expected in questions(text)[arguments.questions]:
+    for kind, question, expected in questions(text)[arguments.questions][: arguments.count]:
         started = time.perf_counter()
         result = runner.run(text, question)
         marks.append(is_right(kind, result.final_answer, expected))
@@ -68,8 +74,12 @@ def main() -> None:
             f"{verdict}  {seconds:5.1f} s  {result.iterations} turns  {question}  {result.final_answer!r:.80}",
             flush=True,
         )
+    share = sum(marks) / max(1, len(marks))
+    is_met = share >= arguments.target
     print(f"{sum(marks)} of {len(marks)} right")
+    print(f"Share {share:.2f}, target {arguments.target:.2f}: {'met' if is_met else 'MISSED'}")
+    return 0 if is_met else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
