@@ -1,4 +1,4 @@
-"""A loopback model endpoint that speaks the OpenAI and Anthropic wire formats.
+"""`ModelServer` is a loopback model endpoint that speaks the OpenAI and Anthropic wire formats.
 
     with ModelServer(["first reply", Response(status=429, headers={"Retry-After": "0"}), "second reply"]) as server:
         model = load_model("any-name", base_url=server.base_url)
