@@ -1,11 +1,13 @@
-"""Time and memory of `load_context` against a plain read and decode: python benchmarks/loading.py
+"""Compare the time and memory of `load_context` with a plain read and decode: python benchmarks/loading.py
 
 Each measurement is a fresh process that reads a generated log from the page cache. The two readers take turns, and
 the best of the repeats counts. Time is processor time, which other work on the machine disturbs least.
+The exit status is 1 if a text is misread, or if UTF-8 takes more than twice the plain time or memory.
 """
 
 import argparse
 import gzip
+import hashlib
 import json
 import resource
 import subprocess
@@ -17,6 +19,8 @@ from pathlib import Path
 
 from rlmenv.inputs import load_context
 
+LIMIT = 2.0
+
 
 @dataclass(frozen=True)
 class Kind:
@@ -24,6 +28,10 @@ class Kind:
     encoding: str = "utf-8"
     newline: str = "\n"
     compressed: bool = False
+
+    @property
+    def has_target(self) -> bool:
+        return self.encoding.startswith("utf-8")
 
 
 KINDS = {
@@ -60,21 +68,37 @@ def peak_megabytes() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
-def measure_here(reader: str, path: Path, kind: Kind) -> tuple[float, float]:
+def measure_here(reader: str, path: Path, kind: Kind) -> tuple[float, float, str]:
+    """Return the seconds, the growth in peak memory, and a hash of the text that was read."""
     memory, start = peak_megabytes(), time.process_time()
     text = read_plainly(path, kind) if reader == "plain" else load_context(path, on_notice=lambda _: None)
-    result = time.process_time() - start, peak_megabytes() - memory
-    if kind.user not in text[:200]:
-        raise SystemExit(f"The {reader} reader misread {path}.")
-    return result
+    seconds, peak = time.process_time() - start, peak_megabytes() - memory
+    expected_form = text.replace("\r\n", "\n") if reader == "plain" else text
+    return seconds, peak, hashlib.sha256(expected_form.encode()).hexdigest()
 
 
-def measure(reader: str, path: Path, kind_name: str) -> list[float]:
+def measure(reader: str, path: Path, kind_name: str) -> list:
     command = [sys.executable, __file__, "--measure", reader, str(path), kind_name]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def main() -> None:
+def compare(path: Path, name: str, megabytes: int, repeats: int) -> list[str]:
+    """Print one row of the table, and return what failed."""
+    write_log(path, KINDS[name], megabytes)
+    runs = [measure("loader", path, name) + measure("plain", path, name) for _ in range(repeats)]
+    seconds, peak, digest, plain_seconds, plain_peak, plain_digest = map(min, zip(*runs, strict=True))
+    time_ratio, memory_ratio = seconds / plain_seconds, peak / plain_peak
+    print(
+        f"| {name} | {megabytes} | {seconds:.3f} | {time_ratio:.2f}x | {peak:.0f} | {memory_ratio:.2f}x |", flush=True
+    )
+    if digest != plain_digest:
+        return [f"Misread: {name}, {megabytes} MB"]
+    if KINDS[name].has_target and max(time_ratio, memory_ratio) > LIMIT:
+        return [f"Missed the target of {LIMIT:g}x: {name}, {megabytes} MB"]
+    return []
+
+
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[30, 300])
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
@@ -84,22 +108,17 @@ def main() -> None:
     if args.measure:
         reader, path, kind_name = args.measure
         print(json.dumps(measure_here(reader, Path(path), KINDS[kind_name])))
-        return
+        return 0
 
     print("| Input | MB | Seconds | Against plain | Peak MB | Against plain |\n|---|--:|--:|--:|--:|--:|")
+    failures = []
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "server.log")
         for name in args.kinds:
             for megabytes in args.megabytes:
-                write_log(path, KINDS[name], megabytes)
-                runs = [measure("loader", path, name) + measure("plain", path, name) for _ in range(args.repeats)]
-                seconds, peak, plain_seconds, plain_peak = map(min, zip(*runs, strict=True))
-                print(
-                    f"| {name} | {megabytes} | {seconds:.3f} | {seconds / plain_seconds:.2f}x "
-                    f"| {peak:.0f} | {peak / plain_peak:.2f}x |",
-                    flush=True,
-                )
+                failures += compare(Path(folder, "server.log"), name, megabytes, args.repeats)
+    print("\n".join(failures) or f"All texts are right, and UTF-8 is within {LIMIT:g}x.")
+    return int(bool(failures))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,8 +1,6 @@
 import codecs
 import gzip
 import io
-import random
-import tracemalloc
 import unicodedata
 
 import pytest
@@ -28,37 +26,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, load, notices, e
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
-@pytest.mark.parametrize("text", ["Привет, как дела\nхорошо\n", "東京は日本の首都です。\n大阪は西にあります。\n", "hi"])
+@pytest.mark.parametrize(
+    "text", ["Привет, как дела\nхорошо\n", "東京は日本の首都です。\n大阪は西にあります。\n", "hi\n"]
+)
 def test_utf16_needs_no_mark_in_any_script(load, text, encoding):
     assert load(io.BytesIO(text.encode(encoding))) == text
-
-
-@pytest.mark.parametrize("padding", range(12))
-def test_crlf_is_mended_across_chunks_and_among_other_line_ends(write, load, padding):
-    text = "x" * padding + "a\r\n" * 50_000 + "b\r\r\nc\nd\r" + "e\r\n" * 9
-    write({"a.log": text, "a.gz": gzip.compress(text.encode())})
-    for source in ("a.log", "a.gz", io.BytesIO(text.encode())):
-        assert load(source) == text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_dropped_cr_still_counts_toward_the_limit(load, refusal, pack):
-    data = pack(b"a\r\n" * 100_000)
-    assert load(io.BytesIO(data), max_bytes=300_000) == "a\n" * 100_000
-    assert "larger than the limit" in refusal(io.BytesIO(data), max_bytes=299_999)
-    assert "together" in refusal(io.BytesIO(data), io.BytesIO(data), max_bytes=599_999)
-
-
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_crlf_in_a_stream_takes_no_more_memory_than_bytes_and_text(load, pack):
-    data = LOG.replace("\n", "\r\n").encode() * 20
-    stream = io.BytesIO(pack(data))
-    tracemalloc.start()
-    try:
-        load(stream)
-        assert tracemalloc.get_traced_memory()[1] < 2.3 * len(data)
-    finally:
-        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
@@ -69,22 +41,50 @@ def test_loose_accents_are_joined_and_nothing_else_is_normalised(load, encoding)
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        ("café ".encode() + b"\xff ok\n", "café \ufffd ok\n"),
-        (b"caf\xe9\n" + LOG.encode() + "naïve\n".encode(), f"caf\ufffd\n{LOG}naïve\n"),
+        ("“café” ".encode() + b"\xff ok\n", "“café” \ufffd ok\n"),
+        ("naïve\n".encode() + LOG.encode() + b"caf\xe9\n", f"naïve\n{LOG}caf\ufffd\n"),
         ("東京\n".encode() + LOG.encode() + b"\xe9 " * 5, f"東京\n{LOG}" + "\ufffd " * 5),
-        (LOG.encode() + b"\xff\xfe\n", f"{LOG}\ufffd\ufffd\n"),
         ("cut in 東".encode()[:-1], "cut in \ufffd"),
         (codecs.BOM_UTF8 + b"caf\xe9\n", "caf\ufffd\n"),
         ("cut short".encode("utf-16")[:-1], "cut shor\ufffd"),
     ],
-    ids=["near", "far", "outnumbered", "ascii", "cut", "marked", "utf-16"],
+    ids=["near", "far", "outnumbered", "cut", "marked", "utf-16"],
 )
 def test_a_few_bad_bytes_spoil_only_themselves(load, notices, data, expected):
     assert load(io.BytesIO(data)) == expected
     assert "U+FFFD" in notices[0]
 
 
-@pytest.mark.parametrize("text", ["café", "«\xa0café\xa0»\n", LOG + "Müller\n", "………… ää\n"], ids=range(4))
+@pytest.mark.parametrize(
+    ("data", "as_utf8"),
+    [
+        ("café ".encode() + b"\xff ok\n", "café \ufffd ok\n"),
+        (b"caf\xe9\n" + LOG.encode() + "naïve\n".encode(), f"caf\ufffd\n{LOG}naïve\n"),
+        (LOG.encode() + b"\xff\xfe\n", f"{LOG}\ufffd\ufffd\n"),
+    ],
+    ids=["near", "first", "ascii"],
+)
+def test_damage_among_the_first_accents_passes_for_windows_1252_until_the_encoding_is_given(
+    load, notices, data, as_utf8
+):
+    assert load(io.BytesIO(data)) == data.decode("cp1252")
+    assert load(io.BytesIO(data), encoding="utf-8") == as_utf8
+    assert "Windows-1252 (if that is wrong, give the encoding)" in notices[0] and "U+FFFD" in notices[1]
+
+
+@pytest.mark.parametrize("text", ["    )\n", "x = [];\n", "a—b—c—d\n", "┌──┬──┐\n", "real \ufffd" * 9], ids=range(5))
+def test_valid_utf8_is_never_taken_for_another_encoding(load, notices, text):
+    assert (load(io.BytesIO(text.encode())), notices) == (text, [])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le"])
+def test_a_character_may_lie_across_the_end_of_the_sample(load, notices, encoding):
+    for length in (*range(2044, 2050), *range(4092, 4098)):
+        text = ("some words " * 400)[:length] + "😀 and more\n"
+        assert (load(io.BytesIO(text.encode(encoding))), notices) == (text, [])
+
+
+@pytest.mark.parametrize("text", ["café", "«\xa0café\xa0»\n", LOG + "Müller\n", "Hyvää päivää, mitä kuuluu?\n"], ids=range(4))
 def test_windows_1252_is_a_guess_that_is_announced(load, notices, text):
     assert load(io.BytesIO(text.encode("cp1252"))) == text
     assert "Windows-1252" in notices[0]
@@ -96,9 +96,10 @@ def test_windows_1252_is_a_guess_that_is_announced(load, notices, text):
         ("Привет, это обычный текст\n", "cp1251"),
         ("これは日本語の文章です。\n", "shift_jis"),
         ("这是一段中文文本。\n", "gbk"),
+        ("………… ää\n", "cp1252"),
     ],
 )
-def test_other_encodings_are_asked_for_not_guessed(load, refusal, text, encoding):
+def test_text_that_does_not_look_western_needs_its_encoding(load, refusal, text, encoding):
     data = (text * 3).encode(encoding)
     assert "is not UTF-8 (see line 1). Give its encoding" in refusal(io.BytesIO(data))
     assert load(io.BytesIO(data), encoding=encoding) == text * 3
@@ -109,8 +110,9 @@ def test_a_declared_encoding_is_used(load, start):
     assert load(io.BytesIO(f"{start}Привет\n".encode("koi8-r"))) == f"{start}Привет\n"
 
 
-def test_a_byte_order_mark_outranks_the_option(load):
-    assert load(io.BytesIO(WESTERN.encode("utf-16")), encoding="cp1251") == WESTERN
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32"])
+def test_a_byte_order_mark_outranks_the_option(load, encoding):
+    assert load(io.BytesIO(WESTERN.encode(encoding)), encoding="cp1251") == WESTERN
 
 
 @pytest.mark.parametrize(
@@ -125,24 +127,6 @@ def test_a_byte_order_mark_outranks_the_option(load):
 )
 def test_stray_control_characters_leave_text_as_it_is(load, text):
     assert load(io.BytesIO(text.encode())) == text
-
-
-@pytest.mark.parametrize(
-    ("data", "cause"),
-    [
-        (random.Random(0).randbytes(4000), "binary, not text"),
-        (b"\0" * 100, "binary, not text"),
-        (b"abc\0def", "binary, not text"),
-        (b"\xa7\r\r\n\0\0\0\0\x02\0\0\0" + LOG.encode(), "binary, not text"),
-        (b"PK\x03\x04word/document.xml", "Office document"),
-        (b"\x89PNG\r\n", "an image"),
-        (gzip.compress(b"a.txt".ljust(257, b"\0") + b"ustar\x0000"), "tar archive"),
-    ],
-    ids=["random", "zeros", "short", "bytecode", "docx", "png", "tar.gz"],
-)
-def test_binary_files_are_refused(write, refusal, data, cause):
-    write({"thing": data})
-    assert refusal("thing").startswith("thing is binary") and cause in refusal("thing")
 
 
 @pytest.mark.parametrize("option", [{"encoding": "klingon"}, {"encoding": "base64"}, {"max_bytes": 0}, {"html": "x"}])

@@ -117,7 +117,7 @@ def test_rules_stop_at_the_edge_of_a_repository(write, load):
 
 
 def random_rules(rng):
-    parts = ["a", "b", "*", "**", "*.log", "x.log", "?", "[ab]", "[!a]", "c d", "[[:digit:]]", "\\#", "a*"]
+    parts = ["a", "b", "*", "**", "*.log", "x.log", "?", "[ab]", "[!a]", "c d", "[0-9]", "\\#", "a*"]
     lines = (
         rng.choice(["", "", "!"])
         + rng.choice(["", "", "/"])
@@ -128,13 +128,28 @@ def random_rules(rng):
     return "\n".join(lines)
 
 
+# Each is the text of a `.gitignore`, and that of another in the folder `a` below it.
+USUAL_RULES = [
+    ("*\n!*/\n!*.log", ""),
+    ("a/**\n!a/x.log", ""),
+    ("a/\n!x.log", "!1"),
+    ("/*\n!/a\n/a/*\n!/a/a", ""),
+    ("a/**/", ""),
+    ("\\#\n#1", ""),
+    ("*.log", "!x.log"),
+    ("*.log", "!a/"),
+    ("b/", "/1\n*\n!.gitignore"),
+]
+
+
 @pytest.mark.parametrize("seed", range(2))
 def test_ignore_rules_agree_with_git(write, load, seed):
     rng = random.Random(seed)
     files = ["".join(parts) for parts in product(["", "a/", "a/a/", "b/", "b/a/"], ["x.log", "c d", "1", "#"])]
-    for case in range(25):
+    cases = [*USUAL_RULES, *((random_rules(rng), random_rules(rng)) for _ in range(25))]
+    for case, (outer, inner) in enumerate(cases):
         write({f"{case}/{name}": "x" for name in [*files, "a/b"]})
-        write({f"{case}/{folder}.gitignore": random_rules(rng) for folder in ["", "a/"]})
+        write({f"{case}/.gitignore": outer, f"{case}/a/.gitignore": inner})
     git = ["git", "-c", f"core.excludesFile={os.devnull}"]
     environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
     subprocess.run([*git, "init", "-q"], check=True, env=environment)

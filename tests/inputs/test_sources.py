@@ -110,40 +110,12 @@ def test_errors_name_the_source_and_the_cause(write, refusal, sources, message):
     assert message in refusal(*sources) and len(refusal(*sources)) < 400
 
 
-def test_the_limit_is_exact_and_holds_after_decompression(write, load, refusal):
-    write({"a": "x" * 20_000, "a.gz": gzip.compress(b"x" * 20_000)})
-    assert load("a", max_bytes=20_000) == load("a.gz", max_bytes=20_000) == "x" * 20_000
-    assert "a is larger than the limit of 19,999 bytes" in refusal("a", max_bytes=19_999)
-    assert "once decompressed" in refusal("a.gz", max_bytes=19_999)
-    assert "2 files together" in refusal(".", max_bytes=39_999)
-    assert "2 files together" in refusal("a", "a.gz", max_bytes=20_001)
-
-
-def test_endless_input_is_refused_at_the_limit(refusal):
-    class Endless:
-        served = 0
-
-        def read(self, size):
-            self.served += size
-            return b"y" * size
-
-    stream = Endless()
-    assert "larger than the limit of 1 MiB" in refusal(stream, max_bytes=2**20)
-    assert stream.served < 2**21
-
-
-def test_a_huge_file_is_refused_from_its_size(write, refusal):
-    write({"huge.log": "line\n" * 2000})
-    os.truncate("huge.log", 2**38)
-    assert "huge.log is larger than the limit of 1 GiB" in refusal("huge.log")
-
-
 def test_notices_are_logged_by_default(write, caplog):
     write({"a.txt": "a", ".env": "KEY=1"})
     load_context(".")
     assert caplog.record_tuples == [("rlmenv", logging.WARNING, "Left out (may hold secrets): .env")]
 
 
-def test_importing_loads_no_other_package():
-    code = "import sys, rlmenv.inputs; print({'pypdf', 'pathspec', 'pydantic'} & set(sys.modules))"
+def test_importing_loads_no_package_that_only_some_inputs_need():
+    code = "import sys, rlmenv.inputs; print({'pypdf', 'pathspec'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 
 from rlmenv import LocalREPLEnv
 from rlmenv.tasks import FAMILIES, SPLITS, load_tasks, task_from_id
-from rlmenv.tasks.families.catalogue import VERSION, GeneratedContext
 from tests.tasks.scoring import score
 from tests.tasks.solvers import solve
 
@@ -55,12 +54,12 @@ def test_answers_hold_at_the_largest_size(family, labelled_csv, label_of):
     check(load_tasks(family, sizes="100MB", csv=labelled_csv)[3], label_of)
 
 
-def test_tasks_stay_the_same_everywhere_until_the_version_is_raised(labelled_csv):
+def test_tasks_stay_the_same_everywhere(labelled_csv):
     hasher = hashlib.sha256()
     for split in SPLITS:
         for task in load_tasks(",".join(FAMILIES), split=split, sizes="3KB", count=72, csv=labelled_csv):
             hasher.update(json.dumps([task.id, task.task_prompt, task.expected_answer, task.load_context()]).encode())
-    assert (VERSION, hasher.hexdigest()[:16]) == (1, "6718505bf998325d")
+    assert hasher.hexdigest()[:16] == "6718505bf998325d"
 
 
 @every_family
@@ -120,7 +119,8 @@ def test_tasks_have_equal_context_keys_exactly_when_their_contexts_are_equal(lab
 
 
 def test_listing_tasks_writes_no_context(labelled_csv, monkeypatch):
-    monkeypatch.setattr(GeneratedContext, "load", lambda self: pytest.fail("a context was written"))
+    source = load_tasks("needle")[0].context_source
+    monkeypatch.setattr(type(source), "load", lambda self: pytest.fail("a context was written"))
     tasks = load_tasks(",".join(FAMILIES), sizes="100MB", count=10**12, csv=labelled_csv)
     assert len(pickle.dumps(tasks)) < 2000 and tasks.fingerprint
     assert all(len(pickle.dumps(task)) < 5000 for task in tasks[-12:])

@@ -1,4 +1,4 @@
-"""Turn people's files, folders, globs and pipes into a context."""
+"""This package loads people's files, folders, globs and pipes as a context."""
 
 from rlmenv.inputs.loader import load_context
 from rlmenv.inputs.sources import Source

@@ -1,140 +1,110 @@
-"""Turn bytes into the text that their author saw, with "\\n" line ends and no byte-order mark."""
+"""This module turns bytes into text. charset-normalizer finds the encoding, for inputs and task files alike."""
 
 import codecs
 import io
+import math
 import re
 import unicodedata
-from collections.abc import Callable
-from contextlib import suppress
-from itertools import islice
+from typing import IO
 
-from rlmenv.inputs.report import Unusable
-from rlmenv.inputs.sniffing import HEAD_BYTES, marked_encoding, starts_as_utf8, wide_encoding
+from charset_normalizer import from_bytes
+from charset_normalizer.utils import any_specified_encoding, identify_sig_or_bom
 
-_CHUNK_BYTES = 1 << 16
-_SAMPLE_BYTES = 1 << 16
-_BAD_BYTES_PER_SIGN = 20  # A file with more bad bytes than this for each sign of UTF-8 is in another encoding.
+from rlmenv.inputs.messages import Notify, UnusableInput
 
-_DECLARATION = re.compile(
-    rb"""(?ix) (?: <meta\s[^>]*charset | \A<\?xml\s[^>]*encoding | \A(?:.*\n)?[ \t]*\#.*?coding )
-    \s*[=:]\s*["']?([\w.-]+)"""
-)
-# What other encodings rarely spell by accident: Latin letters, punctuation, emoji, or two characters in a row.
-_SIGN_OF_UTF8 = re.compile(
-    r"[^\x00-\x7f\ufffd](?:(?<=[\xa0-\u017f\u2000-\u2bff\U0001f000-\U0001faff])|[^\x00-\x7f\ufffd])"
-)
-_CUT_OFF_CHARACTER = re.compile(rb"[\xe0-\xf4][\x80-\xbf]+\Z")  # As `head -c` leaves.
-# What Western text does not hold: unassigned bytes, words of accented letters alone, or a stray ÿ.
-_NOT_WESTERN = re.compile(
-    rb"([\x80-\xff])(?!\1)[\x80-\xff]{3,}|[\x80-\xff]?[\x81\x8d\x8f\x90\x9d]|(?<![a-z])\xff[\x80-\xff]*"
-)
-# macOS writes é as e and an accent, which a search for é would miss.
-_LOOSE_ACCENT = re.compile(r"[\u0300-\u033f]")
+_SAMPLE_BYTES = 4096
+_WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
+# Pages that declare these are Windows-1252 in practice, once they are not valid UTF-8.
+_UNRELIABLE_DECLARATIONS = ("utf", "ascii", "latin_1")
+# On the library's scale of how garbled a text looks, Western prose is below this. Cyrillic read as Western is above.
+_MOST_CHAOS = 0.35
+
+# macOS writes é as e and a combining accent, which a search for é would miss.
+_COMBINING_ACCENT = re.compile(r"[\u0300-\u033f]")
 _LETTER_WITH_ACCENTS = re.compile(r"\w[\u0300-\u033f]+")
-# As in browsers, the five bytes that Windows-1252 leaves unassigned keep their numbers.
-_WINDOWS_1252 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
-
-Note = Callable[[str], None]
 
 
-def decode(data: bytes, encoding: str | None, note: Note) -> str:
-    """Decode by the byte-order mark, else by `encoding`, else by the content. `note` hears of each guess."""
-    head = data[:HEAD_BYTES]
-    known = marked_encoding(head) or encoding or wide_encoding(head)
-    if known or starts_as_utf8(head):  # A failure is dear: the exception holds a copy of the data.
-        with suppress(UnicodeError):
-            return _decode_as(data, known or "utf-8")
-    return _decode_damaged(data, known, note) if known else _decode_unknown(data, note)
+def find_encoding(stream: IO[bytes], given: str | None = None, notify: Notify = lambda notice: None) -> str:
+    """Return the codec for a stream: that of its byte-order mark, else `given`, else the library's choice."""
+    start = stream.read(_SAMPLE_BYTES)
+    marked, _ = identify_sig_or_bom(start)
+    if marked in ("utf_8", "utf_16", "utf_32"):
+        return codecs.lookup(marked).name
+    if given:
+        return given
+
+    # The library has no preference for UTF-8. Left to choose freely, it reads some short ASCII as UTF-16 and some
+    # valid UTF-8 as Windows-1252. So only zero bytes admit UTF-16 and UTF-32, and without them valid UTF-8 wins.
+    has_zeros = b"\0" in start
+    others = _WIDE_ENCODINGS if has_zeros else [_legacy_encoding(start)]
+    sample = _finish_character(start, stream) if has_zeros else _first_non_ascii(start, stream)
+    matches = from_bytes(sample, cp_isolation=["utf_8", *others], threshold=math.inf, preemptive_behaviour=False)
+    ranked = [match.encoding for match in matches if match.encoding == "utf_8" or match.chaos < _MOST_CHAOS]
+    if not ranked or ("utf_8" in ranked and not has_zeros):
+        return "utf-8"
+    encoding = codecs.lookup(ranked[0]).name
+    if not encoding.startswith("utf"):
+        notify(f"Not UTF-8, so read as {show_encoding(encoding)}")
+    return encoding
 
 
-def _decode_unknown(data: bytes, note: Note) -> str:
-    """Decode what is not valid UTF-8: a damaged UTF-8 file, or a file in an older encoding."""
-    declared = _declared_encoding(data[:2048])
-    if declared:
-        return _decode_windows_1252(data) if declared == "cp1252" else _decode_damaged(data, declared, note)
-
-    sample = _sample_from_first_bad_byte(data)
-    high_bytes = len(sample) - len(sample.decode("ascii", "ignore"))
-    is_western = 2 * sum(len(match[0]) for match in _NOT_WESTERN.finditer(sample)) < high_bytes
-    if is_western and not _shows_utf8(data):
-        note("Not UTF-8, so read as Windows-1252 (if that is wrong, give the encoding)")
-        return _decode_windows_1252(data)
-    return _decode_damaged(data, "utf-8", note)
+def _legacy_encoding(start: bytes) -> str:
+    """Return the encoding that an HTML, XML or Python file declares, or else Windows-1252."""
+    declared = any_specified_encoding(start, search_zone=2048)
+    return declared if declared and not declared.startswith(_UNRELIABLE_DECLARATIONS) else "cp1252"
 
 
-def _decode_damaged(data: bytes, encoding: str, note: Note) -> str:
-    """Put up with a few bad bytes. Many mean that the encoding is wrong."""
-    text = _decode_as(data, encoding, "replace")
-    bad_count = text.count("\ufffd")
-    label = encoding.removesuffix("-sig").upper()
-    if bad_count > 4 and bad_count > 0.1 * len(text):
-        line = text.count("\n", 0, text.index("\ufffd")) + 1
-        raise Unusable(
-            f"is not {label} (see line {line:,}). Give its encoding, such as cp1251, shift_jis or gb18030.",
-            f"not {label}; give the encoding",
-        )
-    if bad_count:
-        note(f"Bytes that are not valid {label} became U+FFFD (if the encoding is another, give it)")
-    return text
+def _first_non_ascii(chunk: bytes, stream: IO[bytes]) -> bytes:
+    """Return the first chunk that tells encodings apart. The only accent in a large file may be near its end."""
+    while chunk and chunk.isascii():
+        chunk = stream.read(_SAMPLE_BYTES)
+    return _finish_character(chunk, stream)
 
 
-def _declared_encoding(head: bytes) -> str | None:
-    """The encoding that an HTML, XML or Python file names for itself, unless it names a Unicode one."""
-    match = _DECLARATION.search(head)
-    if not match:
-        return None
+def _finish_character(sample: bytes, stream: IO[bytes]) -> bytes:
+    """Read on, since the library rules out an encoding in which the sample's last character is cut short."""
+    while not sample[-2:].isascii() and len(sample) < 2 * _SAMPLE_BYTES and (more := stream.read(4)):
+        sample += more
+    return sample
+
+
+def show_encoding(encoding: str) -> str:
+    """Return the name by which people know a codec."""
+    return re.sub(r"^CP(?=125)", "Windows-", encoding.upper())
+
+
+def decode(data: bytes, given: str | None = None, notify: Notify = lambda notice: None) -> str:
+    """Return the text of `data`, with "\\n" line ends, no byte-order mark and each accent joined to its letter."""
+    encoding = find_encoding(
+        io.BytesIO(data), given, lambda guess: notify(f"{guess} (if that is wrong, give the encoding)")
+    )
+    # A view drops the mark without a copy of the data or the text.
+    body = memoryview(data)[len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0 :]
     try:
-        name = codecs.lookup(match[1].decode()).name
-        keeps_ascii = match[0].decode(name, "replace") == match[0].decode("ascii", "replace")
-    except (LookupError, UnicodeError):
-        return None
-    if not keeps_ascii or name.startswith("utf") or "escape" in name:
-        return None
-    return "cp1252" if name in ("ascii", "iso8859-1") else name
+        text = _normalise_line_ends(str(body, encoding))
+    except UnicodeError:
+        text = _normalise_line_ends(str(body, encoding, "replace"))
+        _report_bad_bytes(text, encoding, notify)
+    text = text.lstrip("\ufeff").removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z.
 
-
-def _sample_from_first_bad_byte(data: bytes) -> bytes:
-    decoder = codecs.getincrementaldecoder("utf-8")()
-    start = 0
-    try:
-        for start in range(0, len(data), _CHUNK_BYTES):
-            decoder.decode(data[start : start + _CHUNK_BYTES])
-    except UnicodeDecodeError as error:
-        start += error.start
-    return data[max(0, start - 4) : start + _SAMPLE_BYTES]
-
-
-def _shows_utf8(data: bytes) -> bool:
-    """Weigh the whole input: the only accent of a log may be far from its only bad byte."""
-    enough_per_chunk = _CHUNK_BYTES // _BAD_BYTES_PER_SIGN
-    signs = int(_CUT_OFF_CHARACTER.search(data[-3:]) is not None)
-    bad_count = 0
-    for start in range(0, len(data), _CHUNK_BYTES):
-        chunk = data[start : start + _CHUNK_BYTES + 3]  # The overlap keeps a character on the border whole.
-        valid = chunk.decode("utf-8", "ignore")
-        bad_count += len(chunk) - len(valid.encode())
-        if not valid.isascii():
-            found = _SIGN_OF_UTF8.finditer(chunk.decode("utf-8", "replace"))
-            signs += sum(1 for _ in islice(found, enough_per_chunk))
-    return signs > 0 and signs * _BAD_BYTES_PER_SIGN >= bad_count
-
-
-def _decode_windows_1252(data: bytes) -> str:
-    return _tidy(codecs.charmap_decode(data, "strict", _WINDOWS_1252)[0])
-
-
-def _decode_as(data: bytes, encoding: str, errors: str = "strict") -> str:
-    if encoding == "utf-8-sig":  # That codec copies the whole input to drop three bytes.
-        text = _tidy(str(memoryview(data)[len(codecs.BOM_UTF8) :], "utf-8", errors))
-    else:
-        text = _tidy(data.decode(encoding, errors))
-    accent_byte = b"\xcc" if encoding.startswith("utf-8") else b"\x03"  # A quick way to rule loose accents out.
-    if not text.isascii() and accent_byte in data and _LOOSE_ACCENT.search(text):
+    # In UTF-8, every combining accent starts with this byte. Looking for it is far quicker than searching the text.
+    may_have_accents = not text.isascii() and (encoding != "utf-8" or b"\xcc" in data)
+    if may_have_accents and _COMBINING_ACCENT.search(text):
         return _LETTER_WITH_ACCENTS.sub(lambda match: unicodedata.normalize("NFC", match[0]), text)
     return text
 
 
-def _tidy(text: str) -> str:
-    if "\r" in text:
-        text = io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True)
-    return text.lstrip("\ufeff").removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z.
+def _normalise_line_ends(text: str) -> str:
+    return io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True) if "\r" in text else text
+
+
+def _report_bad_bytes(text: str, encoding: str, notify: Notify) -> None:
+    """A few bad bytes are worth a notice. Many mean that the encoding is wrong."""
+    bad_count, name = text.count("\ufffd"), show_encoding(encoding)
+    if bad_count > 4 and bad_count > 0.1 * len(text):
+        line = text.count("\n", 0, text.index("\ufffd")) + 1
+        raise UnusableInput(
+            f"is not {name} (see line {line:,}). Give its encoding, such as cp1251, shift_jis or gb18030.",
+            f"not {name}; give the encoding",
+        )
+    notify(f"Bytes that are not valid {name} became U+FFFD (if the encoding is another, give it)")

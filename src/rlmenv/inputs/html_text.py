@@ -1,4 +1,4 @@
-"""HTML as the text that a reader sees: one block a line, with headings, lists and table rows marked."""
+"""This module converts HTML to the text that a reader sees, with headings, lists and table rows marked."""
 
 import re
 from html.parser import HTMLParser
@@ -14,11 +14,12 @@ _PAGE_START = re.compile(r"(?is)\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!do
 
 
 def looks_like_html(text: str) -> bool:
+    """Return whether a text starts as a whole page does."""
     return _PAGE_START.match(text[:2048]) is not None
 
 
 def html_to_text(source: str) -> str:
-    """The readable text of a page, or "" if it has none."""
+    """Return the readable text of a page, or "" if it has none."""
     reader = _PageReader()
     reader.feed(source)
     reader.close()

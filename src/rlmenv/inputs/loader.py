@@ -1,4 +1,4 @@
-"""`load_context`: from files, folders, globs and streams to a context."""
+"""This module holds `load_context`, which reads each input and converts it to text."""
 
 import codecs
 import logging
@@ -7,20 +7,22 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Annotated, Literal
 
-from rlmenv.checks import require_count
+from pydantic import Field
+
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs.decoding import decode
+from rlmenv.inputs.folders import SECRET, has_secret_name, holds_private_key
 from rlmenv.inputs.html_text import html_to_text, looks_like_html
+from rlmenv.inputs.messages import Notices, Notify, UnusableInput, show_size, unreadable
 from rlmenv.inputs.pdf_text import pdf_to_text
-from rlmenv.inputs.reading import Reader
-from rlmenv.inputs.report import Report, Unusable, show_size, unreadable
-from rlmenv.inputs.secret_files import SECRET, has_secret_name, holds_private_key
-from rlmenv.inputs.sniffing import HEAD_BYTES, is_pdf, refuse_binary
-from rlmenv.inputs.sources import Input, Source, label_of, resolve
+from rlmenv.inputs.reading import HEAD_BYTES, ByteReader, is_pdf, refuse_binary
+from rlmenv.inputs.sources import Input, Source, label_of, resolve_sources
+from rlmenv.options import Count, check
 
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+_HtmlMode = Annotated[Literal["auto", "text", "source"], Field(description='"auto", "text" or "source"')]
 
 
 def load_context(
@@ -45,21 +47,20 @@ def load_context(
     Raises:
         InputError: A source that was named is unusable, there is no text at all, or there is too much.
     """
-    require_count("max_bytes", max_bytes)
-    if html not in ("auto", "text", "source"):
-        raise ConfigError(f'html must be "auto", "text" or "source", not {html!r}.')
+    check("max_bytes", max_bytes, Count)
+    check("html", html, _HtmlMode)
     flat = _flatten(sources)
-    report = Report()
-    loader = _Loader(_codec_name(encoding), max_bytes, html, report)
-    inputs, is_single = resolve(flat, report)
+    notices = Notices()
+    loader = _Loader(_codec_name(encoding), max_bytes, html, notices)
+    inputs, is_single = resolve_sources(flat, notices)
     texts = loader.load_all(inputs)
 
     if all(not text or text.isspace() for text in texts.values()):
         subject = label_of(flat[0]) if len(flat) == 1 else "The input"
-        if not is_single and report.lines():
-            raise InputError(f"{subject} holds no text to load. {'; '.join(report.lines())}. Name a file to load it.")
+        if not is_single and notices.lines():
+            raise InputError(f"{subject} holds no text to load. {'; '.join(notices.lines())}. Name a file to load it.")
         raise InputError(f"{subject} is empty. Check the path, or the command that wrote it.")
-    for line in report.lines():
+    for line in notices.lines():
         (on_notice or logging.getLogger("rlmenv").warning)(line)
     return texts[inputs[0].key] if is_single else texts
 
@@ -69,7 +70,7 @@ class _Loader:
     encoding: str | None
     max_bytes: int
     html: str
-    report: Report
+    notices: Notices
 
     def load_all(self, inputs: list[Input]) -> dict[str, str]:
         self._refuse_early_if_too_large(inputs)
@@ -78,55 +79,54 @@ class _Loader:
         for item in inputs:
             try:
                 text, size = self._load(item)
-            except (Unusable, OSError) as error:
+            except (UnusableInput, OSError) as error:
                 failure = unreadable(error) if isinstance(error, OSError) else error
                 if item.named:
                     raise InputError(f"{item.label} {failure.problem}") from error.__cause__
-                self.report.leave_out(item.key, failure.summary)
+                self.notices.leave_out(item.key, failure.summary)
                 continue
             total += max(size, item.size or 0)
             if total > self.max_bytes:
                 raise self._too_much(inputs)
             if item.named and len(inputs) > 1 and (has_secret_name(_name(item)) or holds_private_key(text)):
-                self.report.note(item.key, f"Loaded because it was named, but {SECRET}")  # Perhaps by a shell's `*`.
+                self.notices.add(item.key, f"Loaded because it was named, but {SECRET}")  # Perhaps by a shell's `*`.
             texts[item.key] = text
         return texts
 
     def _load(self, item: Input) -> tuple[str, int]:
-        """The text of one input, and the bytes that it counts for."""
-        note = partial(self.report.note, item.key)
+        """Return the text of one input, and the size that counts toward the limit."""
+        notify = partial(self.notices.add, item.key)
         suffix = _suffix(item)
         data, size = self._read(item, suffix)
         if is_pdf(data[:HEAD_BYTES], suffix):
-            text = pdf_to_text(data, self.max_bytes, note)
+            text = pdf_to_text(data, self.max_bytes, notify)
             return text, max(size, len(text))
 
-        text = decode(data, self.encoding, note)
+        text = decode(data, self.encoding, notify)
         if not item.named and holds_private_key(text):
-            raise Unusable("holds a private key.", SECRET)
+            raise UnusableInput("holds a private key.", SECRET)
         if suffix == ".pdf" and text:
-            note("Named .pdf but not a PDF, so read as text (a failed download?)")
+            notify("Named .pdf but not a PDF, so read as text (a failed download?)")
         if suffix in _HTML_SUFFIXES or (not suffix[1:].isalpha() and looks_like_html(text)):
-            text = self._convert_html(text, item, note)
+            text = self._convert_html(text, item, notify)
         return text, size
 
     def _read(self, item: Input, suffix: str) -> tuple[bytes, int]:
-        check_head = partial(refuse_binary, suffix=suffix, encoding=self.encoding)
-        reader = Reader(self.max_bytes, check_head, may_drop_cr=self.encoding in (None, "utf-8", "cp1252"))
+        reader = ByteReader(self.max_bytes, suffix, self.encoding)
         if not isinstance(item.origin, str):
             return reader.read(item.origin)
         with open(item.origin, "rb") as file:
             return reader.read(file, item.size)
 
-    def _convert_html(self, source: str, item: Input, note: Callable[[str], None]) -> str:
+    def _convert_html(self, source: str, item: Input, notify: Notify) -> str:
         if self.html == "source" or not source.strip():
             return source
         if self.html == "auto" and item.in_project:
-            note('HTML in a code project was kept as source (html="text" converts it)')
+            notify('HTML in a code project was kept as source (html="text" converts it)')
             return source
         if text := html_to_text(source):
             return text
-        note("HTML with no readable text was kept as source")
+        notify("HTML with no readable text was kept as source")
         return source
 
     def _refuse_early_if_too_large(self, inputs: list[Input]) -> None:
@@ -136,7 +136,7 @@ class _Loader:
             return
         total = 0
         for item in candidates:
-            with suppress(Unusable, OSError), open(str(item.origin), "rb") as file:
+            with suppress(UnusableInput, OSError), open(str(item.origin), "rb") as file:
                 refuse_binary(file.read(HEAD_BYTES), _suffix(item), self.encoding)
                 total += item.size or 0
             if total > self.max_bytes:

@@ -1,12 +1,11 @@
-"""The text layer of a PDF, through pypdf."""
+"""This module extracts the text layer of a PDF with pypdf."""
 
 import io
 import logging
 import unicodedata
-from collections.abc import Callable
 
 from rlmenv.errors import describe
-from rlmenv.inputs.report import Unusable, show_name, too_large
+from rlmenv.inputs.messages import Notify, UnusableInput, show_name, too_large
 
 _INSTALL = '`pip install ".[pdf]"` in the rlmenv folder'
 # Typeset PDFs hold "fi" as one character, which a search for the word would miss.
@@ -14,16 +13,16 @@ _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0
 _QUIET = logging.NullHandler()
 
 
-def pdf_to_text(data: bytes, max_bytes: int, note: Callable[[str], None]) -> str:
-    """The text of every page. Where there are several, each starts with a line such as `[page 2]`."""
+def pdf_to_text(data: bytes, max_bytes: int, notify: Notify) -> str:
+    """Return the text of every page. Where there are several, each starts with a line such as `[page 2]`."""
     pages = _extract_pages(data, max_bytes)
     if not any(pages):
-        raise Unusable(
+        raise UnusableInput(
             "is a PDF with no text: its pages are scanned images or blank. Add text with an OCR tool such as ocrmypdf.",
             "scanned or blank PDF; it needs OCR",
         )
     if not all(pages):
-        note("Some PDF pages have no text (if they are scanned, they need OCR)")
+        notify("Some PDF pages have no text (if they are scanned, they need OCR)")
     if len(pages) == 1:
         return f"{pages[0]}\n"
     return "\n".join(f"[page {number}]\n{page}\n" for number, page in enumerate(pages, start=1))
@@ -33,7 +32,7 @@ def _extract_pages(data: bytes, max_bytes: int) -> list[str]:
     try:
         import pypdf
     except ImportError:
-        raise Unusable(
+        raise UnusableInput(
             f"is a PDF, and reading one needs pypdf. Run {_INSTALL}.", f"PDF needs pypdf: run {_INSTALL}"
         ) from None
 
@@ -48,18 +47,18 @@ def _extract_pages(data: bytes, max_bytes: int) -> list[str]:
             if size > max_bytes:
                 break
     except pypdf.errors.FileNotDecryptedError:
-        raise Unusable(
+        raise UnusableInput(
             "is an encrypted PDF. Save a copy without the password, for example with qpdf --decrypt.",
             "encrypted PDF; remove its password",
         ) from None
     except pypdf.errors.DependencyError as error:
-        raise Unusable(
+        raise UnusableInput(
             f"is an encrypted or specially packed PDF ({error}). For what it needs, run {_INSTALL}.",
             f"PDF needs another package: run {_INSTALL}",
         ) from None
     except Exception as error:  # On a damaged file, pypdf raises all kinds.
         cause = show_name(describe(error))
-        raise Unusable(f"is a damaged PDF ({cause}). Download or export it again.", "damaged PDF") from error
+        raise UnusableInput(f"is a damaged PDF ({cause}). Download or export it again.", "damaged PDF") from error
     if size > max_bytes:
         raise too_large(max_bytes, once="extracted")
     return pages

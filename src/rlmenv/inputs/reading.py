@@ -1,56 +1,115 @@
-"""Get the bytes of a file or stream, decompressed, without ever holding more than the size limit."""
+"""This module reads the bytes of one input. It decompresses gzip, and refuses what is binary or too large."""
 
+import codecs
 import gzip
 import io
+import re
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO
 
-from rlmenv.inputs.report import Unusable, too_large
-from rlmenv.inputs.sniffing import HEAD_BYTES, is_crlf_text, is_gzip
+from rlmenv.inputs.decoding import find_encoding
+from rlmenv.inputs.messages import UnusableInput, too_large
+
+HEAD_BYTES = 8192
+"""How much of an input's start decides its format."""
 
 _CHUNK_BYTES = 1 << 16
 _MOST_GZIP_LAYERS = 3
+_EXPORT = "Export it as text, CSV, HTML or PDF"
+_BINARY_FORMATS = (
+    (rb"PK\x03\x04", "a zip archive or an Office document", "Unpack it, or export it as text, CSV or PDF"),
+    (rb"\xd0\xcf\x11\xe0", "an Office document", _EXPORT),
+    (rb"(?s).{257}ustar(\x00| +\x00)", "a tar archive", "Unpack it and pass the folder"),
+    (rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, but not with gzip", "Decompress it first"),
+    (rb"\x89PNG|\xff\xd8\xff", "an image", "Extract its text with an OCR tool"),
+    (rb"SQLite format 3\x00|PAR1\x15", "a database or Parquet file", "Export its rows as CSV or JSON Lines"),
+)
+# Terminal logs hold bells, backspaces and escapes, and some tables are split by \x1c to \x1f.
+_CONTROLS = re.compile(r"[\x00-\x06\x0e-\x1a]")
 
 _Stream = IO[bytes] | gzip.GzipFile
 
 
+def is_gzip(head: bytes) -> bool:
+    """Return whether an input starts as gzip does."""
+    return head.startswith(b"\x1f\x8b")
+
+
+def is_pdf(head: bytes, suffix: str = "") -> bool:
+    """Return whether an input is a PDF. Only a file named as one may have other bytes before its header."""
+    return b"%PDF-" in head[:1024] if suffix == ".pdf" else re.match(rb"\s*%PDF-\d\.\d", head) is not None
+
+
+def refuse_binary(head: bytes, suffix: str = "", encoding: str | None = None) -> None:
+    """Raise `UnusableInput` if an input that starts with `head` cannot become text."""
+    if is_gzip(head):
+        try:
+            head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
+        except zlib.error:
+            return  # Reading it reports the damage.
+    if is_gzip(head) or is_pdf(head, suffix):
+        return
+    for signature, kind, fix in _BINARY_FORMATS:
+        if re.match(signature, head):
+            raise UnusableInput(f"is binary ({kind}). {fix}.", "binary")
+    found = find_encoding(io.BytesIO(head), encoding)
+    # Nearly any bytes are valid in an old encoding, so a guess of one says nothing about whether they are text.
+    if _is_binary(
+        head.decode(found if found.startswith("utf") else encoding or "utf-8", "replace").removesuffix("\ufffd")
+    ):
+        raise UnusableInput(f"is binary, not text. {_EXPORT}.", "binary")
+
+
+def _is_binary(text: str) -> bool:
+    # A crash leaves zero bytes in a log, and some exports pad with them. What is left must then be lines of text.
+    text, gaps = re.subn("\0+", "", text) if "\0" in text else (text, 0)
+    controls = len(_CONTROLS.findall(text))
+    if gaps and (controls or text.count("\n") < (2 * gaps if "\ufffd" in text else 2)):
+        return True
+    allowed_share = 0.02 if text.count("\ufffd") > 0.1 * len(text) else 0.3
+    return controls > 1 and controls > allowed_share * len(text)
+
+
 @dataclass(frozen=True)
-class Reader:
-    """`check_head` may refuse an input by its first bytes. `may_drop_cr` lets CR LF become LF on the way."""
+class ByteReader:
+    """A reader of one input that never holds much more than `max_bytes` of it."""
 
     max_bytes: int
-    check_head: Callable[[bytes], None]
-    may_drop_cr: bool
+    suffix: str  # Of the input's name, without ".gz".
+    encoding: str | None  # The one that the caller gave.
 
     def read(self, stream: IO[bytes], file_size: int | None = None) -> tuple[bytes, int]:
-        """The content, and the bytes that it counts for. `file_size` is a regular file's, which may have grown."""
+        """Return the content and the size that counts toward the limit. `file_size` is that of a regular file."""
         data, size = self._read_layer(stream, file_size)
         for _ in range(_MOST_GZIP_LAYERS):  # A download or a log rotation may have applied gzip twice.
             if is_gzip(data):
                 data, size = self._decompress(data)
         if is_gzip(data):
-            raise Unusable(f"has more than {_MOST_GZIP_LAYERS} layers of gzip. Decompress it first.", "nested gzip")
+            raise UnusableInput(
+                f"has more than {_MOST_GZIP_LAYERS} layers of gzip. Decompress it first.", "nested gzip"
+            )
         return data, size
 
     def _decompress(self, data: bytes) -> tuple[bytes, int]:
         try:
             return self._read_layer(gzip.GzipFile(fileobj=io.BytesIO(data)), once="decompressed")
         except EOFError:
-            raise Unusable("is a truncated gzip file. Copy or download it again.", "truncated gzip") from None
+            raise UnusableInput("is a truncated gzip file. Copy or download it again.", "truncated gzip") from None
         except (gzip.BadGzipFile, zlib.error) as error:
-            raise Unusable(f"is a corrupt gzip file ({error}). Copy or download it again.", "corrupt gzip") from None
+            raise UnusableInput(
+                f"is a corrupt gzip file ({error}). Copy or download it again.", "corrupt gzip"
+            ) from None
 
     def _read_layer(self, stream: _Stream, file_size: int | None = None, *, once: str = "") -> tuple[bytes, int]:
         start = b""
         while len(start) < HEAD_BYTES and (chunk := _read_chunk(stream, HEAD_BYTES - len(start))):
             start += chunk
-        self.check_head(start)
+        refuse_binary(start, self.suffix, self.encoding)
         if file_size and file_size > self.max_bytes:
             raise too_large(self.max_bytes)
         dropped = 0
-        if self.may_drop_cr and is_crlf_text(start):
+        if self.encoding in (None, "utf-8") and _has_crlf_lines(start):
             start, dropped = self._read_without_cr(stream, start)
         elif file_size and file_size > HEAD_BYTES:
             stream.seek(0)
@@ -67,8 +126,8 @@ class Reader:
     def _read_without_cr(self, stream: _Stream, chunk: bytes) -> tuple[bytes, int]:
         """Read on from `chunk` while lines end in CR LF, dropping each CR while it is in the processor's cache.
 
-        Returns what was kept, and how many bytes were not. Only a shortcut: decoding mends any line ends that are
-        left, at three times the cost.
+        Returns what was kept, and how many bytes were not. This keeps UTF-8 from Windows within twice the time of a
+        plain read. Decoding mends any line ends that are left, at three times the cost.
         """
         buffer = io.BytesIO()
         size = 0
@@ -83,8 +142,14 @@ class Reader:
         return buffer.getvalue(), size - buffer.tell()
 
 
+def _has_crlf_lines(head: bytes) -> bool:
+    """Return whether the byte pairs CR LF are line ends, as they are not in UTF-16, gzip or PDF."""
+    is_wide = b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return b"\r\n" in head and not is_wide and not is_gzip(head) and b"%PDF-" not in head
+
+
 def _read_chunk(stream: _Stream, size: int) -> bytes:
     chunk: object = stream.read(size)
     if not isinstance(chunk, bytes):  # None, from a non-blocking stream, must not pass for the end of the input.
-        raise Unusable('is not a blocking binary stream. Open it with mode "rb", or pass its path.', "not binary")
+        raise UnusableInput('is not a blocking binary stream. Open it with mode "rb", or pass its path.', "not binary")
     return chunk

@@ -1,4 +1,4 @@
-"""Resolve what the caller named into a list of inputs, each with its key in the context."""
+"""This module resolves the sources that a caller names into inputs, each with its key in the context."""
 
 import difflib
 import io
@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from rlmenv.errors import InputError
-from rlmenv.inputs.report import Report, show_name, unreadable
-from rlmenv.inputs.walking import Walker, relative_name
+from rlmenv.inputs.folders import FolderWalk, relative_name
+from rlmenv.inputs.messages import Notices, show_name, unreadable
 
 Source = str | os.PathLike[str] | BinaryIO
 """A file, a folder, a glob, "-" for standard input, or a binary stream."""
@@ -25,6 +25,8 @@ _DESCRIPTOR = re.compile(r"/dev/stdin|/(?:dev|proc/\w+)/fd/\d+")
 
 @dataclass(frozen=True)
 class Input:
+    """One file or stream to read."""
+
     key: str
     label: str  # What messages call it.
     origin: str | IO[bytes]
@@ -34,7 +36,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _PathSource:
     """A source in the file system: a file in `folder`, the files under it, or those that match a glob there."""
 
     label: str
@@ -43,24 +45,25 @@ class _Place:
     pattern: tuple[str, ...] = ()
 
 
-def resolve(sources: Sequence[Source], report: Report) -> tuple[list[Input], bool]:
-    """The inputs, sorted by key, and whether the context is a single string."""
+def resolve_sources(sources: Sequence[Source], notices: Notices) -> tuple[list[Input], bool]:
+    """Return the inputs, sorted by key, and whether the context is a single string."""
     located = [_locate(source) for source in sources]
-    places = [place for place in located if isinstance(place, _Place)]
+    places = [place for place in located if isinstance(place, _PathSource)]
     streams = {item.origin: item for item in located if isinstance(item, Input)}
     files: dict[str | IO[bytes], Input] = {}
     base = os.path.commonpath([place.folder for place in places]) if places else ""
     for place in places:
-        for item in _files_at(place, base, report):
+        for item in _files_at(place, base, notices):
             if item.named or item.origin not in files:
                 files[item.origin] = item
     for item in files.values():
-        report.include(item.key)
+        notices.include(item.key)
     is_single = len(located) == 1 and (not places or places[0].file is not None)
     return _with_distinct_keys([*files.values(), *streams.values()]), is_single
 
 
 def label_of(source: Source) -> str:
+    """Return what messages call a source."""
     if isinstance(source, str | os.PathLike):
         return "Standard input" if source == "-" else show_name(os.fsdecode(source))
     name = getattr(source, "name", None)
@@ -69,7 +72,7 @@ def label_of(source: Source) -> str:
     return show_name(name) if isinstance(name, str) and name else "The stream"
 
 
-def _locate(source: Source) -> _Place | Input:
+def _locate(source: Source) -> _PathSource | Input:
     if isinstance(source, str) and source == "-":
         return _stream_input(sys.stdin, "Standard input")
     if hasattr(source, "read") and not isinstance(source, os.PathLike):
@@ -83,7 +86,7 @@ def _locate(source: Source) -> _Place | Input:
     if not os.path.lexists(path):
         path = os.path.expanduser(path)
     if not os.path.lexists(path) and _WILDCARD.search(path) and not _is_url(path):
-        return _glob_place(path, label)
+        return _glob_source(path, label)
     try:
         status = os.stat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -93,11 +96,11 @@ def _locate(source: Source) -> _Place | Input:
 
     path = _absolute(path)
     if stat.S_ISDIR(status.st_mode):
-        return _Place(label, path)
+        return _PathSource(label, path)
     if _DESCRIPTOR.fullmatch(path):
         return Input("stdin" if path == "/dev/stdin" else "pipe", label, path)
     size = status.st_size if stat.S_ISREG(status.st_mode) else None
-    return _Place(label, os.path.dirname(path), Input("", label, path, size))
+    return _PathSource(label, os.path.dirname(path), Input("", label, path, size))
 
 
 def _stream_input(stream: object, label: str) -> Input:
@@ -113,14 +116,14 @@ def _stream_input(stream: object, label: str) -> Input:
     return Input(relative_name(key or "stream", ""), label, binary)  # type: ignore[arg-type]
 
 
-def _glob_place(path: str, label: str) -> _Place:
+def _glob_source(path: str, label: str) -> _PathSource:
     """Split a glob after the last folder that exists, since a folder's name may hold brackets too."""
     parts = Path(path).parts
     fixed = max(count for count in range(len(parts)) if count == 0 or os.path.isdir(Path(*parts[:count])))
-    return _Place(label, _absolute(str(Path(*parts[:fixed]))), pattern=parts[fixed:])
+    return _PathSource(label, _absolute(str(Path(*parts[:fixed]))), pattern=parts[fixed:])
 
 
-def _files_at(place: _Place, base: str, report: Report) -> Iterator[Input]:
+def _files_at(place: _PathSource, base: str, notices: Notices) -> Iterator[Input]:
     if place.file:
         yield replace(place.file, key=relative_name(str(place.file.origin), base))
         return
@@ -128,9 +131,9 @@ def _files_at(place: _Place, base: str, report: Report) -> Iterator[Input]:
         os.scandir(place.folder).close()
     except OSError as error:
         raise InputError(f"{place.label} {unreadable(error).problem}") from None
-    found = list(Walker(place.folder, base, report).files(place.pattern))
+    found = list(FolderWalk(place.folder, base, notices).files(place.pattern))
     if place.pattern and not found:
-        advice = "; ".join(report.lines()) or "Check the path or pattern; ** reaches into subfolders"
+        advice = "; ".join(notices.lines()) or "Check the path or pattern; ** reaches into subfolders"
         raise InputError(f"{place.label} does not exist and matches no file to load. {advice}.")
     for file in found:
         key = relative_name(file.path, base)

@@ -1,11 +1,10 @@
-"""Tasks with verifiable answers: seeded families of any size, and users' own files."""
+"""This package provides tasks with verifiable answers, from seeded families or from users' own files."""
 
 from rlmenv.tasks.families import FAMILIES, SPLITS
+from rlmenv.tasks.load_options import format_size, parse_size
 from rlmenv.tasks.loader import load_tasks, task_from_id
 from rlmenv.tasks.metrics import METRICS
-from rlmenv.tasks.sizes import format_size, parse_size
-from rlmenv.tasks.spec import ContextSource, TaskSpec
-from rlmenv.tasks.taskset import TaskSet
+from rlmenv.tasks.taskset import ContextSource, TaskSet, TaskSpec
 
 __all__ = [
     "FAMILIES",

@@ -1,4 +1,4 @@
-"""`load_tasks`: from a family's name or a file to a `TaskSet`."""
+"""This module holds `load_tasks`, which tells a family's name from a file and returns a `TaskSet`."""
 
 import difflib
 import glob
@@ -7,12 +7,11 @@ import re
 from collections.abc import Mapping
 
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.inputs.report import show_name
-from rlmenv.tasks.families import FAMILIES, FamilyTasks, Recipe
+from rlmenv.inputs.messages import show_name
+from rlmenv.tasks.families import FAMILIES, FamilyTasks, TaskParams
 from rlmenv.tasks.files import read_tasks
-from rlmenv.tasks.settings import Settings, Sizes, parse_sizes
-from rlmenv.tasks.spec import TaskSpec
-from rlmenv.tasks.taskset import TaskSet
+from rlmenv.tasks.load_options import LoadOptions, Sizes, parse_sizes
+from rlmenv.tasks.taskset import TaskSet, TaskSpec
 
 
 def load_tasks(
@@ -27,7 +26,7 @@ def load_tasks(
     metric: str | None = None,
     where: Mapping[str, object] | None = None,
 ) -> TaskSet:
-    """The tasks of a family, of several (`"needle,count"`), of a file, or of the files that a glob matches.
+    """Load the tasks of a family, of several (`"needle,count"`), of a file, or of the files that a glob matches.
 
     Settings after a `?`, as in `"needle?size=1MB&count=50"`, override the keywords.
 
@@ -45,7 +44,7 @@ def load_tasks(
         ConfigError: A setting is invalid.
         InputError: A file is missing or has a bad row. The message gives its line.
     """
-    settings = Settings(
+    options = LoadOptions(
         split=split,
         count=count,
         sizes=parse_sizes(sizes),
@@ -59,31 +58,31 @@ def load_tasks(
     head, _, query = name.partition("?")
     families = [family.strip() for family in head.split(",")]
     if isinstance(source, str) and all(family in FAMILIES for family in families):
-        return FamilyTasks(families, settings.with_query(query))
+        return FamilyTasks(families, options.with_query(query))
     name, query = (head, query) if "=" in query and not os.path.lexists(name) else (name, "")
-    paths, settings = _find_files(name), settings.with_query(query)
+    paths, options = _find_files(name), options.with_query(query)
     # The keywords `split` and `seed` pass, so that a caller need not know which kind of source it holds.
-    if settings.sizes or settings.csv or re.search(r"(?:^|&)\s*(?:split|seed)\s*=", query):
+    if options.sizes or options.csv or re.search(r"(?:^|&)\s*(?:split|seed)\s*=", query):
         raise ConfigError(
             f"size, csv, split and seed are settings of a family, and {show_name(name)} is a file. "
             "Leave them out, or pick rows by a column, as in where.split=test."
         )
-    return TaskSet.of(show_name(os.path.basename(name)), read_tasks(paths, settings))
+    return TaskSet.of(show_name(os.path.basename(name)), read_tasks(paths, options))
 
 
 def task_from_id(
     task_id: str, *, csv: str | os.PathLike[str] | None = None, columns: Mapping[str, str] | None = None
 ) -> TaskSpec:
     """Rebuild a family's task from its id alone, and from the same `csv` if the family needs one."""
-    recipe = Recipe.from_id(task_id)
-    if recipe is None or recipe.family not in FAMILIES:
+    params = TaskParams.from_id(task_id)
+    if params is None or params.family not in FAMILIES:
         raise InputError(f"{show_name(task_id)!r} is not the id of a family's task, such as 'needle-test-1MB-0-17'.")
     tasks = load_tasks(
-        recipe.family,
-        split=recipe.split,
-        count=recipe.index + 1,
-        sizes=recipe.size,
-        seed=recipe.seed,
+        params.family,
+        split=params.split,
+        count=params.index + 1,
+        sizes=params.size,
+        seed=params.seed,
         csv=csv,
         columns=columns,
     )

@@ -1,11 +1,12 @@
-"""The ways to score an answer, by name."""
+"""This module names the ways to score a task's answer."""
 
 import re
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from rlmenv.errors import ConfigError
+from pydantic import Field
+
 from rlmenv.rubrics import (
     ExactMatchRubric,
     FuzzyMatchRubric,
@@ -22,14 +23,14 @@ _BOXED = re.compile(r"\\boxed\{+(?:\\text\{)?([^}]*)\}")
 
 
 class OolongUserRubric(OolongRubric):
-    """A user's id is a name, so a number close to it earns nothing."""
+    """OOLONG's rule for a user's id, where a number close to the right one earns nothing."""
 
     def compare(self, expected: Any, answer: str) -> float:
         return float(super().compare(expected, answer) == 1.0)
 
 
 class OolongComparisonRubric(OolongRubric):
-    """The answer may be a sentence around one of the benchmark's three phrases. Naming two of them earns nothing."""
+    """OOLONG's rule for a comparison, where the answer must hold the right one of three phrases and no other."""
 
     def compare(self, expected: Any, answer: str) -> float:
         wanted = set(_COMPARISON.findall(fold(expected)))
@@ -67,9 +68,7 @@ METRICS: Mapping[str, Callable[[], OutcomeRubric]] = MappingProxyType(
         "oolong_real": OolongRealRubric,
     }
 )
-"""What makes each metric's outcome rubric, by the metric's name."""
+"""This mapping gives the class of each metric's outcome rubric, by the metric's name."""
 
-
-def require_metric(name: str) -> None:
-    if name not in METRICS:
-        raise ConfigError(f"metric must be one of {', '.join(METRICS)}, not {name!r}.")
+METRIC_NAME: Any = Annotated[Literal[tuple(METRICS)], Field(description=f"one of {', '.join(METRICS)}")]
+"""This constraint, for `rlmenv.options.check`, accepts the names in `METRICS`."""

@@ -1,41 +1,100 @@
-"""Sequences of tasks."""
+"""This module defines a task and a set of tasks. Neither holds the text of a context."""
 
 import reprlib
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import overload
+from typing import Any, Protocol, overload
 
+from rlmenv.context import digest_all
 from rlmenv.errors import InputError
-from rlmenv.tasks.digests import digest_all
-from rlmenv.tasks.spec import TaskSpec
+from rlmenv.options import check
+from rlmenv.rubrics import REPLRubric, Rubric
+from rlmenv.tasks.metrics import METRIC_NAME, METRICS
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = 100
+
+
+class ContextSource(Protocol):
+    """A context source is a small, picklable object that loads a context. Equal keys mean equal contexts."""
+
+    @property
+    def key(self) -> str:
+        """The key identifies the content, and changes when that does."""
+
+    def load(self) -> Any:
+        """Return the context, which is text or a JSON value."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskSpec:
+    """A task is a question, its expected answer and a metric, with a context that is loaded on demand.
+
+    Attributes:
+        id: Unique within its set.
+        task_prompt: The question.
+        expected_answer: Text or a JSON value.
+        context_source: What loads the context.
+        metric: A name in `METRICS`.
+        metadata: Short facts about the task, such as its `size`.
+    """
+
+    id: str
+    task_prompt: str
+    expected_answer: Any = field(hash=False)
+    context_source: ContextSource = field(hash=False)
+    metric: str = "exact"
+    metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        check("metric", self.metric, METRIC_NAME)
+
+    @property
+    def context_key(self) -> str:
+        """The key is equal for tasks that share a context. Reading it loads nothing."""
+        return self.context_source.key
+
+    def load_context(self) -> Any:
+        """Generate or read the context, which is text or a JSON value. Each call does so again."""
+        return self.context_source.load()
+
+    def rubric(self) -> Rubric:
+        """Return a new `REPLRubric` whose outcome is this task's metric. The episode supplies `expected_answer`."""
+        return REPLRubric(outcome=METRICS[self.metric]())
 
 
 class TaskSet(Sequence[TaskSpec]):
-    """Tasks in a fixed order, with distinct ids. It is picklable and holds no contexts. A slice is a `TaskSet` too."""
+    """A task set is a sequence of tasks with distinct ids.
+
+    It is picklable and holds no contexts. A slice is a `TaskSet` too.
+    """
 
     name: str
-    """The family's or the file's."""
+    """The name is that of the family or the file."""
 
     @staticmethod
     def of(name: str, tasks: Iterable[TaskSpec]) -> "TaskSet":
-        """A set of tasks that were made or chosen in code."""
+        """Return a set of tasks that were made or chosen in code."""
         return _ListedTasks(name, tasks)
 
     @abstractmethod
     def _at(self, position: int) -> TaskSpec:
-        """The task at a position that is known to exist."""
+        """Return the task at a position that is known to exist."""
 
     @abstractmethod
-    def _position_of(self, task_id: str) -> int | None: ...
+    def _position_of(self, task_id: str) -> int | None:
+        """Return the position of the task with this id, if there is one."""
 
     @cached_property
     def fingerprint(self) -> str:
-        """Changes when the tasks, their order or their contexts do."""
+        """The fingerprint is a hash that changes when the tasks, their order or their contexts do."""
+        # Evaluation folders store this value, so the way it is computed must never change.
         return digest_all([t.id, t.task_prompt, t.expected_answer, t.metric, t.context_key] for t in self)
 
     def get(self, task_id: str) -> TaskSpec:
-        """The task with this id. Raises `InputError` if the set has none."""
+        """Return the task with this id, or raise `InputError` if the set has none."""
         position = self._position_of(str(task_id))
         if position is None:
             ids = f"Its ids run from {self[0].id!r} to {self[-1].id!r}" if self else "It is empty"
@@ -60,10 +119,6 @@ class TaskSet(Sequence[TaskSpec]):
 
     def __repr__(self) -> str:
         return f"<TaskSet {self.name}: {len(self):,} tasks>"
-
-
-_SHORT = reprlib.Repr()
-_SHORT.maxstring = 100
 
 
 class _ListedTasks(TaskSet):

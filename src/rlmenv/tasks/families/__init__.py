@@ -1,6 +1,9 @@
-"""Seeded families of tasks. Each knows its answer from a small plan, and writes the context only when asked."""
+"""This package generates seeded families of tasks.
 
-from rlmenv.tasks.families.catalogue import FAMILIES, FamilyTasks
-from rlmenv.tasks.families.recipe import SPLITS, Recipe
+A family works out each answer from a small plan, and writes the context only when it is asked for.
+"""
 
-__all__ = ["FAMILIES", "SPLITS", "FamilyTasks", "Recipe"]
+from rlmenv.tasks.families.generation import SPLITS, TaskParams
+from rlmenv.tasks.families.registry import FAMILIES, FamilyTasks
+
+__all__ = ["FAMILIES", "SPLITS", "FamilyTasks", "TaskParams"]

@@ -1,11 +1,13 @@
-"""Questions about a log of lines such as `2024-03-05T10:22:31Z level=ERROR service=billing user=u148213 ms=231`."""
+"""The `count` and `aggregate` families ask about a log.
+
+Its lines are such as `2024-03-05T10:22:31Z level=ERROR service=billing user=u148213 ms=231`.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 
-from rlmenv.tasks.families.recipe import Draft, Recipe, Wordings
-from rlmenv.tasks.families.weaving import weave
+from rlmenv.tasks.families.generation import Question, TaskParams, Templates, mix_with_filler
 
 _SERVICES = {
     "train": "billing search gateway catalog mailer storage checkout ranking session upload invoice profile",
@@ -19,7 +21,7 @@ _LONGEST_LINE = _STAMP_WIDTH + len("level=ERROR service=inventory user=u148213 m
 _DAY_SECONDS = 86_400
 _ONLY_THE_NUMBER = "Answer with the number only."
 
-_COUNT = Wordings(
+_COUNT = Templates(
     seen=(
         "How many log lines have level {level} and service {service}?",
         "Count the {level} lines of the {service} service.",
@@ -35,7 +37,7 @@ _COUNT = Wordings(
     ),
     ending=_ONLY_THE_NUMBER,
 )
-_SUM = Wordings(
+_SUM = Templates(
     seen=(
         "What is the sum of ms over all lines of user {user}?",
         "Add up the ms values of every line whose user is {user}.",
@@ -47,7 +49,7 @@ _SUM = Wordings(
     ),
     ending=_ONLY_THE_NUMBER,
 )
-_MAX = Wordings(
+_MAX = Templates(
     seen=(
         "What is the largest ms value on any line of user {user}?",
         "Find the highest ms among the lines whose user is {user}.",
@@ -59,7 +61,7 @@ _MAX = Wordings(
     ),
     ending=_ONLY_THE_NUMBER,
 )
-_DISTINCT = Wordings(
+_DISTINCT = Templates(
     seen=(
         "How many different users have at least one {level} line in the {service} service?",
         "Count the distinct users on the lines with level {level} and service {service}.",
@@ -71,7 +73,7 @@ _DISTINCT = Wordings(
     ),
     ending=_ONLY_THE_NUMBER,
 )
-_TOP = Wordings(
+_TOP = Templates(
     seen=(
         "Which service has the most {level} lines?",
         "Find the service that logged at level {level} most often.",
@@ -84,61 +86,59 @@ _TOP = Wordings(
     ending="Answer with the service's name only.",
 )
 
-Source = tuple[str, str]  # A level and a service.
+_Source = tuple[str, str]  # A level and a service.
 
 
 class _Log:
     """The sources and users of one log. Its filler is drawn from those that the question leaves free."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-        self.plan = recipe.draws("plan")
-        self.room = recipe.size // _LONGEST_LINE  # At least this many lines fit.
-        self.services = self.plan.sample(_SERVICES[recipe.side].split(), min(8, self.room // 4))
+    def __init__(self, params: TaskParams) -> None:
+        self.params = params
+        self.plan = params.rng("plan")
+        self.room = params.size // _LONGEST_LINE  # At least this many lines fit.
+        self.services = self.plan.sample(_SERVICES[params.pool].split(), min(8, self.room // 4))
         self.sources = [(level, service) for level in _LEVELS for service in self.services]
-        users = _USERS[recipe.side]
+        users = _USERS[params.pool]
         crowd = max(6, self.room // 30)
         first = self.plan.below(len(users) - crowd)
         self.users = users[first : first + crowd]
-        self._draws = recipe.draws("context")
+        self._rng = params.rng("context")
 
     def typical_count(self) -> int:
-        """About as many lines as one source would write by chance, but varied enough not to be guessed."""
+        """Return about as many lines as one source would write by chance, but varied enough not to be guessed."""
         share = self.room // len(self.sources)
         return self.plan.between(max(1, share // 2), min(self.room // 2, 2 * share + 12))
 
     def lines(
         self,
         count: int,
-        sources: Sequence[Source],
+        sources: Sequence[_Source],
         *,
         users: Sequence[int] | None = None,
         durations: Sequence[int] | None = None,
     ) -> list[str]:
-        """`count` lines without their times. `users` and `durations`, if given, hold one value for each line."""
+        """Return `count` lines without their times. `users` and `durations`, if given, have a value for each line."""
         columns = zip(
-            self._draws.choices(sources, count),
-            users or self._draws.choices(self.users, count),
-            durations or self._draws.choices(_DURATIONS, count),
+            self._rng.choices(sources, count),
+            users or self._rng.choices(self.users, count),
+            durations or self._rng.choices(_DURATIONS, count),
             strict=True,
         )
         return [f"level={level} service={service} user=u{user} ms={ms}\n" for (level, service), user, ms in columns]
 
-    def write_without_sources(self, planted: list[str], taken: Sequence[Source]) -> str:
+    def write_without_sources(self, planted: list[str], taken: Sequence[_Source]) -> str:
         free = [source for source in self.sources if source not in taken]
         return self._write(planted, lambda count: self.lines(count, free))
 
     def write_without_user(self, planted: list[str], taken: int) -> str:
         free = [user for user in self.users if user != taken]
-        return self._write(
-            planted, lambda count: self.lines(count, self.sources, users=self._draws.choices(free, count))
-        )
+        return self._write(planted, lambda count: self.lines(count, self.sources, users=self._rng.choices(free, count)))
 
     def _write(self, planted: list[str], filler: Callable[[int], list[str]]) -> str:
-        second = self._draws.below(365 * _DAY_SECONDS)
+        second = self._rng.below(365 * _DAY_SECONDS)
         step = 7
         parts = []
-        for block in weave(self._draws, self.recipe.size, planted, filler, margin=_STAMP_WIDTH):
+        for block in mix_with_filler(self._rng, self.params.size, planted, filler, margin=_STAMP_WIDTH):
             times = range(second, second + step * len(block), step)
             stamped = [f"{_minute(at // 60)}{_SECONDS[at % 60]}{line}" for at, line in zip(times, block, strict=True)]
             parts.append("".join(stamped))
@@ -155,30 +155,32 @@ def _minute(minutes: int) -> str:
     return f"{date(2024, 1, 1) + timedelta(days)}T{minute // 60:02}:{minute % 60:02}:"
 
 
-def count(recipe: Recipe) -> Draft:
-    log = _Log(recipe)
+def count(params: TaskParams) -> Question:
+    """Ask for the number of lines of one level and service."""
+    log = _Log(params)
     source, total = log.plan.choice(log.sources), log.typical_count()
 
     def write() -> str:
         return log.write_without_sources(log.lines(total, [source]), [source])
 
-    return Draft("count", _COUNT, {"level": source[0], "service": source[1]}, total, "numeric", write)
+    return Question("count", _COUNT, {"level": source[0], "service": source[1]}, total, "numeric", write)
 
 
-def aggregate(recipe: Recipe) -> Draft:
+def aggregate(params: TaskParams) -> Question:
+    """Ask, by turns, for a sum, a maximum, a count of distinct users or the top service."""
     kinds = (_sum, _maximum, _distinct, _top)
-    return kinds[recipe.index % len(kinds)](_Log(recipe))
+    return kinds[params.index % len(kinds)](_Log(params))
 
 
-def _sum(log: _Log) -> Draft:
+def _sum(log: _Log) -> Question:
     return _over_one_user(log, "sum", _SUM, sum)
 
 
-def _maximum(log: _Log) -> Draft:
+def _maximum(log: _Log) -> Question:
     return _over_one_user(log, "max", _MAX, max)
 
 
-def _over_one_user(log: _Log, kind: str, wordings: Wordings, reduce: Callable[[list[int]], int]) -> Draft:
+def _over_one_user(log: _Log, kind: str, templates: Templates, reduce: Callable[[list[int]], int]) -> Question:
     user = log.plan.choice(log.users)
     # A ceiling of the user's own keeps the maximum from always lying near that of the whole log.
     possible = _DURATIONS[: log.plan.between(500, len(_DURATIONS))]
@@ -188,10 +190,10 @@ def _over_one_user(log: _Log, kind: str, wordings: Wordings, reduce: Callable[[l
         planted = log.lines(len(durations), log.sources, users=[user] * len(durations), durations=durations)
         return log.write_without_user(planted, user)
 
-    return Draft(kind, wordings, {"user": f"u{user}"}, reduce(durations), "numeric", write)
+    return Question(kind, templates, {"user": f"u{user}"}, reduce(durations), "numeric", write)
 
 
-def _distinct(log: _Log) -> Draft:
+def _distinct(log: _Log) -> Question:
     source, total = log.plan.choice(log.sources), log.typical_count() + 1
     most = min(total - 1, len(log.users))  # One user at least comes twice, so counting lines is wrong.
     distinct = log.plan.between(max(1, most // 3), most)
@@ -201,10 +203,10 @@ def _distinct(log: _Log) -> Draft:
         users += log.plan.choices(users, total - distinct)
         return log.write_without_sources(log.lines(total, [source], users=users), [source])
 
-    return Draft("distinct", _DISTINCT, {"level": source[0], "service": source[1]}, distinct, "numeric", write)
+    return Question("distinct", _DISTINCT, {"level": source[0], "service": source[1]}, distinct, "numeric", write)
 
 
-def _top(log: _Log) -> Draft:
+def _top(log: _Log) -> Question:
     level = log.plan.choice(_LEVELS)
     share = max(2, log.room // len(log.sources))
     totals = {service: log.plan.between(share // 2, share) for service in log.services}
@@ -215,4 +217,4 @@ def _top(log: _Log) -> Draft:
         planted = [line for service, total in totals.items() for line in log.lines(total, [(level, service)])]
         return log.write_without_sources(planted, [(level, service) for service in totals])
 
-    return Draft("top", _TOP, {"level": level}, leader, "exact", write)
+    return Question("top", _TOP, {"level": level}, leader, "exact", write)

@@ -1,6 +1,6 @@
-"""Users' files: tasks, and labelled texts."""
+"""This package reads users' files of tasks and of labelled texts."""
 
-from rlmenv.tasks.files.labelled import LabelledFile
-from rlmenv.tasks.files.task_rows import read_tasks
+from rlmenv.tasks.files.labelled_file import LabelledFile
+from rlmenv.tasks.files.task_file import read_tasks
 
 __all__ = ["LabelledFile", "read_tasks"]

@@ -1,4 +1,4 @@
-"""What the readers of all formats share."""
+"""This module defines a file of rows, whatever its format, and finds the columns that hold each field."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.inputs.report import show_name
+from rlmenv.inputs.messages import show_name
 from rlmenv.text import one_line
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One row of a file, with its values by column."""
+
     place: str  # Such as "tasks.csv, line 7".
     position: int  # What `Table.cell` needs to find the row again.
     values: dict[str, Any]
@@ -26,27 +28,35 @@ class Table(Protocol):
     @property
     def path(self) -> str: ...
 
-    def rows(self) -> Iterator[Row]: ...
+    def rows(self) -> Iterator[Row]:
+        """Read the rows one at a time."""
 
-    def cell(self, position: int, column: str) -> Any: ...
+    def cell(self, position: int, column: str) -> Any:
+        """Read one value again, from the row that had this position."""
+
+
+def changed_on_disk(path: str) -> InputError:
+    """Return the error for a file that differs from what `load_tasks` read."""
+    return InputError(f"{show_name(path)} has changed or gone since the tasks were loaded. Load them again.")
 
 
 def plain_name(column: str) -> str:
-    """A column's name without differences of case and spacing: `Task Prompt` is `task_prompt`."""
+    """Return a column's name without differences of case and spacing: `Task Prompt` is `task_prompt`."""
     return re.sub(r"[\s_-]+", "_", column.replace("\ufeff", "").strip().casefold())
 
 
-def shown(value: object) -> str:
+def quoted(value: object) -> str:
+    """Return a value in quotes, short and safe to print in a message."""
     return f"'{show_name(one_line(str(value)))}'"
 
 
 def is_blank(value: object) -> bool:
-    """pandas writes a missing value as NaN, which is not equal to itself."""
+    """Return whether a value is missing. pandas writes one as NaN, which is not equal to itself."""
     return value is None or value != value or (isinstance(value, str) and (not value or value.isspace()))
 
 
-class Fields:
-    """Finds the column of each field: the one that the user named, or else the first of its usual names."""
+class ColumnFinder:
+    """A finder of each field's column, which is the one that the user named or else the first of its usual names."""
 
     def __init__(self, usual: Mapping[str, Sequence[str]], named: Mapping[str, str], needed: Sequence[str]) -> None:
         """Each of `needed` is a field, or several with " or " between them."""
@@ -61,17 +71,18 @@ class Fields:
         self._needed = [*named, *needed]
 
     def find(self, columns: Sequence[str]) -> dict[str, str]:
+        """Return the column of each field that has one."""
         present = {plain_name(column): column for column in reversed(columns)}
         found = {field: [present[name] for name in names if name in present] for field, names in self._names.items()}
         return {field: matches[0] for field, matches in found.items() if matches}
 
-    def complaint(self, columns: Sequence[str]) -> str | None:
-        """What these columns lack, and how to mend that."""
+    def missing_column(self, columns: Sequence[str]) -> str | None:
+        """Return a message that says which needed column is missing and how to name it, or `None`."""
         found = self.find(columns)
         for needed in self._needed:
             choices = needed.split(" or ")
             if not any(field in found for field in choices):
-                wanted = shown(self._named[needed]) if needed in self._named else needed
-                there = ", ".join(map(shown, columns[:20])) or "none"
+                wanted = quoted(self._named[needed]) if needed in self._named else needed
+                there = ", ".join(map(quoted, columns[:20])) or "none"
                 return f"there is no column {wanted}, only {there}. Name the right one with columns.{choices[0]}=NAME."
         return None

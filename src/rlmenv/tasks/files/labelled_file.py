@@ -1,4 +1,4 @@
-"""A file of texts and their labels, from which families build contexts."""
+"""This module reads a file of texts and their labels, from which two families build their contexts."""
 
 import logging
 import os
@@ -7,13 +7,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from rlmenv.context import digest
 from rlmenv.errors import InputError
-from rlmenv.inputs.report import show_name
+from rlmenv.inputs.messages import show_name
 from rlmenv.rubrics.text import fold
-from rlmenv.tasks.digests import digest
-from rlmenv.tasks.files.contexts import changed
-from rlmenv.tasks.files.opening import open_table
-from rlmenv.tasks.files.table import Fields, Row, is_blank, shown
+from rlmenv.tasks.files.formats import open_table
+from rlmenv.tasks.files.rows import ColumnFinder, Row, changed_on_disk, is_blank, quoted
 
 _USUAL_COLUMNS = {
     "text": ("text", "sentence", "utterance", "query", "question", "message", "review", "content"),
@@ -23,7 +22,7 @@ _USUAL_COLUMNS = {
 
 @dataclass(frozen=True, slots=True)
 class LabelledFile:
-    """Names the file and its content, and holds none of it."""
+    """A labelled file's path and digest. It holds none of the texts."""
 
     path: str
     columns: tuple[tuple[str, str], ...]
@@ -31,11 +30,12 @@ class LabelledFile:
 
     @classmethod
     def open(cls, path: str, columns: Mapping[str, str]) -> "LabelledFile":
+        """Read the file once, to check it and to take its digest."""
         path = os.path.expanduser(path)
         texts, disputed = _read(path, columns)
         if texts and not any(character.isalpha() for label in texts for character in label):
             raise InputError(
-                f"{show_name(path)} has labels such as {shown(next(iter(texts)))}, whose meaning a model cannot know. "
+                f"{show_name(path)} has labels such as {quoted(next(iter(texts)))}, whose meaning a model cannot know. "
                 "Replace them with names, or pick a column of names with columns.label=NAME."
             )
         if disputed:
@@ -49,23 +49,23 @@ class LabelledFile:
         return show_name(self.path)
 
     def read(self) -> dict[str, list[str]]:
-        """Each label's different texts, each on one line, all sorted."""
+        """Return each label's different texts, each on one line, all sorted."""
         texts, _ = _read(self.path, dict(self.columns))
         if digest(texts) != self.digest:
-            raise changed(self.path)
+            raise changed_on_disk(self.path)
         return texts
 
 
 def _read(path: str, named: Mapping[str, str]) -> tuple[dict[str, list[str]], int]:
-    """The texts by label, and how many were left out because rows disagree on their label."""
-    fields = Fields(_USUAL_COLUMNS, named, ("text", "label"))
+    """Return the texts by label, and how many were left out because rows disagree on their label."""
+    finder = ColumnFinder(_USUAL_COLUMNS, named, ("text", "label"))
     spellings: dict[str, str] = {}  # Of texts and labels that differ in case alone, one spelling stands for all.
     label_names: dict[str, str] = {}
     labels_of: defaultdict[str, set[str]] = defaultdict(set)
-    for row in open_table(path, fields).rows():
-        if complaint := fields.complaint(list(row.values)):
-            raise row.error(complaint)
-        columns = fields.find(list(row.values))
+    for row in open_table(path, finder).rows():
+        if problem := finder.missing_column(list(row.values)):
+            raise row.error(problem)
+        columns = finder.find(list(row.values))
         text, label = _one_line(row, columns["text"]), _one_line(row, columns["label"])
         labels_of[_remember(spellings, text)].add(_remember(label_names, label))
     texts: defaultdict[str, list[str]] = defaultdict(list)
@@ -85,5 +85,5 @@ def _remember(spellings: dict[str, str], text: str) -> str:
 def _one_line(row: Row, column: str) -> str:
     value = row.values[column]
     if is_blank(value) or isinstance(value, list | dict):
-        raise row.error(f"{shown(column)} must hold one text or label. Fill it in, or remove the row.")
+        raise row.error(f"{quoted(column)} must hold one text or label. Fill it in, or remove the row.")
     return " ".join(unicodedata.normalize("NFC", str(value)).encode(errors="replace").decode().split())

@@ -1,0 +1,227 @@
+"""This module finds the files in a folder or glob, and leaves out secrets, links and what git ignores."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rlmenv.inputs.decoding import decode
+from rlmenv.inputs.messages import Notices, UnusableInput, unreadable
+
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
+SECRET = "may hold secrets"
+
+_VERSION_CONTROL = frozenset({".git", ".hg", ".svn", ".jj"})
+_PROJECT_FILES = frozenset({".gitignore", "pyproject.toml", "setup.py", "package.json", "Cargo.toml", "go.mod"})
+_LARGEST_IGNORE_FILE = 1 << 22
+
+# Files that usually hold credentials must not reach a model merely because they lie in a folder.
+_SECRET_NAMES = (
+    *(".env", ".env[._-]*", "*.env", ".envrc", ".flaskenv", ".dev.vars"),
+    *(".netrc", "_netrc", ".npmrc", ".pypirc", ".pgpass", ".my.cnf", ".htpasswd", ".git-credentials", ".dockercfg"),
+    *(".ssh", ".aws", ".gnupg", ".kube", "kubeconfig", ".vault-token", ".secrets", "*.tfstate", "*.tfvars"),
+    *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.key", "*.ppk", "*.p12", "*.pfx", "*.jks", "*.keystore"),
+    *(f"{stem}.{suffix}" for stem in ("secrets", "credentials") for suffix in ("json", "toml", "yaml", "yml", "ini")),
+    "client_secret*.json",
+)
+_SECRET_NAME = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES)))
+_TEMPLATE_NAME = re.compile(r"(?:^|[._-])(?:example|sample|template|dist)(?:\.env)?$")
+_COPY_SUFFIXES = re.compile(r"(?:\.gz|\.bak|\.backup|\.old|\.orig|~)+$")
+# The body must follow, so that code which only mentions the header stays in.
+_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[A-Za-z0-9+/]{3}|Proc-Type:)")
+
+
+def has_secret_name(name: str) -> bool:
+    """Return whether a file or folder of this name usually holds credentials."""
+    name = _COPY_SUFFIXES.sub("", name.lower())
+    return bool(_SECRET_NAME.match(name)) and not _TEMPLATE_NAME.search(name)
+
+
+def holds_private_key(text: str) -> bool:
+    """Return whether a private key is near the start, as in a PEM bundle or a cloud service account."""
+    return _PRIVATE_KEY.search(text, 0, 16384) is not None
+
+
+@dataclass(frozen=True)
+class _IgnoreFile:
+    """The patterns of one `.gitignore`, matched by pathspec.
+
+    pathspec answers for a file and all the folders above it at once. A walk asks about each entry alone, so patterns
+    that end in a slash are kept from files, and are given to folders without it.
+    """
+
+    folder: str
+    for_files: "GitIgnoreSpec"
+    for_folders: "GitIgnoreSpec"
+
+    def verdict(self, path: str, *, is_folder: bool) -> bool | None:
+        """Return whether the entry is ignored, or `None` if no pattern matches it."""
+        spec = self.for_folders if is_folder else self.for_files
+        return spec.check_file(path[len(self.folder) :].lstrip(os.sep)).include
+
+
+def _read_ignore_file(folder: str, name: str) -> tuple[_IgnoreFile, ...]:
+    path = os.path.join(folder, name)
+    if os.path.isfile(path):  # Not a FIFO, which would block.
+        with suppress(OSError, UnusableInput), open(path, "rb") as file:  # Loading the file itself reports these.
+            lines = decode(file.read(_LARGEST_IGNORE_FILE)).split("\n")
+            for_files = _compile([line for line in lines if not line.rstrip().endswith("/")])
+            return (_IgnoreFile(folder, for_files, _compile([re.sub(r"/ *$", "", line) for line in lines])),)
+    return ()
+
+
+def _compile(lines: list[str]) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec  # Most loads are of single files, and need not pay for the import.
+
+    patterns = []
+    for line in lines:
+        with suppress(ValueError, re.error):  # git passes over a malformed pattern too.
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)
+
+
+@dataclass(frozen=True)
+class _IgnoreRules:
+    """The ignore files that are in force in one folder."""
+
+    files: tuple[_IgnoreFile, ...] = ()  # The deepest comes first, and the first that matches decides.
+    in_repository: bool = False
+
+    @classmethod
+    def above(cls, folder: str) -> "_IgnoreRules":
+        """Return the rules that a repository around `folder` hands down to it.
+
+        A folder that the repository ignores is no part of it, so whoever asks for that folder gets it whole.
+        """
+        rules = cls()
+        path = Path(folder)
+        for parent, child in zip(reversed(path.parents), reversed([path, *path.parents][:-1]), strict=True):
+            if rules.in_repository or os.path.lexists(parent / ".git"):
+                rules = rules.entering(str(parent))
+            if rules.ignores(str(child), is_folder=True):
+                rules = cls()
+        return rules
+
+    def entering(self, folder: str) -> "_IgnoreRules":
+        """Return these rules with those of `folder` on top. A repository of its own starts afresh."""
+        own = _read_ignore_file(folder, ".gitignore")
+        if os.path.lexists(os.path.join(folder, ".git")):
+            return _IgnoreRules(own + _read_ignore_file(folder, ".git/info/exclude"), in_repository=True)
+        return _IgnoreRules(own + self.files, self.in_repository)
+
+    def ignores(self, path: str, *, is_folder: bool) -> bool:
+        """Return whether git ignores this entry of the folder."""
+        verdicts = (file.verdict(path, is_folder=is_folder) for file in self.files)
+        return next((verdict for verdict in verdicts if verdict is not None), False)
+
+
+@dataclass(frozen=True)
+class FoundFile:
+    """A file that a walk found and did not leave out."""
+
+    path: str
+    size: int
+    in_project: bool  # It is part of a code project, where HTML is source code.
+
+
+@dataclass(frozen=True)
+class _Visit:
+    folder: str
+    pattern: tuple[str, ...]  # The glob's remaining parts. Without any, the whole folder is wanted.
+    rules: _IgnoreRules
+    in_project: bool = False
+
+
+class FolderWalk:
+    """A walk through one folder. The names in its notices are relative to `base`."""
+
+    def __init__(self, root: str, base: str, notices: Notices) -> None:
+        self._root = root
+        self._real_root = Path(os.path.realpath(root))
+        self._base = base
+        self._notices = notices
+
+    def files(self, pattern: Sequence[str] = ()) -> Iterator[FoundFile]:
+        """Yield the files that match the parts of a glob, or all of them if there are no parts."""
+        pending = [_Visit(self._root, tuple(pattern), _IgnoreRules.above(self._root))]
+        while pending:
+            for result in self._visit(pending.pop()):
+                if isinstance(result, FoundFile):
+                    yield result
+                else:
+                    pending.append(result)
+
+    def _visit(self, visit: _Visit) -> Iterator[FoundFile | _Visit]:
+        try:
+            with os.scandir(visit.folder) as listing:
+                entries = sorted(listing, key=lambda entry: entry.name)
+        except OSError as error:
+            self._leave_out(visit.folder, unreadable(error).summary, is_folder=True)
+            return
+        rules = visit.rules.entering(visit.folder)
+        in_project = visit.in_project or rules.in_repository or any(entry.name in _PROJECT_FILES for entry in entries)
+        for entry in entries:
+            is_folder = entry.is_dir(follow_symlinks=False)
+            for rest, matched_by_name in _glob_matches(visit.pattern, entry.name):
+                if rest and not is_folder and not os.path.isdir(entry.path):
+                    continue
+                is_ignored = rules.ignores(entry.path, is_folder=is_folder)
+                if entry.name in _VERSION_CONTROL:
+                    self._leave_out(entry.path, "version control", is_folder=is_folder)
+                elif has_secret_name(entry.name):
+                    self._leave_out(entry.path, SECRET, is_folder=is_folder)
+                elif is_ignored and not matched_by_name:
+                    self._leave_out(entry.path, "ignored by .gitignore", is_folder=is_folder)
+                elif is_folder:
+                    yield _Visit(entry.path, rest, *((_IgnoreRules(), False) if is_ignored else (rules, in_project)))
+                else:
+                    yield from self._take(entry, in_project and not is_ignored)
+
+    def _take(self, entry: os.DirEntry[str], in_project: bool) -> Iterator[FoundFile]:
+        try:
+            problem = self._link_problem(entry.path) if entry.is_symlink() else None
+            if problem is None and entry.is_file():
+                yield FoundFile(entry.path, entry.stat().st_size, in_project)
+                return
+        except OSError as error:
+            problem = unreadable(error).summary
+        self._leave_out(entry.path, problem or "pipe, socket or device")
+
+    def _leave_out(self, path: str, reason: str, *, is_folder: bool = False) -> None:
+        self._notices.leave_out(relative_name(path, self._base) + "/" * is_folder, reason)
+
+    def _link_problem(self, path: str) -> str | None:
+        target = Path(os.path.realpath(path))
+        if not os.path.exists(target):
+            return "broken link"
+        if not target.is_relative_to(self._real_root):
+            return "link that leads out of the folder"
+        if target.is_dir():
+            return "link to a folder"
+        if any(part in _VERSION_CONTROL or has_secret_name(part) for part in target.relative_to(self._real_root).parts):
+            return SECRET
+        return None
+
+
+def relative_name(path: str, base: str) -> str:
+    """Return the POSIX path from `base` to `path`. Bytes that are not UTF-8 are escaped, so that JSON can hold it."""
+    name = path[len(base) :].lstrip(os.sep).replace(os.sep, "/") or "."
+    return os.fsencode(name).decode("utf-8", "backslashreplace")
+
+
+def _glob_matches(pattern: tuple[str, ...], name: str) -> Iterator[tuple[tuple[str, ...], bool]]:
+    """Yield each way that `name` fits the start of a glob, as the glob's rest and whether more than `**` matched."""
+    if not pattern or pattern == ("**",):
+        yield (), False
+    elif pattern[0] == "**":
+        yield from _glob_matches(pattern[1:], name)
+        if not name.startswith("."):
+            yield pattern, False
+    elif name == pattern[0] or (fnmatch.fnmatchcase(name, pattern[0]) and (pattern[0][0] == "." or name[0] != ".")):
+        yield pattern[1:], True
