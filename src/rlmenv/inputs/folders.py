@@ -79,11 +79,11 @@ def _read_ignore_file(folder: str, name: str) -> tuple[_IgnoreFile, ...]:
 def _compile(lines: list[str]) -> "GitIgnoreSpec":
     from pathspec import GitIgnoreSpec  # Most loads are of single files, and need not pay for the import.
 
-    patterns = []
+    specs = []
     for line in lines:
         with suppress(ValueError, re.error):  # git passes over a malformed pattern too.
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-    return GitIgnoreSpec(patterns)
+            specs.append(GitIgnoreSpec.from_lines([line]))
+    return GitIgnoreSpec([pattern for spec in specs for pattern in spec.patterns])
 
 
 @dataclass(frozen=True)

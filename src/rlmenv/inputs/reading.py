@@ -55,9 +55,8 @@ def refuse_binary(head: bytes, suffix: str = "", encoding: str | None = None) ->
             raise UnusableInput(f"is binary ({kind}). {fix}.", "binary")
     found = find_encoding(io.BytesIO(head), encoding)
     # Nearly any bytes are valid in an old encoding, so a guess of one says nothing about whether they are text.
-    if _is_binary(
-        head.decode(found if found.startswith("utf") else encoding or "utf-8", "replace").removesuffix("\ufffd")
-    ):
+    text = head.decode(found if found.startswith("utf") else encoding or "utf-8", "replace")
+    if _is_binary(text.removesuffix("\ufffd")):  # The head may end inside a character.
         raise UnusableInput(f"is binary, not text. {_EXPORT}.", "binary")
 
 
