@@ -133,7 +133,7 @@ def forks(executor):
 
 # Name: its row's title, how to measure it, and whom to measure besides rlmenv.
 WORK = {
-    "open": ("Open, one step, close (ms)", lambda each: episodes(each, "text"), [*PEERS, "bare fork"]),
+    "open": ("Open, one step, close (ms)", lambda each: episodes(each, "text"), PEERS),
     "step": (
         "A trivial step, 5 ms between steps (ms)",
         lambda each: steps(each, "text", "print(1)", 1, most=300, pause=0.005),
@@ -150,9 +150,9 @@ WORK = {
 # Work, the peer whose figure ours is divided by (if any), and the most that the result may be.
 TARGETS = [
     ("open", "kernel", 1 / 50),
-    ("step", "kernel", 1 / 10),
+    ("step", "kernel", 1 / 5),
     ("again", "LocalREPL", 1 / 15),
-    ("memory", None, 600),
+    ("memory", None, 400),
     ("ratio", None, 1.1),
     ("fork", None, 20),
 ]

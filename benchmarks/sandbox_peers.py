@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import functools
 import io
-import os
 
 
 class Ours:
@@ -99,21 +98,6 @@ class Plain:
         pass
 
 
-class BareFork(Plain):
-    """Each step in an unconfined fork of this small process, with its output sent back through a pipe."""
-
-    def run(self, code):
-        reading, writing = os.pipe()
-        if (pid := os.fork()) == 0:
-            os.write(writing, super().run(code).encode())
-            os._exit(0)
-        os.close(writing)
-        with open(reading) as pipe:
-            printed = pipe.read()
-        os.waitpid(pid, 0)
-        return printed
-
-
 EXECUTORS = {
     "rlmenv": Ours,
     "kernel": Kernel,
@@ -121,5 +105,4 @@ EXECUTORS = {
     "smolagents": Smolagents,
     "Monty": Monty,
     "CPython": Plain,
-    "bare fork": BareFork,
 }

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 
 _START_TIMEOUT_S = 120.0
 _REPLY_TIMEOUT_S = 30.0
-_FEW_WORKERS = 8
 
 _branches: weakref.WeakSet[Branch] = weakref.WeakSet()
 
@@ -173,11 +172,6 @@ class Branch:
         self.connection.close()
         self._control.close()
         _branches.discard(self)
-
-
-def should_rehearse() -> bool:
-    """A worker that rehearses its next step takes it 40% sooner, but holds a megabyte more. That suits only a few."""
-    return len(_branches) <= _FEW_WORKERS
 
 
 def _abandon_branches() -> None:

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 _READ_BYTES = 2**16
 _MAX_UNSENT = 10_000  # A worker that calls and never reads must not fill the host's memory.
-_READS_PER_TURN = _MESSAGES_PER_TURN = 16  # A worker that never stops sending must not starve the loop.
+_PASSES_PER_TURN = 16  # A worker that never stops sending must not starve the loop.
 
 
 class WorkerLostError(Exception):
@@ -30,7 +30,7 @@ class Connection:
         self._frames = FrameReader()
         self._unsent: deque[memoryview] = deque()
         self._wakeup: asyncio.Future[None] | None = None
-        self._received = 0
+        self._passes = 0
 
     def send(self, message: Message) -> None:
         """Send what fits now. The rest goes out while `receive` waits."""
@@ -53,13 +53,22 @@ class Connection:
         descriptors.send(self._socket, pack(message), fds)
 
     async def receive(self) -> Message:
-        self._received += 1
-        if self._received > _MESSAGES_PER_TURN:
-            self._received = 0
-            await asyncio.sleep(0)
-        while (message := self._poll()) is None:
-            await self._until_ready()
-        return message
+        while True:
+            self._passes += 1
+            if self._passes > _PASSES_PER_TURN:
+                self._passes = 0
+                await asyncio.sleep(0)
+            self._flush()
+            try:
+                if (message := self._frames.take()) is not None:
+                    return message
+                if not (data := self._socket.recv(_READ_BYTES)):
+                    raise WorkerLostError("it ended without a word")
+                self._frames.feed(data)
+            except BlockingIOError:
+                await self._until_ready()
+            except (OSError, FrameError) as error:
+                raise WorkerLostError(str(error)) from None
 
     async def expect(self, op: str, timeout_s: float) -> Message:
         """Send all that is unsent, and receive a message of this kind."""
@@ -91,22 +100,6 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def _poll(self) -> Message | None:
-        """The next message, if a bounded amount of reading gives it."""
-        self._flush()
-        try:
-            for _ in range(_READS_PER_TURN):
-                if (message := self._frames.take()) is not None:
-                    return message
-                if not (data := self._socket.recv(_READ_BYTES)):
-                    raise WorkerLostError("it ended without a word")
-                self._frames.feed(data)
-            return self._frames.take()
-        except BlockingIOError:
-            return None
-        except (OSError, FrameError) as error:
-            raise WorkerLostError(str(error)) from None
-
     def _flush(self) -> None:
         try:
             while self._unsent:
@@ -126,7 +119,7 @@ class Connection:
 
     async def _until_ready(self, *, reading: bool = True) -> None:
         loop, fd, writing = asyncio.get_running_loop(), self._socket.fileno(), bool(self._unsent)
-        self._received = 0
+        self._passes = 0
         self._wakeup = loop.create_future()
         if reading:
             loop.add_reader(fd, self._wake)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
 from typing import TYPE_CHECKING
 
@@ -67,9 +66,6 @@ def _variables(message: Message) -> dict[str, str]:
     variables = message.get("variables")
     if not isinstance(variables, dict):
         return {}
-    with contextlib.suppress(TypeError):  # The usual case, checked all at once.
-        if len(text := "".join([*variables, *variables.values()])) <= _LINE_CHARS and text.isascii():
-            return variables
     return {_text(name, _LINE_CHARS): _text(value, _LINE_CHARS) for name, value in variables.items()}
 
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from rlmenv.checks import require_amount
 from rlmenv.errors import ConfigError, InputError, SandboxError
 from rlmenv.sandbox import holders, launcher, outcomes, spares
-from rlmenv.sandbox.branch import Branch, should_rehearse
+from rlmenv.sandbox.branch import Branch
 from rlmenv.sandbox.connection import WorkerLostError
 from rlmenv.sandbox.contexts import NO_CONTEXT
 from rlmenv.sandbox.frames import FrameError
@@ -101,7 +101,7 @@ class Sandbox:
             raise InputError(f"A cell's code must be text, not {type(code).__name__}.")
         limit_s = self.options.step_timeout_s if timeout_s is None else timeout_s
         with self._branch.in_use():
-            command = {"op": "run", "code": code, "payload": payload, "rehearse": should_rehearse()}
+            command = {"op": "run", "code": code, "payload": payload}
             result = await self._step(command, limit_s, on_call)
         if self._lost_finished_step:
             self._lost_finished_step = False

@@ -6,7 +6,6 @@ import _socket
 import _thread
 import itertools
 import os
-import select
 from _queue import SimpleQueue
 
 from rlmenv.sandbox import descriptors
@@ -47,11 +46,6 @@ class Channel:
 
     def next_command(self) -> Message:
         return self._read() if self._commands is None else self._commands.get()
-
-    def has_command(self) -> bool:
-        if self._commands is not None:
-            return not self._commands.empty()
-        return bool(select.select([self._socket], [], [], 0)[0])
 
     def take_files(self) -> list[int]:
         files, self._files = self._files, []

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 _TRACEBACK_CHARS = 4000
 _RESERVE_BYTES = 2**21
 _PADDING = dict.fromkeys(map(str, range(100)))
-_REHEARSED_NAMES = {"__builtins__": {"len": len, "print": print}}  # Cells may replace the real ones.
 
 
 class StuckThreadsError(Exception):
@@ -78,15 +77,6 @@ class Interpreter:
             state["stderr"] += separator + shorten(trace, _TRACEBACK_CHARS)
         status = "timeout" if timed_out else "ok" if error is None else "error"
         return {"op": "done", "status": status, "exception": summary, "report": report, **state}
-
-    def rehearse(self, code: str) -> Message:
-        """Take the path of a step without any effect. `code` may print nothing, to `stream`."""
-        _guarded(code, "<rehearsal>", {**_REHEARSED_NAMES, "stream": Stream("", self._stdout.capture)})
-        _require_headroom()
-        sys.stdin = io.StringIO()
-        threading.active_count()
-        self._stdout.capture.rehearse()
-        return {"op": "done", "report": {"answer": None}, "variables": describe_all(self._namespace)}
 
     def take_state(self) -> Message:
         """The output since the last call, and the variables."""

@@ -89,13 +89,6 @@ class Capture:
             self._dropped[0] = self._seen_chars = self._unchecked_bytes = 0
             return shorten(text, self._limit, dropped)
 
-    def rehearse(self) -> None:
-        """Touch what `take` does, and change nothing."""
-        with self._lock:
-            os.dup2(self.fd, self.target)
-            shorten(self._read_edges(min(1, os.lseek(self.fd, 0, os.SEEK_END)))[0], self._limit)
-            self._dropped[0] += 0
-
     def _compact(self) -> None:
         text, self._dropped[0] = self._read_edges(os.lseek(self.fd, 0, os.SEEK_END))
         os.ftruncate(self.fd, 0)

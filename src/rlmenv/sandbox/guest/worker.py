@@ -6,7 +6,7 @@ import contextlib
 import os
 
 from rlmenv.sandbox import descriptors, groups
-from rlmenv.sandbox.frames import FrameReader, pack
+from rlmenv.sandbox.frames import pack
 from rlmenv.sandbox.guest import files
 from rlmenv.sandbox.guest.channel import Channel
 from rlmenv.sandbox.guest.checkpoint import Checkpoints
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 
 # Packed in advance: when they are sent, there may be no memory left to pack them.
 _IDLE, _OUT_OF_MEMORY, _STUCK = (pack({"op": op}) for op in ("idle", "out_of_memory", "stuck"))
-_REHEARSAL = pack({"op": "run", "cell": 0, "code": "x = len('text')\nprint('', end='', file=stream)"})
 
 
 class Worker:
@@ -31,7 +30,6 @@ class Worker:
         self._interpreter = Interpreter(fds[2], fds[3], output_limit)
         self._scratch = scratch
         self._forks: list[int] = []
-        self._rehearses = False
         groups.set_tag(groups.worker_tag(0))
         os.mkdir(self._folder(0))
         files.enter(self._folder(0))
@@ -46,8 +44,6 @@ class Worker:
             while (channel := self._checkpoints.renew(self._channel.fileno())) is not None:
                 self._greet(channel, {**self._interpreter.take_state(), "epoch": self._checkpoints.restored_epoch})
             self._channel.send_frame(_IDLE)
-            if self._rehearses and not self._channel.has_command():
-                self._rehearse()
             while (command := self._channel.next_command())["op"] == "fork":
                 if self._fork(command["branch"], command["unused"]):
                     break
@@ -55,7 +51,7 @@ class Worker:
                 self._run(command)
 
     def _run(self, command: Message) -> None:
-        self._checkpoints.epoch, self._rehearses = command["epoch"], command["rehearse"]
+        self._checkpoints.epoch = command["epoch"]
         try:
             result = self._interpreter.run(
                 command["code"], f"<cell {command['cell']}>", command["payload"], self._channel
@@ -64,16 +60,6 @@ class Worker:
         except (MemoryError, StuckThreadsError) as error:
             self._channel.send_frame(_OUT_OF_MEMORY if isinstance(error, MemoryError) else _STUCK)
             os._exit(1)
-        os.sched_yield()  # If the host woke on this core, it should not wait for the checkpoint.
-
-    def _rehearse(self) -> None:
-        """After a fork, the first write to each page is a fault. Take most of them while nobody is waiting."""
-        reader = FrameReader()
-        reader.feed(_REHEARSAL)
-        command: Any = reader.take()
-        with contextlib.suppress(MemoryError):
-            pack(self._interpreter.rehearse(command["code"]))
-        self._channel.end_calls()
 
     def _fork(self, branch: int, unused: list[int]) -> bool:
         """Returns whether this process is the new branch."""
