@@ -1,10 +1,10 @@
-"""The sandbox beside other executors of model-written Python, in one run.
+"""This benchmark runs the sandbox beside other executors of model-written Python.
 
     python benchmarks/sandbox.py [WORK...] [--only EXECUTOR...]
 
 Each executor does each piece of work in a fresh process that may write bytecode, after one warm-up. Every output
-is checked. Figures are medians over all rounds, and executors take turns within a round. Exits with 1 if a target
-is missed.
+is checked. Figures are medians over all rounds, and executors take turns within a round. It exits with 1 if a target
+is missed or an output is wrong.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def prose(characters):
 
 
 def timings(action, *, most, pause=0.0, tidy=lambda _: None):
-    """Milliseconds for each of `most` calls after a warm-up, or for as few as three if they are slow."""
+    """Return milliseconds for each of `most` calls after a warm-up, or for as few as three if they are slow."""
     tidy(action())
     samples, deadline = [], time.monotonic() + 1.5
     while len(samples) < most and (len(samples) < 3 or time.monotonic() < deadline):
@@ -95,7 +95,7 @@ def word_count_ratio(executor):
 
 
 def memory(executor):
-    """Megabytes that live episodes add, as the proportional set size of this process and all its descendants."""
+    """Return the megabytes that live episodes add to the proportional set size of this process and its descendants."""
     import psutil
 
     def used():
@@ -124,9 +124,10 @@ def forks(executor):
     session = executor(prose(100_000_000))
     session.run("x = 1")
 
-    def tidy(branch):
-        assert branch.execute("x").observation.result.stdout == "1\n"
-        branch.close()
+    def tidy(fork):
+        with fork:
+            if (printed := fork.execute("x").observation.result.stdout) != "1\n":
+                raise AssertionError(f"A fork's x is {printed!r}, not 1")
 
     return timings(session.env.fork, most=100, pause=0.005, tidy=tidy)
 
@@ -143,19 +144,14 @@ WORK = {
     "again": ("Another episode on a 100 MB context (ms)", lambda each: episodes(each, prose(100_000_000)), PEERS),
     "memory": (f"{LIVE_EPISODES} live episodes on 100 MB (MB in all)", memory, PEERS),
     "count": ("Word count over 1.2 MB (ms)", word_count, PEERS),
-    "ratio": ("The same, as a multiple of plain CPython", word_count_ratio, []),
+    "ratio": ("Word count, as a multiple of plain CPython's time", word_count_ratio, []),
     "fork": ("`fork()` holding 100 MB (ms)", forks, []),
 }
 
-# Work, the peer whose figure ours is divided by (if any), and the most that the result may be.
-TARGETS = [
-    ("open", "kernel", 1 / 50),
-    ("step", "kernel", 1 / 5),
-    ("again", "LocalREPL", 1 / 15),
-    ("memory", None, 400),
-    ("ratio", None, 1.1),
-    ("fork", None, 20),
-]
+# Work: the peer that rlmenv must beat, and by how many times.
+SPEEDUP_TARGETS = {"open": ("kernel", 50), "step": ("kernel", 5), "again": ("LocalREPL", 15)}
+# Work: the most that rlmenv's own figure may be.
+CEILING_TARGETS = {"memory": 400, "ratio": 1.1, "fork": 20}
 
 
 def in_fresh_process(work, name):
@@ -169,20 +165,26 @@ def in_fresh_process(work, name):
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def report(figures):
+def print_table(figures):
     names = [name for name in EXECUTORS if any(name in row for row in figures.values())]
     print(f"| Work | {' | '.join(names)} |\n|---|{'--:|' * len(names)}")
     for work, row in figures.items():
         cells = [f"{row[name]:,.{0 if row[name] >= 20 else 2}f}" if name in row else "" for name in names]
         print(f"| {WORK[work][0]} | {' | '.join(cells)} |")
-    all_met = True
-    for work, peer, most in TARGETS:
-        if {"rlmenv", peer or "rlmenv"} <= set(figures.get(work, ())):
-            result = figures[work]["rlmenv"] / (figures[work][peer] if peer else 1)
-            all_met &= result <= most
-            unit = f" of {peer}" if peer else ""
-            print(f"{'met   ' if result <= most else 'MISSED'} {work}: {result:.3g}{unit}, at most {most:.3g}")
-    return all_met
+
+
+def verdicts(figures):
+    """Yield whether each target that was measured is met, and a line that describes it."""
+    for work, row in figures.items():
+        if "rlmenv" not in row:
+            continue
+        if work in CEILING_TARGETS:
+            most = CEILING_TARGETS[work]
+            yield row["rlmenv"] <= most, f"{WORK[work][0]}: {row['rlmenv']:.3g}, at most {most}"
+        peer, least = SPEEDUP_TARGETS.get(work, (None, None))
+        if peer in row:
+            speedup = row[peer] / row["rlmenv"]
+            yield speedup >= least, f"{WORK[work][0]}: {speedup:.1f} times as fast as {peer}, at least {least}"
 
 
 def main():
@@ -208,7 +210,11 @@ def main():
             for name in samples:
                 samples[name] += in_fresh_process(work, name)
         figures[work] = {name: statistics.median(values) for name, values in samples.items()}
-    sys.exit(0 if report(figures) else 1)
+    print_table(figures)
+    results = list(verdicts(figures))
+    for met, description in results:
+        print("met   " if met else "MISSED", description)
+    sys.exit(0 if all(met for met, _ in results) else 1)
 
 
 if __name__ == "__main__":

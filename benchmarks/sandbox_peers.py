@@ -1,4 +1,4 @@
-"""The executors that `sandbox.py` compares, each behind the same three verbs: open, run, close."""
+"""These are the executors that `sandbox.py` compares. Each is opened on a context, runs code, and is closed."""
 
 import atexit
 import contextlib

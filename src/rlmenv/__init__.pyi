@@ -84,11 +84,11 @@ from rlmenv.rubrics import TokenF1Rubric as TokenF1Rubric
 from rlmenv.rubrics import TrajectoryRubric as TrajectoryRubric
 from rlmenv.rubrics import WeightedSum as WeightedSum
 from rlmenv.rubrics.audit import audit_rubric as audit_rubric
-from rlmenv.sandbox.guards import IsolationWarning as IsolationWarning
-from rlmenv.sandbox.options import SandboxOptions as SandboxOptions
-from rlmenv.sandbox.result import CellResult as CellResult
-from rlmenv.sandbox.result import CellStatus as CellStatus
-from rlmenv.sandbox.session import Sandbox as Sandbox
+from rlmenv.sandbox.limits import IsolationWarning as IsolationWarning
+from rlmenv.sandbox.limits import SandboxOptions as SandboxOptions
+from rlmenv.sandbox.results import CellResult as CellResult
+from rlmenv.sandbox.results import CellStatus as CellStatus
+from rlmenv.sandbox.sandbox import Sandbox as Sandbox
 from rlmenv.server.app import create_app as create_app
 from rlmenv.server.app import create_repl_app as create_repl_app
 from rlmenv.tasks import TaskSet as TaskSet

@@ -40,5 +40,5 @@ def test_a_collection_names_the_origin_and_no_match_gives_nothing():
 def test_a_word_is_found_at_any_position_across_slices(position):
     text = "\u0130 " * position + "needle" + " y" * 100
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passages, "_SLICE", 64)
+        patch.setattr(passages, "SLICE_CHARS", 64)
         assert ["needle" in passage for passage in find_passages(text, "needle", 3, 40)] == [True]

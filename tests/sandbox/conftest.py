@@ -1,7 +1,7 @@
 import pytest
 
-from rlmenv.sandbox.options import SandboxOptions
-from rlmenv.sandbox.session import NO_CONTEXT, Sandbox
+from rlmenv import Sandbox, SandboxOptions
+from rlmenv.context import NO_CONTEXT
 from tests.sandbox.support import RELAY
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from rlmenv.sandbox.result import CellStatus
+from rlmenv import CellStatus
 
 RELAY = "tests.sandbox.extensions:Relay"
 ROOT = Path(__file__).parents[2]
@@ -63,8 +63,7 @@ def start_host(body, prelude="", **popen):
     script = "\n".join(
         [
             "import asyncio, os, sys, time",
-            "from rlmenv.sandbox.options import SandboxOptions",
-            "from rlmenv.sandbox.session import Sandbox",
+            "from rlmenv import Sandbox, SandboxError, SandboxOptions",
             textwrap.dedent(prelude),
             "async def main():",
             textwrap.indent(textwrap.dedent(body), "    "),

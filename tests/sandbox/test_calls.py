@@ -3,9 +3,9 @@ import time
 
 import pytest
 
-from rlmenv.errors import ConfigError, SandboxError
-from rlmenv.sandbox import frames, step
-from rlmenv.sandbox.result import CellStatus
+from rlmenv import CellStatus, ConfigError, SandboxError
+from rlmenv.sandbox import step
+from rlmenv.sandbox.guest import protocol
 from tests.sandbox.support import echo, printed
 
 
@@ -55,9 +55,9 @@ async def test_a_payload_past_the_bound_is_an_ordinary_error(sandbox, monkeypatc
     async def too_much(_):
         return "x" * 2**22
 
-    monkeypatch.setattr(frames, "MAX_FRAME_BYTES", 2**21)
+    monkeypatch.setattr(protocol, "MAX_FRAME_BYTES", 2**21)
     assert "past the sandbox's limit" in (await sandbox.run("host(1)", on_call=too_much)).exception
-    await sandbox.run("import rlmenv.sandbox.frames as frames; frames.MAX_FRAME_BYTES = 2**21")
+    await sandbox.run("from rlmenv.sandbox.guest import protocol; protocol.MAX_FRAME_BYTES = 2**21")
     assert "past the sandbox's limit" in (await sandbox.run("host('x' * 2**22)", on_call=echo)).exception
 
 

@@ -1,14 +1,14 @@
 import json
+import random
 import re
 
+import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.errors import ConfigError, InputError
+from rlmenv import CellStatus, ConfigError, InputError
 from rlmenv.sandbox.guest.output import shorten
-from rlmenv.sandbox.options import SandboxOptions
-from rlmenv.sandbox.result import CellStatus
 from tests.sandbox.support import ROOT, printed
 
 CASES = [json.loads(line) for line in (ROOT / "tests/cases/python.jsonl").read_text().splitlines()]
@@ -173,6 +173,13 @@ async def test_randomness_is_private_unless_seeded_and_hashes_are_constant(open_
     assert (await draw(None))[0] != (await draw(None))[0]
 
 
+async def test_a_seed_is_any_whole_number(open_sandbox):
+    draw = "import random; random.random()"
+    assert await printed(await open_sandbox(seed=numpy.int64(7)), draw) == str(random.Random(7).random())
+    with pytest.raises(ConfigError, match=r"seed must be a whole number, not 1\.5"):
+        await open_sandbox(seed=1.5)
+
+
 async def test_installed_packages_work(sandbox):
     code = """
     import multiprocessing, shutil, sqlite3, subprocess, sys, tempfile
@@ -186,26 +193,6 @@ async def test_installed_packages_work(sandbox):
     _ = subprocess.run([sys.executable, "-c", "print('child')"])
     """
     assert await printed(sandbox, code) == "[1, 2] (6,)\nchild"
-
-
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"step_timeout_s": 0},
-        {"step_timeout_s": float("nan")},
-        {"memory_limit_mb": 1},
-        {"memory_limit_mb": 2**60},
-        {"max_output_length": "8"},
-        {"isolation": "docker"},
-        {"readable_paths": "data"},
-        {"readable_paths": ["/no/such/folder"]},
-        {"max_processes": 0},
-        {"disk_limit_mb": None},
-    ],
-)
-def test_a_bad_option_is_named(option):
-    with pytest.raises(ConfigError, match=next(iter(option))):
-        SandboxOptions(**option)
 
 
 async def test_bad_arguments_leave_the_sandbox_usable(sandbox):

@@ -9,7 +9,7 @@ import tempfile
 
 import pytest
 
-from rlmenv.sandbox.result import CellStatus
+from rlmenv import CellStatus
 from tests.sandbox.support import RELAY, eventually, members, printed, run_host
 
 IMPORTS = "import fcntl, mmap, os, pathlib, resource, socket, subprocess, threading, time"
@@ -151,7 +151,7 @@ async def test_other_episodes_are_out_of_reach(confined):
 async def test_code_cannot_leave_its_group_or_lift_its_limits(confined):
     sandbox = await confined()
     attempts = ["subprocess.run('true', start_new_session=True)", "subprocess.run('true', process_group=0)"]
-    memfd = "__import__('rlmenv.sandbox.guest.kernel', fromlist=['call']).call('memfd_create', b'uncounted', 0)"
+    memfd = "__import__('rlmenv.sandbox.guest.linux', fromlist=['call']).call('memfd_create', b'uncounted', 0)"
     await assert_refused(sandbox, [*attempts, "os.setuid(os.geteuid())", memfd])
     for limit in ("AS", "NPROC", "FSIZE"):
         assert "ValueError" in (await sandbox.run(f"resource.setrlimit(resource.RLIMIT_{limit}, (-1, -1))")).exception

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from rlmenv.errors import SandboxError
+from rlmenv import SandboxError
 from tests.sandbox.support import echo, eventually, is_running, members, printed
 
 
@@ -33,7 +33,7 @@ async def test_branches_have_their_own_files_and_positions(sandbox):
         assert await printed(branch, "tempfile.gettempdir() == os.path.dirname(os.getcwd())") == "True"
 
 
-async def test_a_branch_outlives_its_ancestors_and_ends_the_family(sandbox):
+async def test_a_branch_outlives_its_ancestors_and_ends_the_process_group(sandbox):
     group = int(await printed(sandbox, "import os; depth = 0; os.getpgrp()"))
     current = sandbox
     for _ in range(20):  # Deeper than Landlock's 16 layers.

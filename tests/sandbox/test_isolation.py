@@ -1,29 +1,28 @@
 import json
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from rlmenv.cli.doctor import doctor
-from rlmenv.errors import SandboxError
+from rlmenv import Sandbox, SandboxError
+from rlmenv.cli.main import app
 from rlmenv.sandbox.probes import check_sandbox
 from tests.sandbox.support import run_host
 
 # The host gives up Landlock and namespaces for itself and its children, as a container's profile would.
 RESTRICTED_MACHINE = """
 import errno
-from rlmenv.sandbox.guest import kernel, seccomp, syscalls
-unshare = syscalls.NUMBERS["unshare"][syscalls.MACHINES[os.uname().machine][0]]
-tests = [(seccomp._IF_EQUAL, 2, 0, unshare), (seccomp._IF_EQUAL, 1, 0, 444)]
-kernel.call("prctl", 38, 1, 0, 0, 0)
-assert seccomp.Filter([(seccomp._LOAD, 0, 0, 0), *tests, *seccomp._ALLOW, *seccomp._fail(errno.ENOSYS)]).install()
+from rlmenv.sandbox.guest import linux, seccomp
+unshare, landlock_create_ruleset = seccomp.SYSCALL_NUMBERS["unshare"][seccomp.MACHINES[os.uname().machine][0]], 444
+LOAD, IF_EQUAL, RETURN, ALLOW, FAIL, NO_NEW_PRIVS = 0x20, 0x15, 0x06, 0x7FFF0000, 0x50000, 38
+tests = [(LOAD, 0, 0, 0), (IF_EQUAL, 2, 0, unshare), (IF_EQUAL, 1, 0, landlock_create_ruleset)]
+linux.call("prctl", NO_NEW_PRIVS, 1, 0, 0, 0)
+assert seccomp.Filter([*tests, (RETURN, 0, 0, ALLOW), (RETURN, 0, 0, FAIL | errno.ENOSYS)]).install()
 """
 
 
 def test_auto_warns_once_strict_refuses_and_the_probes_agree():
     body = """
     import warnings
-    from rlmenv.errors import SandboxError
     from rlmenv.sandbox.probes import check_sandbox
     warnings.simplefilter("always")
     for _ in range(2):
@@ -47,7 +46,14 @@ def test_auto_warns_once_strict_refuses_and_the_probes_agree():
 
 
 async def test_the_probes_get_through_an_unconfined_worker(monkeypatch):
-    monkeypatch.setattr("rlmenv.sandbox.session.tuple", lambda _: (), raising=False)  # Hide what the worker admits.
+    real_open = Sandbox.open
+
+    async def open_claiming_every_guard(*args, **kwargs):
+        sandbox = await real_open(*args, **kwargs)
+        sandbox.missing_guards = ()
+        return sandbox
+
+    monkeypatch.setattr(Sandbox, "open", open_claiming_every_guard)
     holding = {finding.guard for finding in await check_sandbox("none") if finding.holds}
     assert holding == {"memory", "time", "rollback"}
 
@@ -58,10 +64,8 @@ async def test_a_thread_that_predates_confinement_is_not_passed_off_as_confined(
 
 
 def test_doctor_reports_every_guard():
-    app = typer.Typer()
-    app.command()(doctor)
-    shown = CliRunner().invoke(app)
+    shown = CliRunner().invoke(app, ["doctor"])
     assert shown.exit_code == 0
     assert "Every guard holds." in shown.stdout
-    report = json.loads(CliRunner().invoke(app, ["--json"]).stdout)
+    report = json.loads(CliRunner().invoke(app, ["doctor", "--json"]).stdout)
     assert report["ok"] and len(report["guards"]) == 8

@@ -13,8 +13,8 @@ from rlmenv.sandbox.guest import landlock
 
 PRELUDE = """
 import json, os, socket, sys
-from rlmenv.sandbox.guest import landlock, namespaces
-assert namespaces.drop_privileges()
+from rlmenv.sandbox.guest import confinement, landlock
+assert confinement.drop_privileges()
 """
 ATTEMPTS = """
 landlock.restrict(int(sys.argv[1]), ["readable"], ["scratch"])

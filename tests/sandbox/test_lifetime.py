@@ -9,9 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv.errors import SandboxError
+from rlmenv import Sandbox, SandboxError
 from rlmenv.sandbox import launcher
-from rlmenv.sandbox.session import Sandbox
 from tests.sandbox.support import RELAY, echo, eventually, is_running, members, printed, run_host, start_host
 
 START_CHILDREN = "import os, subprocess; subprocess.run('sleep 1000 &', shell=True); print(os.getpgrp(), os.getcwd())"

@@ -3,8 +3,7 @@ import signal
 
 import pytest
 
-from rlmenv.errors import SandboxError
-from rlmenv.sandbox.result import CellStatus
+from rlmenv import CellStatus, SandboxError
 from tests.sandbox.support import SWALLOWING_LOOP, echo, eventually, is_running, members, printed
 
 TIMEOUT, MEMORY, CRASHED = CellStatus.TIMEOUT, CellStatus.MEMORY, CellStatus.CRASHED

@@ -8,9 +8,8 @@ import tempfile
 import psutil
 import pytest
 
-from rlmenv.sandbox import holders, launcher, spares
-from rlmenv.sandbox.options import SandboxOptions
-from rlmenv.sandbox.session import Sandbox
+from rlmenv import Sandbox, SandboxOptions
+from rlmenv.sandbox import holders, launcher, worker_handle
 from tests.sandbox.support import RELAY, SWALLOWING_LOOP, echo, eventually, printed
 
 CELLS = [
@@ -54,7 +53,7 @@ async def soak(count, seed):
 
     await asyncio.gather(*(lane() for _ in range(8)))
     holders.release_contexts()
-    spares.discard()
+    worker_handle.discard_preforked()
     gc.collect()
 
 
@@ -83,7 +82,7 @@ async def test_episodes_with_faults_leak_nothing(count, tmp_path, monkeypatch):
     assert host.num_fds() <= descriptors
     assert zygote.num_fds() <= 5
     assert not os.listdir(tmp_path)
-    assert not launcher._watched
+    assert not launcher.watched_groups
     assert host.memory_info().rss - memory < 20 * 2**20
     assert zygote.memory_info().rss < 40 * 2**20
 

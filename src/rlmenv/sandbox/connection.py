@@ -1,4 +1,4 @@
-"""The host's end of a worker's socket. Between calls it belongs to no event loop."""
+"""This module sends and receives messages on the host's end of a worker's socket."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ import socket
 from collections import deque
 from typing import TYPE_CHECKING
 
-from rlmenv.sandbox import descriptors
-from rlmenv.sandbox.frames import FrameError, FrameReader, pack
+from rlmenv.sandbox.guest.protocol import FrameError, FrameReader, pack, send_fds
 
 if TYPE_CHECKING:
-    from rlmenv.sandbox.frames import Message
+    from rlmenv.sandbox.guest.protocol import Message
 
 _READ_BYTES = 2**16
 _MAX_UNSENT = 10_000  # A worker that calls and never reads must not fill the host's memory.
@@ -24,6 +23,8 @@ class WorkerLostError(Exception):
 
 
 class Connection:
+    """The host's end of a worker's socket. Unlike an asyncio stream, it belongs to no event loop between calls."""
+
     def __init__(self, sock: socket.socket) -> None:
         sock.setblocking(False)
         self._socket = sock
@@ -43,16 +44,17 @@ class Connection:
 
     @property
     def last_size(self) -> int:
-        """The bytes in the message last received."""
+        """This is the size in bytes of the last message received."""
         return self._frames.last_size
 
-    def send_with_files(self, message: Message, fds: list[int]) -> None:
+    def send_with_fds(self, message: Message, fds: list[int]) -> None:
         """Send a short message that carries open files, when all earlier ones have gone."""
         if self._unsent:
             raise WorkerLostError("it is not reading its messages")
-        descriptors.send(self._socket, pack(message), fds)
+        send_fds(self._socket, pack(message), fds)
 
     async def receive(self) -> Message:
+        """Wait for the next message. Raise `WorkerLostError` if the worker hangs up or sends a bad frame."""
         while True:
             self._passes += 1
             if self._passes > _PASSES_PER_TURN:
@@ -63,7 +65,7 @@ class Connection:
                 if (message := self._frames.take()) is not None:
                     return message
                 if not (data := self._socket.recv(_READ_BYTES)):
-                    raise WorkerLostError("it ended without a word")
+                    raise WorkerLostError("it closed its socket")
                 self._frames.feed(data)
             except BlockingIOError:
                 await self._until_ready()
@@ -82,8 +84,8 @@ class Connection:
             raise WorkerLostError("it sent a message out of turn")
         return message
 
-    def require_silence(self) -> None:
-        """An idle worker says nothing, so anything to read means that it has died or gone wrong."""
+    def check_idle(self) -> None:
+        """Raise `WorkerLostError` if there is anything to read: an idle worker says nothing unless it has failed."""
         try:
             self._socket.recv(1)
         except BlockingIOError:
@@ -93,7 +95,7 @@ class Connection:
         raise WorkerLostError("it ended between steps")
 
     def hang_up(self) -> None:
-        """Make `receive` fail. Safe from any thread."""
+        """Make `receive` fail. Any thread may call this."""
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 

@@ -1,6 +1,8 @@
-"""Context holders: processes that keep one copy of a large context for all the workers forked from them."""
+"""This module manages holders: processes that keep one copy of a large context for the workers forked from them.
 
-import hashlib
+Without holders, every episode would wait for its own copy of the context, and 64 episodes on 100 MB would take 6 GB.
+"""
+
 import os
 import socket
 import sys
@@ -10,8 +12,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from rlmenv.concurrency import in_thread
-from rlmenv.sandbox import contexts
-from rlmenv.sandbox.launcher import Forker, anonymous_file, zygote_for
+from rlmenv.context import NO_CONTEXT, Fingerprint, fingerprint, require_size, same_text, text_pieces, value_pieces
+from rlmenv.sandbox.launcher import ForkServer, anonymous_file, zygote_for
 
 MIN_SHARED_SIZE = 2**17
 """A smaller context costs less to copy than a holder costs to start."""
@@ -20,19 +22,19 @@ MAX_HOLDERS = 16
 
 
 @dataclass(frozen=True)
-class Source:
-    """Where a worker is forked from, and the context that it must still be sent, if any."""
+class WorkerSource:
+    """The process to fork a worker from, and the context to send the worker if that process does not hold it."""
 
-    forker: Forker
+    server: ForkServer
     context: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class _Holder:
-    forker: Forker
+    server: ForkServer
     extension: str | None
-    key: str | bytes
-    """The text itself, or the digest of any other value."""
+    key: str | Fingerprint
+    """The text itself, or the fingerprint of any other value."""
     size: int
     used_at: float = field(default_factory=time.monotonic)
 
@@ -41,75 +43,74 @@ _holders: list[_Holder] = []
 _lock = threading.Lock()
 
 
-async def source_of(context: object, extension: str | None) -> Source:
+async def source_of(context: object, extension: str | None) -> WorkerSource:
+    """Check `context`, and return the zygote if it is small or its holder if it is large."""
     zygote = zygote_for(extension)
-    if context is contexts.NO_CONTEXT:
-        return Source(zygote)
+    if context is NO_CONTEXT:
+        return WorkerSource(zygote)
     if not isinstance(context, str):
         return await in_thread(_source_of_value, context, extension)
-    contexts.require_size(len(context), "characters")
+    require_size(len(context), "characters")
     if len(context) < MIN_SHARED_SIZE:
-        return Source(zygote, {"text": context})
-    for holder in _holders:
-        if holder.key is context and holder.extension == extension and not holder.forker.has_hung_up:
+        return WorkerSource(zygote, {"text": context})
+    for holder in _holders:  # The same object again needs no comparison, and so no thread.
+        if holder.key is context and holder.extension == extension and not holder.server.has_hung_up:
             holder.used_at = time.monotonic()
-            return Source(holder.forker)
-    return await in_thread(_hold, context, contexts.text_pieces(context), sys.getsizeof(context), extension)
+            return WorkerSource(holder.server)
+    return await in_thread(_hold, context, text_pieces(context), sys.getsizeof(context), extension)
 
 
 def release_contexts() -> None:
     """Drop every shared context. Live sandboxes keep theirs."""
     with _lock:
         while _holders:
-            _holders.pop().forker.close()
+            _holders.pop().server.close()
 
 
-def _source_of_value(value: object, extension: str | None) -> Source:
-    pieces = contexts.value_pieces(value)
+def _source_of_value(value: object, extension: str | None) -> WorkerSource:
+    pieces = value_pieces(value)
     size = sum(map(len, pieces))
     if size < MIN_SHARED_SIZE:
-        return Source(zygote_for(extension), {"value": b"".join(pieces).decode("latin-1")})
-    digest = hashlib.sha256()
-    for piece in pieces:
-        digest.update(piece)
-    return _hold(digest.digest(), pieces, 4 * size, extension)  # Python objects take several times their encoding.
+        return WorkerSource(zygote_for(extension), {"value": b"".join(pieces).decode("latin-1")})
+    return _hold(fingerprint(pieces), pieces, 4 * size, extension)  # Python objects take several times their encoding.
 
 
-def _hold(key: str | bytes, pieces: Iterable[bytes], size: int, extension: str | None) -> Source:
+def _hold(key: str | Fingerprint, pieces: Iterable[bytes], size: int, extension: str | None) -> WorkerSource:
+    """Find the holder of this context, or start one from `pieces`. `size` is the memory that it would take."""
     with _lock:
-        _keep([holder for holder in _holders if holder.forker.is_alive()])
+        _close_all_but([holder for holder in _holders if holder.server.is_alive()])
         holder = next((held for held in _holders if held.extension == extension and _same(held.key, key)), None)
         if holder is None:
             _make_room(size)
-            holder = _Holder(
-                _start("text" if isinstance(key, str) else "value", pieces, extension), extension, key, size
-            )
+            server = _start_holder("text" if isinstance(key, str) else "value", pieces, extension)
+            holder = _Holder(server, extension, key, size)
             _holders.append(holder)
         holder.key, holder.used_at = key, time.monotonic()  # This object is the likeliest to come again.
-        return Source(holder.forker)
+        return WorkerSource(holder.server)
 
 
-def _same(one: str | bytes, other: str | bytes) -> bool:
+def _same(one: str | Fingerprint, other: str | Fingerprint) -> bool:
     if isinstance(one, str) and isinstance(other, str):
-        return one is other or contexts.same_text(one, other)
-    return type(one) is type(other) and one == other
+        return one is other or same_text(one, other)
+    return one == other
 
 
 def _make_room(size: int) -> None:
+    """Close the least recently used holders until a new one of `size` bytes fits."""
     kept = sorted(_holders, key=lambda holder: holder.used_at)
     while kept and (len(kept) >= MAX_HOLDERS or size + sum(holder.size for holder in kept) > MAX_HELD_BYTES):
         del kept[0]
-    _keep(kept)
+    _close_all_but(kept)
 
 
-def _keep(kept: list[_Holder]) -> None:
+def _close_all_but(kept: list[_Holder]) -> None:
     for holder in _holders:
         if holder not in kept:
-            holder.forker.close()
+            holder.server.close()
     _holders[:] = kept
 
 
-def _start(kind: str, pieces: Iterable[bytes], extension: str | None) -> Forker:
+def _start_holder(kind: str, pieces: Iterable[bytes], extension: str | None) -> ForkServer:
     """The context travels in a file that only the holder reads, so it never enters the zygote's memory."""
     with open(anonymous_file(), "wb") as file:
         for piece in pieces:
@@ -122,14 +123,14 @@ def _start(kind: str, pieces: Iterable[bytes], extension: str | None) -> Forker:
             except BaseException:
                 ours.close()
                 raise
-    return Forker(ours)
+    return ForkServer(ours)
 
 
-def _forget_holders() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     while _holders:
-        _holders.pop().forker.abandon()
+        _holders.pop().server.abandon()
 
 
-os.register_at_fork(after_in_child=_forget_holders)
+os.register_at_fork(after_in_child=_reset_after_fork)

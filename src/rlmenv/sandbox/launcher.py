@@ -1,4 +1,4 @@
-"""The host's handle on the zygote, the clean interpreter that every worker descends from."""
+"""This module starts the zygote, the clean interpreter that every worker descends from, and sends it requests."""
 
 import atexit
 import contextlib
@@ -13,8 +13,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 
 from rlmenv.errors import ConfigError, SandboxError
-from rlmenv.sandbox import descriptors
-from rlmenv.sandbox.guest import kernel, requests
+from rlmenv.sandbox.guest import linux
+from rlmenv.sandbox.guest.protocol import Request, pack_request, send_fds
 
 # The host's own rlmenv comes before an installed one, which may be another version.
 _BOOTSTRAP = """
@@ -22,7 +22,8 @@ import sys
 installed = sys.path[:]
 packages = next((at for at, path in enumerate(installed) if path.endswith("-packages")), len(installed))
 sys.path[packages:packages] = [root for root in sys.argv[2:] if root not in installed]
-import rlmenv.sandbox.guest.dormancy
+from rlmenv.sandbox.guest.processes import install_fork_handler
+install_fork_handler()
 from rlmenv.sandbox.guest.zygote import main
 main(sys.argv[1], installed)
 """
@@ -44,8 +45,8 @@ _MFD_CLOEXEC = 1
 _WANTED_DESCRIPTORS = 2**16
 
 
-class Forker:
-    """A process that forks on request: the zygote, or a context holder."""
+class ForkServer:
+    """The host's handle on a process that forks workers on request: the zygote, or a context holder."""
 
     def __init__(self, sock: socket.socket) -> None:
         sock.settimeout(_SEND_TIMEOUT_S)
@@ -56,11 +57,11 @@ class Forker:
         self.on_close: Callable[[], None] = lambda: None
         self._lock = threading.RLock()  # A finalizer may send a request in the middle of another.
 
-    def request(self, request: requests.Request, fds: Sequence[int] = ()) -> None:
-        """Raises `OSError` if the process is gone."""
+    def request(self, request: Request, fds: Sequence[int] = ()) -> None:
+        """Send a request along with copies of `fds`. Raise `OSError` if the process is gone."""
         with self._lock:
             try:
-                descriptors.send(self._socket, requests.pack(request), fds)
+                send_fds(self._socket, pack_request(request), fds)
             except ConnectionError:
                 self.has_hung_up = True
                 raise
@@ -79,12 +80,14 @@ class Forker:
             self._socket.close()
 
     def abandon(self) -> None:
-        """In a fork of the host, where the lock may be held for ever, let go of the parent's process."""
+        """Close this end only. It is for a fork of the host, where the process is the parent's and the lock stale."""
         self._lock = threading.RLock()
         self._socket.close()
 
 
-class Zygote(Forker):
+class Zygote(ForkServer):
+    """The host's handle on a zygote, which it starts with `extension` imported and almost no environment."""
+
     def __init__(self, extension: str | None) -> None:
         _allow_many_descriptors()
         roots = _import_roots(["rlmenv", *([extension] if extension else [])])
@@ -110,7 +113,7 @@ class Zygote(Forker):
                 raise SandboxError(f"The sandbox could not start {sys.executable}: {error.strerror}.") from None
 
     def last_error(self) -> str:
-        """The last line that the zygote, or a child that had not yet met the host, wrote to stderr."""
+        """Return the last line on the zygote's stderr, which its children share until they capture their own."""
         try:
             fd = self._errors.fileno()
             tail = os.pread(fd, 1000, max(0, os.fstat(fd).st_size - 1000))
@@ -119,7 +122,7 @@ class Zygote(Forker):
         return tail.decode(errors="replace").strip().rpartition("\n")[2]
 
     def close(self) -> None:
-        """Hang up, which makes the zygote end every family that it watches, and then itself."""
+        """Hang up, which makes the zygote end every process group that it watches, and then itself."""
         super().close()
         self._errors.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -131,12 +134,13 @@ class Zygote(Forker):
 
 
 _zygotes: dict[str | None, Zygote] = {}
-_watched: dict[requests.Request, str | None] = {}
+watched_groups: dict[Request, str | None] = {}
+"""This maps each live process group to its extension, so that a zygote that replaces a dead one can be told."""
 _lock = threading.RLock()
 
 
 def zygote_for(extension: str | None) -> Zygote:
-    """The running zygote that has `extension` imported, started now if there is none."""
+    """Return the running zygote that has `extension` imported, and start one if there is none."""
     with _lock:
         zygote = _zygotes.get(extension)
         if zygote is not None and not zygote.has_hung_up and zygote.process.poll() is None:
@@ -144,9 +148,9 @@ def zygote_for(extension: str | None) -> Zygote:
         if zygote is not None:
             _zygotes.pop(extension).close()
         zygote = _zygotes[extension] = Zygote(extension)
-        for family, its_extension in list(_watched.items()):
+        for group, its_extension in list(watched_groups.items()):
             if its_extension == extension:
-                _tell(extension, ("watch", *family))
+                _notify_zygote(extension, ("watch", *group))
         return zygote
 
 
@@ -156,32 +160,32 @@ def last_error(extension: str | None) -> str:
 
 
 def watch(extension: str | None, group: int, started: str, folder: str | None) -> None:
-    """Have the zygote end this family if the host dies first."""
-    _watched[group, started, folder] = extension
-    _tell(extension, ("watch", group, started, folder))
+    """Have the zygote end this process group if the host dies first."""
+    watched_groups[group, started, folder] = extension
+    _notify_zygote(extension, ("watch", group, started, folder))
 
 
 def unwatch(group: int, started: str, folder: str | None) -> None:
-    _tell(_watched.pop((group, started, folder), None), ("unwatch", group, started, folder))
+    _notify_zygote(watched_groups.pop((group, started, folder), None), ("unwatch", group, started, folder))
 
 
 def anonymous_file() -> int:
-    """The descriptor of a new file that has no name."""
+    """Return the descriptor of a new file that has no name."""
     with contextlib.suppress(OSError, AttributeError):  # Through the C library: conda's `os` has no `memfd_create`.
-        return kernel.call("memfd_create", b"rlmenv", _MFD_CLOEXEC)
+        return linux.call("memfd_create", b"rlmenv", _MFD_CLOEXEC)
     fd, path = tempfile.mkstemp(prefix="rlmenv-")
     os.unlink(path)
     return fd
 
 
-def _tell(extension: str | None, request: requests.Request) -> None:
+def _notify_zygote(extension: str | None, request: Request) -> None:
     if (zygote := _zygotes.get(extension)) is not None:
         with contextlib.suppress(OSError):  # Its successor is told when it starts.
             zygote.request(request)
 
 
 def _import_roots(targets: Iterable[str]) -> list[str]:
-    """The folders from which the host imports these modules, which the zygote may not have on its path."""
+    """List the folders from which the host imports these modules, which the zygote may not have on its path."""
     roots = []
     for target in targets:
         package = target.partition(":")[0].partition(".")[0]
@@ -209,14 +213,14 @@ def _close_zygotes() -> None:
         _zygotes.popitem()[1].close()
 
 
-def _forget_zygotes() -> None:
+def _reset_after_fork() -> None:
     global _lock
     _lock = threading.RLock()
-    _watched.clear()
+    watched_groups.clear()
     while _zygotes:
         zygote = _zygotes.popitem()[1]
         zygote.abandon()
         zygote.process.returncode = 0  # Not this process's child, so not its to wait for.
 
 
-os.register_at_fork(after_in_child=_forget_zygotes)
+os.register_at_fork(after_in_child=_reset_after_fork)

@@ -1,4 +1,4 @@
-"""Finding out which guards hold on this machine, by trying each against a canary made for the purpose."""
+"""This module finds out which guards hold on this machine, by trying each on a target made for the purpose."""
 
 import contextlib
 import socket
@@ -10,10 +10,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlmenv.sandbox.guards import IsolationWarning
-from rlmenv.sandbox.options import Isolation, SandboxOptions
-from rlmenv.sandbox.result import CellStatus
-from rlmenv.sandbox.session import Sandbox
+from rlmenv.sandbox.limits import Isolation, IsolationWarning, SandboxOptions
+from rlmenv.sandbox.results import CellStatus
+from rlmenv.sandbox.sandbox import Sandbox
 
 _LANDLOCK = "Needs Linux 5.13+ with Landlock enabled, and seccomp (x86-64 or AArch64)."
 _NAMESPACES = "Needs user namespaces. Default Docker and Ubuntu 24.04's AppArmor policy withhold them."
@@ -58,6 +57,8 @@ except (OSError, RuntimeError):
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding says whether one guard holds."""
+
     guard: str
     promise: str
     holds: bool
@@ -66,7 +67,7 @@ class Finding:
 
 
 async def check_sandbox(isolation: Isolation = "auto") -> list[Finding]:
-    """Try every guard in a real sandbox. Raises `SandboxError` if none can start."""
+    """Try every guard in a real sandbox. Raise `SandboxError` if none can start."""
     options = SandboxOptions(isolation=isolation, memory_limit_mb=256, max_processes=16, disk_limit_mb=2)
     findings = []
     with _canaries() as canaries, warnings.catch_warnings(action="ignore", category=IsolationWarning):
@@ -92,7 +93,7 @@ async def _check_recovery(options: SandboxOptions) -> list[Finding]:
 
 @contextlib.contextmanager
 def _canaries() -> Iterator[dict[str, object]]:
-    """A file, a loopback listener and a process."""
+    """Make a file, a loopback listener and a process, all of which code must fail to reach."""
     with (
         tempfile.TemporaryDirectory(prefix="rlmenv-doctor-") as folder,
         socket.create_server(("127.0.0.1", 0)) as listener,

@@ -1,4 +1,4 @@
-"""One step from the host's side: answer the cell's calls, keep its clock, and stop it when time is up."""
+"""This module supervises one running cell: it answers the cell's calls, and stops it when its time is up."""
 
 from __future__ import annotations
 
@@ -7,12 +7,12 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
-from rlmenv.sandbox.branch import Branch
 from rlmenv.sandbox.connection import WorkerLostError
-from rlmenv.sandbox.frames import FrameError
+from rlmenv.sandbox.guest.protocol import FrameError
+from rlmenv.sandbox.worker_handle import WorkerHandle
 
 if TYPE_CHECKING:
-    from rlmenv.sandbox.frames import Message
+    from rlmenv.sandbox.guest.protocol import Message
 
 CallHandler = Callable[[Any], Awaitable[Any]]
 
@@ -25,21 +25,23 @@ MAX_OPEN_CALL_BYTES = 2**30
 
 
 class Step:
-    def __init__(self, branch: Branch, limit_s: float, on_call: CallHandler | None) -> None:
-        self._branch = branch
+    """One run of a cell, as the host sees it. Its clock stands still while the cell waits for a call."""
+
+    def __init__(self, worker: WorkerHandle, limit_s: float, on_call: CallHandler | None) -> None:
+        self._worker = worker
         self._on_call = on_call
         self._limit_s = limit_s
         self._deadline = time.monotonic() + limit_s
-        self._excused_until = 0.0
+        self._credited_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._calls: dict[asyncio.Task[None], float] = {}  # When each began, oldest first.
         self._call_bytes: dict[asyncio.Task[None], int] = {}
         self._handler_error: BaseException | None = None
         self.timed_out = False
 
-    async def outcome(self) -> Message:
-        """Serve calls until the worker sends anything else. An error from the call handler comes first."""
-        connection = self._branch.connection
+    async def last_message(self) -> Message:
+        """Serve calls until the worker sends anything else, and return that. An error in `on_call` is raised first."""
+        connection = self._worker.connection
         self._after(self._deadline - time.monotonic(), self._check_clock)
         try:
             message = await connection.receive()
@@ -54,6 +56,7 @@ class Step:
         return message
 
     async def finish(self) -> None:
+        """Stop the clock, and cancel the calls that are still open."""
         if self._timer is not None:
             self._timer.cancel()
         if calls := list(self._calls):
@@ -63,7 +66,7 @@ class Step:
 
     def _begin_call(self, message: Message) -> None:
         call_id = message.get("id")
-        size = self._branch.connection.last_size
+        size = self._worker.connection.last_size
         if not isinstance(call_id, int):
             raise WorkerLostError("it sent a malformed call")
         if self._on_call is None:
@@ -78,7 +81,7 @@ class Step:
             call.add_done_callback(self._end_call)
 
     async def _answer(self, on_call: CallHandler, call_id: int, payload: Any) -> None:
-        connection = self._branch.connection
+        connection = self._worker.connection
         try:
             value = await on_call(payload)
             try:
@@ -93,28 +96,28 @@ class Step:
             connection.hang_up()
 
     def _refuse(self, call_id: int, reason: str) -> None:
-        self._branch.connection.send({"op": "reply", "id": call_id, "error": reason})
+        self._worker.connection.send({"op": "reply", "id": call_id, "error": reason})
 
     def _end_call(self, call: asyncio.Task[None]) -> None:
         if time.monotonic() - self._calls[call] >= MIN_WAIT_S:
-            self._excuse_waiting()
+            self._extend_deadline()
         del self._calls[call], self._call_bytes[call]
 
-    def _excuse_waiting(self) -> None:
+    def _extend_deadline(self) -> None:
         """Move the deadline by the time since the oldest open call began, counting no moment twice."""
         now, oldest = time.monotonic(), next(iter(self._calls.values()))
-        self._deadline += now - max(oldest, self._excused_until)
-        self._excused_until = now
+        self._deadline += now - max(oldest, self._credited_until)
+        self._credited_until = now
 
     def _check_clock(self) -> None:
         if self._calls and time.monotonic() - next(iter(self._calls.values())) >= MIN_WAIT_S:
-            self._excuse_waiting()
+            self._extend_deadline()
         if (left := self._deadline - time.monotonic()) > 0:
             self._after(max(left, MIN_WAIT_S), self._check_clock)
             return
         self.timed_out = True
-        self._branch.interrupt()
-        self._after(GRACE_S, self._branch.connection.hang_up)
+        self._worker.interrupt()
+        self._after(GRACE_S, self._worker.connection.hang_up)
 
     def _after(self, delay_s: float, action: Callable[[], None]) -> None:
         self._timer = asyncio.get_running_loop().call_later(delay_s, action)

@@ -1,1 +1,1 @@
-"""The side of an episode that runs inside the sandbox. It imports little: each module is paid on every fork."""
+"""This package is the REPL's side of an episode. It runs in the sandbox, so every fork pays for what it imports."""

@@ -1,4 +1,4 @@
-"""The one parser for `FINAL(...)` and `FINAL_VAR(...)` in text, printed by a cell or written in a reply."""
+"""This module parses `FINAL(...)` and `FINAL_VAR(...)` in text that a cell printed or a model wrote."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ _QUOTED = re.compile(r"""\s*(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')\s*\)""
 
 
 class Marker(NamedTuple):
-    """`value` is what stands between the brackets; `text[start:end]` is the whole marker."""
+    """A marker found in a text. `value` stands between its brackets, and `text[start:end]` is all of it."""
 
     names_variable: bool
     value: str
@@ -19,7 +19,7 @@ class Marker(NamedTuple):
 
 
 def find_markers(text: str) -> Iterator[Marker]:
-    """Every closed marker, in order. One inside another is part of its value."""
+    """Yield every closed marker, in order. One inside another is part of its value."""
     position = 0
     partners: dict[int, int] | None = None
     while opening := OPENING.search(text, position):

@@ -1,4 +1,4 @@
-"""Find the passages that best match some words, by BM25 over sliding windows. No index is built or kept."""
+"""This module finds the passages that best match some words, by BM25 over sliding windows and with no index."""
 
 import heapq
 import math
@@ -16,7 +16,7 @@ _COMMON_WORDS = (
     "of on or s she so that the their them there these they this to was we were what when where which who whom "
     "whose why will with would you your"
 )
-_SLICE = 4_000_000  # Lower-casing a slice at a time keeps memory flat on a huge text.
+SLICE_CHARS = 4_000_000  # Lower-casing a slice at a time keeps memory flat on a huge text.
 _SHORTLIST = 40
 _SATURATION = 0.6
 
@@ -31,7 +31,7 @@ class Passages(list[str]):
 
 
 def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
-    """The `top_k` best passages of about `size` characters, best first. In a collection each names its origin."""
+    """Return the `top_k` best passages of about `size` characters. In a collection, each names its origin."""
     if not isinstance(query, str):
         raise TypeError(f"The query is a str of words to look for, not a {type(query).__name__}.")
     if top_k < 1 or size < 20:
@@ -55,7 +55,7 @@ def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
 
 
 def _terms(query: str) -> list[str]:
-    """A regular expression for each word that matters, in the query's order."""
+    """Return a regular expression for each word that matters, in the query's order."""
     words = re.findall(_WORD, _lower(query))
     common = _COMMON_WORDS.split()
     terms = []
@@ -78,12 +78,12 @@ def _score_windows(texts: list[str], terms: list[str], half: int) -> tuple[dict[
     hits: dict[str, Counter[Window]] = {term: Counter() for term in terms}
     patterns = {term: re.compile(term) for term in terms}
     for number, text in enumerate(texts):
-        for offset in range(0, len(text), _SLICE):
+        for offset in range(0, len(text), SLICE_CHARS):
             lead = min(offset, 1)
-            piece = _lower(text[offset - lead : offset + _SLICE + 200])
+            piece = _lower(text[offset - lead : offset + SLICE_CHARS + 200])
             for term, pattern in patterns.items():
                 starts = (match.start() - lead for match in pattern.finditer(piece, lead))
-                hits[term].update((number, (offset + start) // half) for start in starts if start < _SLICE)
+                hits[term].update((number, (offset + start) // half) for start in starts if start < SLICE_CHARS)
 
     total = sum(len(text) // half + 1 for text in texts)
     scores: dict[Window, float] = defaultdict(float)
@@ -97,7 +97,7 @@ def _score_windows(texts: list[str], terms: list[str], half: int) -> tuple[dict[
 
 
 def _closeness(passage: str, terms: list[str], rarity: dict[str, float]) -> float:
-    """A bonus for neighbours in the query that stand together in the passage too."""
+    """Return a bonus for neighbours in the query that stand together in the passage too."""
     spans = {term: [match.span() for match in re.finditer(term, passage)] for term in terms}
     return sum(
         min(rarity[first], rarity[second]) / 2
@@ -107,7 +107,7 @@ def _closeness(passage: str, terms: list[str], rarity: dict[str, float]) -> floa
 
 
 def _passage(origin: str, text: str, start: int, end: int, reach: int) -> str:
-    """The window, widened by at most `reach` on each side to whole sentences, or else lines, or else words."""
+    """Widen the window by at most `reach` on each side to whole sentences, or else lines, or else words."""
     before, after = text[max(0, start - reach) : start], text[end : end + reach]
     breaks = (r"[.!?\u3002][\"'\u201d\u2019]?\s|\n\s*\n", r"\n", r"\s")
     if start > reach:

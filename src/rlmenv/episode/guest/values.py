@@ -1,4 +1,7 @@
-"""JSON-like values, the only kind that enters or leaves the sandbox."""
+"""This module converts values to JSON and types to JSON Schemas, the only forms that can leave the sandbox.
+
+pydantic could do both, but every worker would pay for importing it.
+"""
 
 import types
 import typing
@@ -9,7 +12,7 @@ _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", typ
 
 
 def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Every string in a JSON-like value, with the keys and indexes that lead to it."""
+    """Yield every string in a JSON-like value, with the keys and indexes that lead to it."""
     if isinstance(value, str):
         yield path, value
     elif isinstance(value, dict | list | tuple):
@@ -18,7 +21,7 @@ def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def to_json(value: Any) -> Any:
-    """`value` as plain lists, dicts and scalars. Sets, dataclasses, dates, NumPy and pydantic values convert."""
+    """Convert `value` to lists, dicts and scalars. It may hold sets, dataclasses, dates, NumPy or pydantic values."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
@@ -36,7 +39,7 @@ def to_json(value: Any) -> Any:
 
 
 def to_schema(annotation: Any) -> dict[str, Any]:
-    """The JSON Schema of a simple type. A dict is a schema already."""
+    """Return the JSON Schema of a simple type. A dict is a schema already."""
     if isinstance(annotation, dict):
         return annotation
     if annotation is Any:

@@ -1,4 +1,4 @@
-"""The worker's scratch folder and open files, as a rollback or a fork needs them."""
+"""This module manages a worker's scratch folder and open files through rollbacks and forks."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ for _fd in range(3, MAX_OPEN_FILES):
 
 
 def offsets() -> dict[int, int]:
-    """The position in every open file that has one."""
+    """Return the position in every open file that has one."""
     found = {}
     for fd in [fd for fd, events in _every_descriptor.poll(0) if events == select.POLLIN]:  # Files are always ready.
         with contextlib.suppress(OSError):
@@ -41,8 +41,8 @@ def is_within(path: str, folder: str) -> bool:
     return f"{path}/".startswith(f"{folder}/")
 
 
-def tolerate_fixed_metadata(scratch: str) -> None:
-    """The filter refuses every chmod and utime. Skip them in the scratch folder, so that `shutil.copy` works."""
+def ignore_metadata_changes(scratch: str) -> None:
+    """Make `chmod` and `utime`, which seccomp refuses, do nothing in the scratch folder. `shutil.copy` calls them."""
 
     def lenient(change: Callable[..., None]) -> Callable[..., None]:
         def skip_in_scratch(path: Any, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,8 @@
-"""Landlock: which files the worker may open, and which processes it may signal."""
+"""This module applies Landlock, which limits the files that a worker may open and the processes that it may signal.
+
+It makes the three system calls itself. A binding would be loaded in every worker, and the rights that are handled here
+must match, version by version, what the seccomp filter makes up for.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ import os
 import stat
 import struct
 
-from rlmenv.sandbox.guest import kernel
+from rlmenv.sandbox.guest import linux
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -26,9 +30,9 @@ _SCOPE_SOCKETS_AND_SIGNALS = 0b11
 
 
 def version() -> int:
-    """The kernel's Landlock version, or 0 if it has none."""
+    """Return the kernel's Landlock version, or 0 if it has none."""
     try:
-        return kernel.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
+        return linux.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
     except OSError:
         return 0
 
@@ -37,13 +41,13 @@ def restrict(abi: int, readable: Iterable[str], writable: Iterable[str]) -> None
     """Deny this thread and its descendants every path but these. One that does not exist is skipped."""
     every_right = (1 << (_FIRST_RIGHTS + sum(abi >= added for added in _VERSIONS_THAT_ADD_A_RIGHT))) - 1
     attributes = struct.pack("QQQ", every_right, 0, _SCOPE_SOCKETS_AND_SIGNALS if abi >= SIGNAL_ABI else 0)
-    ruleset = kernel.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
+    ruleset = linux.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     try:
         for path in readable:
             _allow(ruleset, path, _EXECUTE | _READ_FILE | _READ_DIR)
         for path in writable:
             _allow(ruleset, path, every_right)
-        kernel.call("syscall", _RESTRICT_SELF, ruleset, 0)
+        linux.call("syscall", _RESTRICT_SELF, ruleset, 0)
     except OSError as error:
         if error.errno == errno.E2BIG:
             raise OSError("This process is already inside too many Landlock sandboxes. Run it outside them.") from None
@@ -60,7 +64,7 @@ def _allow(ruleset: int, path: str, rights: int) -> None:
     try:
         if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= _FILE_RIGHTS
-        kernel.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
+        linux.call("syscall", _ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0)
     except OSError as error:  # As for a pipe, which is in no folder.
         raise OSError(f"Landlock cannot grant {path} ({error.strerror}). Name an ordinary file or folder.") from None
     finally:

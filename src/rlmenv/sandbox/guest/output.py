@@ -1,4 +1,4 @@
-"""Capturing stdout and stderr.
+"""This module captures a worker's stdout and stderr.
 
 Each is a file that Python, C code and subprocesses all append to, so their output stays in order and outlives a
 worker that dies. The middle of long output is dropped as it comes, and counted in memory shared with the checkpoint.
@@ -12,7 +12,7 @@ import io
 import mmap
 import os
 
-from rlmenv.sandbox.guest import interrupts
+from rlmenv.sandbox.guest.channel import DeferredInterrupt
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ _BYTES_PER_CHAR = 4
 
 
 def shorten(text: str, limit: int, dropped: int = 0) -> str:
-    """The head and tail of `text`, `limit` characters in all, around the count of what is left out."""
+    """Cut `text` to `limit` characters of its head and tail, around a count of what is left out."""
     omitted = len(text) + dropped - limit
     if omitted <= 0:
         return text
@@ -34,21 +34,24 @@ def shorten(text: str, limit: int, dropped: int = 0) -> str:
 
 
 class Capture:
+    """The file `fd`, which collects all that is written to descriptor `target` and keeps its head and tail."""
+
     def __init__(self, fd: int, target: int, limit: int) -> None:
         fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
         self.fd, self.target, self._limit = fd, target, limit
         self._edge_bytes = (limit + 1) * _BYTES_PER_CHAR
         self._dropped = memoryview(mmap.mmap(-1, 8)).cast("q")
-        self.forget_threads()
+        self.reset_after_fork()
         os.dup2(fd, target)
 
-    def forget_threads(self) -> None:
+    def reset_after_fork(self) -> None:
+        """Drop the parent's unwritten batch, and its lock, which a lost thread may hold."""
         self._lock = _thread.RLock()
         self._batch: list[str] = []
         self._batch_chars = self._seen_chars = self._unchecked_bytes = 0
 
     def write(self, text: str) -> None:
-        """Output goes straight to the file, until there is so much of it that batches pay."""
+        """Write straight to the file, or in batches once a cell has printed a great deal."""
         with self._lock:
             if (size := len(text)) > 2 * self._limit:
                 self._dropped[0] += size - 2 * self._limit
@@ -61,12 +64,12 @@ class Capture:
 
     def flush(self) -> None:
         if self._batch:
-            with interrupts.Deferred(), self._lock:
+            with DeferredInterrupt(), self._lock:
                 batch, self._batch, self._batch_chars = self._batch, [], 0
                 self.write_bytes("".join(batch).encode("utf-8", "backslashreplace"))
 
     def write_bytes(self, data: bytes) -> None:
-        with interrupts.Deferred(), self._lock:
+        with DeferredInterrupt(), self._lock:
             try:
                 self._append(data)
             except OSError:  # A subprocess has filled the file up to its size limit.
@@ -78,7 +81,7 @@ class Capture:
                 self._compact()
 
     def take(self) -> str:
-        """What was written since the last call."""
+        """Return what was written since the last call, and empty the file."""
         with self._lock:
             self.flush()
             os.dup2(self.fd, self.target)  # The cell may have closed or redirected it.
@@ -99,7 +102,7 @@ class Capture:
             data = data[os.write(self.fd, data) :]
 
     def _read_edges(self, size: int) -> tuple[str, int]:
-        """Up to `limit` characters from each end of the file, and how many have been dropped between them."""
+        """Return up to `limit` characters from each end of the file, and how many were dropped between them."""
         unread = size - 2 * self._edge_bytes
         if unread <= _MAX_COUNTED_BYTES:
             data, unread = os.pread(self.fd, size, 0), 0
@@ -112,7 +115,7 @@ class Capture:
 
 
 class Stream(io.TextIOBase):
-    """`sys.stdout` or `sys.stderr`. A cell cannot close it."""
+    """The object that a cell sees as `sys.stdout` or `sys.stderr`. The cell cannot close it."""
 
     encoding = "utf-8"
     errors = "backslashreplace"
@@ -142,7 +145,7 @@ class Stream(io.TextIOBase):
         self.capture.flush()
 
     def reconfigure(self, **_: object) -> None:
-        """The output is always UTF-8 and never held back."""
+        """Do nothing: the output is always UTF-8, and never held back."""
 
     def close(self) -> None:
         self.flush()
@@ -165,4 +168,4 @@ class _Bytes(io.BufferedIOBase):
         return self._stream.fileno()
 
     def close(self) -> None:
-        """Wrappers close what they wrap, but later cells still print."""
+        """Do nothing: wrappers close what they wrap, but later cells must still print."""

@@ -7,12 +7,20 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.sandbox import outcomes
+from rlmenv import CellStatus, SandboxOptions
 from rlmenv.sandbox.connection import WorkerLostError
-from rlmenv.sandbox.frames import MAX_FRAME_BYTES, FrameError, FrameReader, pack
-from rlmenv.sandbox.options import SandboxOptions
-from rlmenv.sandbox.result import CellStatus
+from rlmenv.sandbox.guest.protocol import MAX_FRAME_BYTES, FrameError, FrameReader, pack
+from rlmenv.sandbox.results import finished_result, rolled_back_result
 from tests.sandbox.support import echo, printed
+
+# Gives a cell `send(data)`, which writes raw bytes on its worker's channel.
+DEFINE_SEND = """
+import gc, os
+from rlmenv.sandbox.guest.channel import Channel
+def send(data):
+    (fd,) = [each.fileno() for each in gc.get_objects() if type(each) is Channel and each.fileno() >= 0]
+    os.write(fd, data)
+"""
 
 any_text = st.text(st.characters() | st.sampled_from("\ud800\udfff"))
 values = st.recursive(
@@ -82,9 +90,9 @@ def test_bad_frames_are_refused(data):
     )
 )
 def test_any_result_becomes_clean_text(message):
-    results = [outcomes.lost(CellStatus.CRASHED, message, SandboxOptions(), 1, 0)]
+    results = [rolled_back_result(CellStatus.CRASHED, message, SandboxOptions(), 1, 0)]
     with contextlib.suppress(WorkerLostError):
-        results.append(outcomes.finished(message, SandboxOptions(), 1, 0))
+        results.append(finished_result(message, SandboxOptions(), 1, 0))
     for result in results:
         texts = [result.stdout, result.stderr, result.exception or "", *result.variables, *result.variables.values()]
         assert "".join(texts).encode().decode() == "".join(texts)
@@ -92,8 +100,8 @@ def test_any_result_becomes_clean_text(message):
 
 async def test_a_cell_that_garbles_its_channel_is_rolled_back(sandbox):
     rng = random.Random(1)
-    await sandbox.run("import os; x = 1; send = lambda data: host.__self__._channel.send_frame(data)")
-    junk = [pack({"op": op}) for op in ("call", "done", "hello", "idle", "other")]
+    await printed(sandbox, DEFINE_SEND + "x = 1")
+    junk = [pack({"op": op}) for op in ("call", "done", "ready", "idle", "other")]
     junk += [framed(rng.randbytes(20)) for _ in range(10)] + [rng.randbytes(20) for _ in range(10)]
     for data in junk:
         assert (await sandbox.run(f"x = 2; send({data!r}); os._exit(1)", on_call=echo)).rolled_back
@@ -102,5 +110,6 @@ async def test_a_cell_that_garbles_its_channel_is_rolled_back(sandbox):
 
 async def test_a_forged_result_never_desynchronises_later_steps(sandbox):
     forged = pack({"op": "done", "status": "ok", "stdout": "forged"})
-    await sandbox.run(f"host.__self__._channel.send_frame({forged!r}); print('real')")
+    await printed(sandbox, DEFINE_SEND)
+    assert await printed(sandbox, f"send({forged!r}); print('real')") == "forged"
     assert (await printed(sandbox, "'next'")).endswith("'next'")

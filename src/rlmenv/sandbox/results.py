@@ -1,16 +1,17 @@
-"""Turning what a worker says about a step, none of which is trusted, into a `CellResult`."""
+"""This module defines a cell's result, and builds one from what a worker says, none of which is trusted."""
 
 from __future__ import annotations
 
 import re
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any
 
 from rlmenv.sandbox.connection import WorkerLostError
-from rlmenv.sandbox.options import SandboxOptions
-from rlmenv.sandbox.result import CellResult, CellStatus
+from rlmenv.sandbox.limits import SandboxOptions
 
 if TYPE_CHECKING:
-    from rlmenv.sandbox.frames import Message
+    from rlmenv.sandbox.guest.protocol import Message
 
 _SLACK_CHARS = 5000  # Room for the note on omitted output and for a traceback.
 _LINE_CHARS = 1000
@@ -18,8 +19,38 @@ _FATAL_ERROR = re.compile(r"^Fatal Python error: (.+)$", re.MULTILINE)
 _CELL_FRAME = re.compile(r'^  File "<cell \d+>".*\n', re.MULTILINE)
 
 
-def finished(message: Message, options: SandboxOptions, limit_s: float, duration_s: float) -> CellResult:
-    """The result of a step that the worker lived through."""
+class CellStatus(StrEnum):
+    """A cell's status says how it ended."""
+
+    OK = "ok"
+    ERROR = "error"
+    """The cell raised an ordinary exception."""
+    TIMEOUT = "timeout"
+    MEMORY = "memory"
+    CRASHED = "crashed"
+
+
+@dataclass(frozen=True)
+class CellResult:
+    """A cell's result is what `Sandbox.run` returns: its status, its output and the variables after it."""
+
+    status: CellStatus
+    stdout: str
+    stderr: str
+    """It ends with the traceback, or with why the step was stopped."""
+    exception: str | None
+    """One line, such as `ValueError: x`, unless the status is OK."""
+    duration_s: float
+    variables: dict[str, str]
+    """A short description of every name that does not start with an underscore."""
+    rolled_back: bool
+    """Whether the variables are back as they were before this step."""
+    report: Any
+    """What the extension's `after_cell` returned, or `None` when the worker was lost."""
+
+
+def finished_result(message: Message, options: SandboxOptions, limit_s: float, duration_s: float) -> CellResult:
+    """Build the result of a step that the worker survived, from its `done` message."""
     if message.get("status") not in (CellStatus.OK, CellStatus.ERROR, CellStatus.TIMEOUT):
         raise WorkerLostError("it sent a malformed result")
     status = CellStatus(message["status"])
@@ -33,9 +64,11 @@ def finished(message: Message, options: SandboxOptions, limit_s: float, duration
     return CellResult(status, stdout, stderr, exception, duration_s, _variables(message), False, message.get("report"))
 
 
-def lost(status: CellStatus, hello: Message, options: SandboxOptions, limit_s: float, duration_s: float) -> CellResult:
-    """The result of a step that was rolled back, from the greeting of the checkpoint that took over."""
-    stdout, stderr = _output(hello, options)
+def rolled_back_result(
+    status: CellStatus, ready: Message, options: SandboxOptions, limit_s: float, duration_s: float
+) -> CellResult:
+    """Build the result of a step that was undone, from the `ready` message of the checkpoint that took over."""
+    stdout, stderr = _output(ready, options)
     if status is CellStatus.TIMEOUT:
         reason = _timeout_reason(limit_s)
     elif status is CellStatus.MEMORY:
@@ -46,7 +79,7 @@ def lost(status: CellStatus, hello: Message, options: SandboxOptions, limit_s: f
     else:
         reason = "Crash: the Python process exited during the step (os._exit, or a signal)."
     stderr = _add_line(stderr, f"{reason} The step was rolled back: variables are as they were before it.")
-    return CellResult(status, stdout, stderr, reason, duration_s, _variables(hello), True, None)
+    return CellResult(status, stdout, stderr, reason, duration_s, _variables(ready), True, None)
 
 
 def _timeout_reason(limit_s: float) -> str:

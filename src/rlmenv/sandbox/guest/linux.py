@@ -1,4 +1,4 @@
-"""The Linux calls that `os` does not offer."""
+"""This module makes the Linux calls that `os` does not offer. The host imports it too."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ def call(name: str, *arguments: int | bytes | None) -> int:
 
 
 def attempt(name: str, *arguments: int | bytes | None) -> bool:
+    """Call a C library function, and return whether it succeeded."""
     try:
         call(name, *arguments)
     except OSError:
@@ -40,6 +41,7 @@ def address_of(data: bytes) -> int:
 
 
 def adopt_orphans() -> None:
+    """Become the parent of any descendant whose own parent ends."""
     attempt("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
@@ -55,7 +57,7 @@ def flush_c_streams() -> None:
     _libc.fflush(None)
 
 
-def write_setting(name: str, value: str) -> None:
+def write_proc_file(name: str, value: str) -> None:
     fd = os.open(f"/proc/self/{name}", os.O_WRONLY)
     try:
         os.write(fd, value.encode())

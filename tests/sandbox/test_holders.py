@@ -7,9 +7,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.errors import InputError
-from rlmenv.sandbox import contexts, holders
-from rlmenv.sandbox.guest.context import _join_parts
+from rlmenv import InputError
+from rlmenv.context import value_pieces
+from rlmenv.sandbox import holders
+from rlmenv.sandbox.guest.protocol import join_parts
 from tests.sandbox.support import echo, eventually, is_running, printed
 
 LARGE = holders.MIN_SHARED_SIZE
@@ -31,7 +32,7 @@ async def holder_of(sandbox):
 
 @given(json_values)
 def test_values_survive_their_encoding(value):
-    assert repr(_join_parts(memoryview(b"".join(contexts.value_pieces(value))))) == repr(value)
+    assert repr(join_parts(memoryview(b"".join(value_pieces(value))))) == repr(value)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ async def test_a_cycle_is_refused(open_sandbox):
 
 @pytest.mark.parametrize("context", ["x" * 1001, ["x" * 600] * 2], ids=["text", "value"])
 async def test_a_context_past_the_limit_is_refused(open_sandbox, monkeypatch, context):
-    monkeypatch.setattr(contexts, "MAX_CONTEXT_SIZE", 1000)
+    monkeypatch.setattr("rlmenv.context.encoding.MAX_CONTEXT_SIZE", 1000)
     with pytest.raises(InputError, match="limit of 1,000"):
         await open_sandbox(context)
 
