@@ -39,7 +39,7 @@ class Counter(Environment):
 
 app = create_app(Counter, Add, Total, max_concurrent_envs=128)
 if framework == "rlmenv":
-    from rlmenv.server.running import run
+    from rlmenv.server import run
 
     run(app, port=port)
 else:

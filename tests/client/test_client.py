@@ -2,6 +2,7 @@
 
 import asyncio
 import datetime
+import enum
 import gc
 import json
 import socket as sockets
@@ -13,14 +14,10 @@ import time
 import numpy
 import pydantic
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from rlmenv import ConfigError, EnvClient, EpisodeError, LocalREPLEnv, REPLEnv, create_app
-from rlmenv.client import ServerError, SessionLostError, channel
-from rlmenv.env.wire import decode_blocking, tagged
-from rlmenv.server.app import create_repl_app
-from tests.server.parts import Add, Counter, Total, metric
+from rlmenv import ConfigError, EnvClient, EpisodeError, LocalREPLEnv, REPLEnv, create_app, create_repl_app
+from rlmenv.client import ServerError, SessionLostError, session_socket
+from tests.server.support import Add, Counter, Total, metric
 from tests.support.serving import serving, wait_until
 
 
@@ -60,16 +57,39 @@ async def test_calls_made_together_each_get_their_own_reply(url):
 
 
 async def test_the_reply_to_an_abandoned_call_goes_to_no_other():
-    release = threading.Event()
-    with serving(create_repl_app(tools={"wait": release.wait})) as url:
+    running, release = threading.Event(), threading.Event()
+    with serving(create_repl_app(tools={"wait": lambda: running.set() or release.wait()})) as url:
         async with REPLEnv(url) as env:
             await env.reset()
-            env._message_timeout_s = 0.1
-            with pytest.raises(TimeoutError, match="message_timeout_s"):
-                await env.execute("wait(); 'late'")
-            env._message_timeout_s = None
+            abandoned = asyncio.create_task(env.execute("wait(); 'late'"))
+            assert await asyncio.to_thread(running.wait, 60)
+            abandoned.cancel()
+            await asyncio.wait([abandoned])
             release.set()
             assert (await env.execute("'next'")).observation.result.stdout == "'next'\n"
+
+
+def test_a_reply_that_is_too_late_names_the_setting():
+    with serving(create_app(Counter, Add, Total)) as url, EnvClient(url, message_timeout_s=0.1).sync() as client:
+        with pytest.raises(TimeoutError, match="message_timeout_s"):
+            client.step({"hang": True})
+        client.close()
+
+
+def test_an_async_tool_may_use_a_blocking_client(url):
+    async def remote_length(text):
+        with REPLEnv(url).sync() as env:
+            return env.reset(text).observation.context_length
+
+    with LocalREPLEnv(tools=[remote_length]) as local:
+        local.reset()
+        assert local.execute("remote_length('four')").observation.result.stdout == "4\n"
+
+
+@pytest.mark.parametrize("option", ["connect_timeout_s", "message_timeout_s", "max_message_size_mb"])
+def test_a_bad_option_is_refused_by_name(option):
+    with pytest.raises(ConfigError, match=f"{option} must be"):
+        REPLEnv(**{option: 0})
 
 
 async def test_a_blocked_caller_keeps_its_session_even_where_pings_must_be_answered():
@@ -81,10 +101,9 @@ async def test_a_blocked_caller_keeps_its_session_even_where_pings_must_be_answe
 
 
 def test_a_lost_session_stays_lost_until_connect(url):
-    with REPLEnv(url).sync() as env:
+    with REPLEnv(url, max_message_size_mb=0.005).sync() as env:
         env.reset("first")
-        env.async_client._channel._socket.transport.get_extra_info("socket").shutdown(sockets.SHUT_RDWR)
-        for call in (env.state, env.reset, lambda: env.execute("1")):
+        for call in (lambda: env.execute("print('x' * 8000)"), env.state, env.reset, lambda: env.execute("1")):
             with pytest.raises(SessionLostError, match=r"connect\(\)"):
                 call()
         with pytest.raises(EpisodeError, match="reset"):
@@ -99,7 +118,7 @@ def test_a_frozen_server_is_given_up(monkeypatch):
             thaw.wait()
             return Total()
 
-    monkeypatch.setattr(channel, "_PROBE_INTERVAL_S", 0.05)
+    monkeypatch.setattr(session_socket, "PING_INTERVAL_S", 0.05)
     with serving(create_app(Freezing, Add, Total)) as url:
         try:
             with pytest.raises(SessionLostError, match="answered nothing"), EnvClient(url).sync() as client:
@@ -136,6 +155,28 @@ def test_a_python_output_type_travels_as_its_schema(url):
     with REPLEnv(url).sync() as env:
         env.reset(output_type=list[Row])
         assert [env.execute(f"FINAL([{{'count': {value}}}])").done for value in ("'x'", 1)] == [False, True]
+
+
+def test_a_definition_that_is_used_twice_travels_in_both_places(url):
+    class Colour(enum.StrEnum):
+        RED = "red"
+
+    class Flag(pydantic.BaseModel):
+        top: Colour = pydantic.Field(description="The upper half.")
+        rest: list[Colour]
+
+    with REPLEnv(url).sync() as env:
+        env.reset(output_type=list[Flag])
+        answers = [[{"top": top, "rest": [rest]}] for top, rest in (("blue", "red"), ("red", "blue"), ("red", "red"))]
+        assert [env.execute(f"FINAL({answer})").done for answer in answers] == [False, False, True]
+
+
+def test_a_type_that_contains_itself_is_refused(url):
+    class Tree(pydantic.BaseModel):
+        children: list["Tree"]
+
+    with pytest.raises(ConfigError, match="do not contain themselves"):
+        REPLEnv(url).sync().reset(output_type=Tree)
 
 
 def test_a_typed_answer_that_is_accepted_earns_what_it_would_locally(url):
@@ -202,20 +243,6 @@ def test_no_server_is_a_clear_error():
         ours.bind(("127.0.0.1", 0))
         with pytest.raises(ConnectionError, match="Is the server running"):
             REPLEnv(f"127.0.0.1:{ours.getsockname()[1]}").sync().reset()
-
-
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "é", "\ud800", "\0dict"])
-
-
-@given(
-    st.recursive(
-        SCALARS,
-        lambda inner: st.lists(inner, max_size=3) | st.tuples(inner) | st.dictionaries(SCALARS, inner, max_size=2),
-        max_leaves=8,
-    )
-)
-def test_tagged_values_come_back_exactly(value):
-    assert repr(decode_blocking(json.dumps(tagged(value), allow_nan=False))) == repr(value)
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 
 from rlmenv import create_app, create_repl_app
-from tests.server.parts import Add, Counter, Total
+from tests.server.support import Add, Counter, Total
 from tests.support.serving import serving
 
 

@@ -7,7 +7,7 @@ from starlette.testclient import TestClient
 from websockets.exceptions import InvalidStatus
 
 from rlmenv import ConfigError, EnvClient, create_app
-from tests.server.parts import Add, Counter, Total, ask, http, socket_to
+from tests.server.support import Add, Counter, Total, ask, http, socket_to
 
 TOKEN = "s3cret-token?>"
 
@@ -64,7 +64,7 @@ def test_a_browser_lets_an_allowed_page_and_no_other_read_replies(serve):
     ],
 )
 def test_an_origin_or_a_host_that_could_never_match_is_refused(option, value):
-    with pytest.raises(ConfigError, match="Write each allowed"):
+    with pytest.raises(ConfigError, match=f"Each of {option} must be .*, like"):
         create_app(Counter, Add, Total, **{option: [value]})
 
 
@@ -107,3 +107,13 @@ def test_an_app_that_is_bound_to_another_address_needs_a_token_or_the_opt_out(op
 def test_an_unusable_token_is_refused_rather_than_ignored(token):
     with pytest.raises(ConfigError, match="printable ASCII"):
         create_app(Counter, Add, Total, token=token)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"idle_timeout_s": 0}, {"context_cache_mb": 1.5}, {"max_concurrent_envs": 0}, {"allowed_hosts": "env.example"}],
+    ids=str,
+)
+def test_a_bad_option_is_refused_by_name(options):
+    with pytest.raises(ConfigError, match=f"{next(iter(options))} must be"):
+        create_app(Counter, Add, Total, **options)

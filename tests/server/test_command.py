@@ -7,10 +7,9 @@ import socket as sockets
 import psutil
 import pytest
 
-from rlmenv import ConfigError, REPLEnv
-from rlmenv.cli.serve import serve
+from rlmenv import REPLEnv
 from rlmenv.client import SessionLostError
-from tests.server.parts import ask, http, metric, socket_to
+from tests.server.support import ask, http, is_running, metric, socket_to
 from tests.support.command import rlmenv
 from tests.support.model_server import ModelServer
 from tests.support.serving import serve_command, wait_until
@@ -38,25 +37,18 @@ def test_settings_come_from_the_environment_and_sigterm_drains():
         assert "Traceback" not in server.log()
 
 
-def is_running(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 def test_another_address_needs_a_token_or_the_opt_out():
-    with pytest.raises(ConfigError, match="--no-auth"):
-        serve(host="0.0.0.0")
+    result = rlmenv("serve", "--host", "0.0.0.0")
+    assert (result.returncode, "--no-auth" in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("price", [None, "1,2"])
-def test_a_cost_limit_with_no_price_is_pointed_out(monkeypatch, capsys, price):
-    monkeypatch.setenv("LLM_MODEL", "")
-    monkeypatch.setattr("rlmenv.server.running.Server.run", lambda *_: None)
+def test_a_cost_limit_with_no_price_is_pointed_out(price):
     with ModelServer(lambda request: "") as model:
-        serve(port=0, model="m", base_url=model.base_url, max_cost_usd=1, price=price)
-    assert ("set --price" in capsys.readouterr().err) == (price is None)
+        flags = ["--model", "m", "--base-url", model.base_url, "--max-cost-usd", 1]
+        with serve_command(*flags, *(["--price", price] if price else [])) as server:
+            assert http("GET", f"{server.url}/health").is_success
+            assert ("set --price" in server.log()) == (price is None)
 
 
 @pytest.mark.slow

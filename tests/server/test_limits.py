@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rlmenv import ConfigError, REPLEnv, load_model
-from tests.server.parts import agent_at, http
+from tests.server.support import agent_at, http
 from tests.support.model_server import ModelServer
 from tests.support.scripts import repl
 

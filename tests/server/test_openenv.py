@@ -11,7 +11,7 @@ import pytest
 
 from rlmenv import EnvClient, REPLAction, REPLEnv, REPLEnvironment, REPLObservation, REPLRubric, __version__, create_app
 from rlmenv.client import CapacityError, ServerError
-from tests.server.parts import Add, Counter, Total, ask, http, say, socket_to
+from tests.server.support import Add, Counter, Total, ask, http, say, socket_to
 from tests.support.serving import serve_command
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rlmenv import ConfigError, create_app
 from rlmenv.server import Server
-from tests.server.parts import Add, Counter, Total, ask, http, metric, say, socket_to
+from tests.server.support import Add, Counter, Total, ask, http, metric, say, socket_to
 from tests.support.serving import wait_until
 
 JSON = st.recursive(
@@ -193,11 +193,11 @@ def test_a_factory_that_fails_is_reported_and_frees_its_slot(serve):
             )
 
 
-def test_an_environment_must_say_that_it_is_concurrent():
+def test_an_environment_must_say_that_it_is_concurrent(serve):
     class Lone(Counter):
         SUPPORTS_CONCURRENT_SESSIONS = False
 
-    assert create_app(Lone, Add, Total).state.sessions.capacity == 1
+    assert metric(serve(create_app(Lone, Add, Total)), "sessions_max") == 1
     with pytest.raises(ConfigError, match="SUPPORTS_CONCURRENT_SESSIONS"):
         create_app(Lone, Add, Total, max_concurrent_envs=2)
     with pytest.raises(TypeError, match="class or a factory"):

@@ -11,10 +11,8 @@ import pytest
 
 from rlmenv import EnvClient, REPLAction, REPLEnv, REPLEnvironment, REPLObservation, create_app
 from rlmenv.client import CapacityError, SessionLostError
-from rlmenv.server import sessions
-from rlmenv.server.app import create_repl_app
-from rlmenv.server.running import Server, listen
-from tests.server.parts import Add, Counter, Total, agent_at, ask, http, metric, socket_to
+from rlmenv.server import Server, create_repl_app, listen, sessions
+from tests.server.support import Add, Counter, Total, agent_at, ask, http, metric, socket_to
 from tests.support.serving import wait_until
 
 
@@ -70,8 +68,7 @@ def test_a_vanished_client_is_reclaimed_mid_step_while_others_go_on(serve):
         wait_until(lambda: metric(url, "sessions_active") == 1)
 
 
-def test_a_blocking_environment_that_is_stuck_is_closed_all_the_same(serve, monkeypatch):
-    monkeypatch.setattr("rlmenv.server.driver._STUCK_AFTER_S", 0.05)
+def test_a_blocking_environment_that_is_stuck_is_closed_all_the_same(serve):
     made = []
     url = serve(create_app(lambda: made.append(Counter()) or made[-1], Add, Total))
     with socket_to(url) as stuck:
@@ -84,7 +81,7 @@ def test_a_blocking_environment_that_is_stuck_is_closed_all_the_same(serve, monk
     assert env.closed.wait(60)
 
 
-def test_what_an_abandoned_reset_takes_after_its_close_is_released(serve, monkeypatch):
+def test_what_an_abandoned_reset_takes_after_its_close_is_released(serve):
     began, closed, released = threading.Event(), threading.Event(), threading.Event()
 
     class Slow(Counter):
@@ -99,7 +96,6 @@ def test_what_an_abandoned_reset_takes_after_its_close_is_released(serve, monkey
         def close(self):
             (released if self.container else closed).set()
 
-    monkeypatch.setattr("rlmenv.server.driver._STUCK_AFTER_S", 0.05)
     with socket_to(serve(create_app(Slow, Add, Total))) as socket:
         socket.send('{"type": "reset"}')
         assert began.wait(60)
@@ -133,7 +129,7 @@ def test_a_fork_that_nobody_claims_is_reclaimed(serve, monkeypatch):
     url = serve()
     with socket_to(url) as socket:
         ask(socket, "reset")
-        monkeypatch.setattr(sessions, "_UNCLAIMED_S", 0.05)
+        monkeypatch.setattr(sessions, "UNCLAIMED_TIMEOUT_S", 0.05)
         branch = ask(socket, "fork")["session_id"]
         wait_until(lambda: metric(url, "sessions_active") == 1)
         with socket_to(url, f"/ws?session_id={branch}") as late:

@@ -3,7 +3,7 @@
 from starlette.routing import WebSocketRoute
 
 from rlmenv import create_app, create_repl_app
-from tests.server.parts import Add, Counter, Total, http
+from tests.server.support import Add, Counter, Total, http
 
 EVERY_APP = {
     "WS /ws",

@@ -15,7 +15,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlmenv.server.running import Server, listen
+from rlmenv.server import Server, listen
 from tests.support.command import COMMAND, clean_environment
 
 
@@ -29,13 +29,7 @@ def wait_until(condition, timeout_s=60):
 
 
 class _PromptServer(Server):
-    """Uvicorn polls for its exit and then pauses, which would add 0.2 s to each test that waited for it."""
-
-    async def shutdown(self, sockets=None):
-        if self._sessions is not None:
-            await self._sessions.close_all()
-        self.sessions_closed.set()
-        await super().shutdown(sockets)
+    """Uvicorn looks for its exit ten times a second, which would add up to 0.1 s to each test."""
 
     async def main_loop(self):
         while not await self.on_tick(1):
@@ -46,7 +40,6 @@ class _PromptServer(Server):
 def serving(app, **config):
     """Yields the base URL. `config` is uvicorn's."""
     server = _PromptServer(app, 0, **config)
-    server.sessions_closed = threading.Event()
     listener = listen("127.0.0.1", 0)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
@@ -57,7 +50,8 @@ def serving(app, **config):
         yield url
     finally:
         server.should_exit = True
-        wait_until(lambda: server.sessions_closed.is_set() or not thread.is_alive())
+        # The listener closes just after the sessions do. Uvicorn then pauses, which no test needs to wait for.
+        wait_until(lambda: listener.fileno() == -1 or not thread.is_alive())
 
 
 @dataclass

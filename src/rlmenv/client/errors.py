@@ -1,12 +1,12 @@
-"""Errors of the server and the connection, and the environment's own errors rebuilt on this side."""
+"""This module defines the client's errors, and rebuilds the environment's own errors from a server's replies."""
 
 import builtins
 import contextlib
 from typing import Any
 
 import rlmenv
-from rlmenv.env.wire import ErrorCode
 from rlmenv.errors import RLMEnvError
+from rlmenv.protocol import ErrorCode
 
 
 class ServerError(RLMEnvError, RuntimeError):
@@ -29,7 +29,7 @@ _BY_CODE = {ErrorCode.CAPACITY_REACHED.value: CapacityError, ErrorCode.SESSION_E
 
 
 def error_from(data: dict[str, Any]) -> Exception:
-    """The error that a reply describes, as the nearest of its types that rlmenv or Python defines."""
+    """Build the error that a reply describes, as the nearest of its types that rlmenv or Python defines."""
     message, code = str(data.get("message", "The server gave no reason.")), str(data.get("code"))
     if data.get("errors") and message == "Invalid message":  # OpenEnv's server gives the cause only in that list.
         message += "".join(f"; {'.'.join(map(str, item['loc']))}: {item['msg']}" for item in data["errors"][:10])

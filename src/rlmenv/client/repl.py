@@ -1,21 +1,27 @@
-"""The client of the REPL environment."""
+"""This module holds the client of the REPL environment, which also uploads large contexts and sends output types."""
 
-from typing import Any
+import json
+import threading
+import weakref
+from typing import Any, NoReturn
 
-from rlmenv.client.channel import Channel
-from rlmenv.client.generic import EnvClient, SyncEnvClient
-from rlmenv.client.output_types import schema_of
-from rlmenv.client.uploads import LargeContext
-from rlmenv.concurrency import run_blocking
-from rlmenv.env.wire import Feature, is_large
+import pydantic
+from pydantic.json_schema import GenerateJsonSchema
+
+from rlmenv.client.env_client import EnvClient, SyncEnvClient
+from rlmenv.client.session_socket import SessionSocket
+from rlmenv.concurrency import in_thread, run_blocking
+from rlmenv.context import WIRE_JSON, Fingerprint, fingerprint, text_pieces
 from rlmenv.episode.schema import AnswerType
+from rlmenv.errors import ConfigError
+from rlmenv.protocol import Feature, is_large
 from rlmenv.types import REPLAction, REPLObservation, REPLState, StepResult
 
 
 class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
-    """The methods of `LocalREPLEnv`, async, on a server. `.sync()` gives the blocking client."""
+    """This client has the methods of `LocalREPLEnv`, async and on a server. `.sync()` gives the blocking client."""
 
-    _uploaded: LargeContext | None = None
+    _uploaded: "_LargeContext | None" = None
 
     async def reset(
         self, context: Any = None, task_prompt: str | None = None, **overrides: Any
@@ -26,7 +32,7 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
         """
         arguments = {"context": context, "task_prompt": task_prompt, **overrides}
         if not isinstance(output_type := arguments.get("output_type"), dict | None):
-            arguments["output_type"] = schema_of(output_type)
+            arguments["output_type"] = _schema_of(output_type)
             if (expected := arguments.get("expected_answer")) is not None:
                 arguments["expected_answer"] = AnswerType(output_type).as_expected(expected)
         return await super().reset(**{name: value for name, value in arguments.items() if value is not None})
@@ -44,15 +50,16 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
         return await self.step(REPLAction.showing(name))
 
     async def list_variables(self) -> list[str]:
-        """The names in the REPL, helpers included, without taking a step."""
+        """List the names in the REPL, helpers included, without taking a step."""
         return (await self.state()).namespace_keys
 
     async def close(self) -> None:
+        """End the session, and any step under way. Only `reset` and `connect` open another."""
         self._uploaded = None
         await super().close()
 
     def sync(self) -> "SyncREPLEnv":
-        """The same session, with blocking methods."""
+        """Return the same session, with blocking methods."""
         return SyncREPLEnv(self)
 
     def _step_payload(self, action: REPLAction) -> dict[str, Any]:
@@ -67,15 +74,15 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
     def _parse_state(self, payload: dict[str, Any]) -> REPLState:
         return REPLState.model_validate(payload)
 
-    async def _reset_payload(self, arguments: dict[str, Any], channel: Channel) -> dict[str, Any]:
-        if Feature.UPLOAD not in channel.features or not is_large(arguments.get("context")):
+    async def _reset_payload(self, arguments: dict[str, Any], socket: SessionSocket) -> dict[str, Any]:
+        if Feature.UPLOAD not in socket.features or not is_large(arguments.get("context")):
             return arguments
-        self._uploaded = await LargeContext.of(arguments["context"])  # Held, so that the next reset need not hash it.
-        return arguments | {"context": None, "context_ref": await self._uploaded.make_known(channel)}
+        self._uploaded = await _LargeContext.of(arguments["context"])  # Held, so the next reset need not hash it.
+        return arguments | {"context": None, "context_ref": await self._uploaded.upload(socket)}
 
 
 class SyncREPLEnv(SyncEnvClient[REPLAction, REPLObservation, REPLState]):
-    """A `REPLEnv` with blocking methods."""
+    """This is a `REPLEnv` with blocking methods."""
 
     async_client: REPLEnv
 
@@ -98,5 +105,97 @@ class SyncREPLEnv(SyncEnvClient[REPLAction, REPLObservation, REPLState]):
         return run_blocking(self.async_client.get_variable(name))
 
     def list_variables(self) -> list[str]:
-        """The names in the REPL, helpers included, without taking a step."""
+        """List the names in the REPL, helpers included, without taking a step."""
         return run_blocking(self.async_client.list_variables())
+
+
+class _LargeContext:
+    """A context that is sent once, and named by its hash from then on."""
+
+    def __init__(self, kind: str, text: str) -> None:
+        self._kind = kind
+        self._text = text
+        self._fingerprint: Fingerprint | None = None
+        self._hashing = threading.Lock()
+
+    @classmethod
+    async def of(cls, context: Any) -> "_LargeContext":
+        if isinstance(context, str):
+            return _large_texts.setdefault(id(context), cls("text", context))
+        return cls("json", await in_thread(_as_json, context))
+
+    async def upload(self, socket: SessionSocket) -> str:
+        """Upload the context unless the server has it, and return its reference."""
+        sha256, size = self._fingerprint or await in_thread(self._hash)
+        offer = {"type": "upload", "data": {"kind": self._kind, "sha256": sha256, "size": size}}
+        if (await socket.request(json.dumps(offer)))["missing"]:
+            for piece in text_pieces(self._text):
+                await socket.request(piece)
+        return f"{self._kind}:{sha256}"
+
+    def _hash(self) -> Fingerprint:
+        with self._hashing:
+            self._fingerprint = self._fingerprint or fingerprint(text_pieces(self._text))
+            return self._fingerprint
+
+
+# Text cannot change, so the clients of one group hash it once between them. An entry holds its text, so its id is safe.
+_large_texts: weakref.WeakValueDictionary[int, _LargeContext] = weakref.WeakValueDictionary()
+
+
+def _as_json(context: Any) -> str:
+    return json.dumps(WIRE_JSON.tag(context), ensure_ascii=False, separators=(",", ":"))
+
+
+class _ExactSchema(GenerateJsonSchema):
+    def field_is_required(self, field: Any, total: bool) -> bool:
+        return super().field_is_required(field, total) or bool(field["schema"]["type"] == "default")
+
+    def dict_schema(self, schema: Any) -> dict[str, Any]:
+        if schema.get("keys_schema", {}).get("type", "any") not in ("any", "str"):
+            raise TypeError("A JSON Schema neither checks nor converts keys that are not text.")
+        return super().dict_schema(schema)
+
+
+def _schema_of(output_type: Any) -> dict[str, Any]:
+    """Write a type as a JSON Schema with its definitions in place, since a server follows no references.
+
+    A schema neither fills in defaults nor drops stray keys, as the type would. So it asks for exactly the type's
+    fields: otherwise a right answer could be accepted, and then scored as wrong. For the same reason, a type whose
+    values need converting is refused here, also for a server that would take its schema.
+    """
+    import jsonref  # type: ignore[import-untyped]  # It imports `requests`, which few clients need to wait for.
+
+    try:
+        schema = pydantic.TypeAdapter(output_type).json_schema(schema_generator=_ExactSchema)
+        inlined = jsonref.replace_refs(schema, loader=_refuse_to_fetch, merge_props=True)
+        return AnswerType.untrusted(_closed({key: part for key, part in inlined.items() if key != "$defs"})).json_schema
+    except (
+        ConfigError,
+        pydantic.PydanticUserError,
+        jsonref.JsonRefError,
+        NameError,
+        TypeError,
+        RecursionError,
+    ) as error:
+        raise ConfigError(
+            f"A server cannot check output_type {output_type!r}. Build it from str, int, float, bool, Literal, enums, "
+            "list[...], dict[str, ...] and models that do not contain themselves: a list for a set or a tuple, and "
+            "str for a date or a key."
+        ) from error
+
+
+def _refuse_to_fetch(address: str) -> NoReturn:
+    raise TypeError(f"The schema refers to another document, {address}.")
+
+
+def _closed(part: Any) -> Any:
+    """Copy a schema, so that each object with named fields forbids any others unless it says otherwise."""
+    if isinstance(part, list):
+        return [_closed(item) for item in part]
+    if not isinstance(part, dict):
+        return part
+    closed = {key: _closed(value) for key, value in part.items()}
+    if part.get("type") == "object" and "properties" in part:
+        closed.setdefault("additionalProperties", False)
+    return closed

@@ -1,31 +1,32 @@
-"""Who gets in. The server runs code, so neither a stranger nor a web page may drive it."""
+"""This module decides who gets in. The server runs code, so neither a stranger nor a web page may drive it."""
 
 import base64
 import hmac
 import ipaddress
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rlmenv.env.wire import is_loopback
-from rlmenv.server.options import ServerOptions
+from rlmenv.protocol import is_loopback
 
 SUBPROTOCOL = "rlmenv"
 
 _PUBLIC_PATHS = frozenset({"/", "/health", "/metadata", "/schema", "/docs", "/openapi.json", "/web"})
 
 
-class Gatekeeper:
-    """ASGI middleware that checks Host, Origin and the token before anything else sees a request."""
+class AccessControl:
+    """This ASGI middleware checks Host, Origin and the token before anything else sees a request."""
 
-    def __init__(self, app: ASGIApp, options: ServerOptions) -> None:
+    def __init__(
+        self, app: ASGIApp, *, token: str | None, no_auth: bool, hosts: Iterable[str], origins: Iterable[str]
+    ) -> None:
         self._app = app
-        self._token = options.token and options.token.encode()
-        self._no_auth = options.no_auth
-        self._hosts = {"localhost", *(_host_name(host.lower()) for host in options.allowed_hosts)}
-        self._origins = {origin.lower().rstrip("/") for origin in options.allowed_origins}
+        self._token = token and token.encode()
+        self._no_auth = no_auth
+        self._hosts = {"localhost", *(_host_name(host.lower()) for host in hosts)}
+        self._origins = set(origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
@@ -39,6 +40,7 @@ class Gatekeeper:
             await send({"type": "websocket.close", "code": 1008})
 
     def _refusal(self, scope: Scope) -> tuple[int, str] | None:
+        """Return the status and the reason with which to refuse a request, or `None` to let it in."""
         headers = Headers(scope=scope)
         host = headers.get("host", "").lower()
         origin = headers.get("origin", "").lower()

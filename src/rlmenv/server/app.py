@@ -1,36 +1,80 @@
-"""Build the ASGI apps: one for any environment, and the one that `rlmenv serve` runs."""
+"""This module builds the ASGI apps: one for any environment, and the one that `rlmenv serve` runs."""
 
 import contextlib
 import dataclasses
 import functools
 from collections.abc import AsyncIterator, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import RedirectResponse
+from pydantic import Field, StrictStr
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 
-from rlmenv.checks import require_count
 from rlmenv.env.options import ClientLimits
 from rlmenv.env.repl import REPLEnvironment
-from rlmenv.options import with_options
-from rlmenv.server.access import Gatekeeper
-from rlmenv.server.bodies import json_response, read_body
-from rlmenv.server.failures import Refusal
-from rlmenv.server.options import ServerOptions
-from rlmenv.server.routes import add_episode_routes, add_information_routes, error_response
-from rlmenv.server.rpc import answer_rpc
-from rlmenv.server.service import Service
-from rlmenv.server.task_routes import add_task_routes
+from rlmenv.errors import ConfigError
+from rlmenv.options import Amount, Checked, Count, check, with_options
+from rlmenv.server.access import AccessControl
+from rlmenv.server.http_routes import (
+    add_episode_routes,
+    add_information_routes,
+    add_task_routes,
+    error_response,
+    read_body,
+)
+from rlmenv.server.json_rpc import answer_rpc
+from rlmenv.server.responses import RequestError, json_response
+from rlmenv.server.served_environment import ServedEnvironment
 from rlmenv.server.websocket import SocketEndpoint
 from rlmenv.types import REPLAction, REPLObservation, REPLState, State
 
 if TYPE_CHECKING:
-    from rlmenv.server.catalogue import TaskSource
+    from rlmenv.server.served_tasks import ServedTasks, TaskSource
 
 _PROTOCOL_VERSION = "1.0.0"  # OpenEnv's validator reads the OpenAPI version as that of its HTTP standard.
+
+_Origin: TypeAlias = Annotated[
+    StrictStr, Field(pattern=r"^[A-Za-z][\w+.-]*://[^/*\s]+/?$", description="written in full, like https://ui.example")
+]
+_Host: TypeAlias = Annotated[StrictStr, Field(pattern=r"^[^/*\s]*$", description="one bare name, like env.example")]
+
+
+@dataclasses.dataclass(frozen=True)
+class ServerOptions(Checked):
+    """These are the keywords that `create_app` and `create_repl_app` share.
+
+    Attributes:
+        token: The secret that clients must show.
+        no_auth: Whether to serve addresses other than loopback with no token.
+        allowed_hosts: Names by which a server with no token may be reached, besides `localhost` and IP addresses.
+        allowed_origins: Web origins, besides the server's own, whose pages may use it.
+        idle_timeout_s: How long a session may send nothing before it is reclaimed.
+        context_cache_mb: Uploaded contexts kept for later resets. As much again may be on its way in.
+    """
+
+    token: str | None = dataclasses.field(default=None, repr=False)
+    no_auth: bool = False
+    allowed_hosts: Sequence[str] = ()
+    allowed_origins: Sequence[str] = ()
+    idle_timeout_s: Amount = 3600.0
+    context_cache_mb: Count = 2048
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # The token is not checked by a constraint, whose error would quote it.
+        token = self.token
+        if token is not None and not (token and token.isascii() and token.isprintable() and " " not in token):
+            raise ConfigError("The token must be one or more printable ASCII characters, with no spaces.")
+        for name, constraint in (("allowed_hosts", _Host), ("allowed_origins", _Origin)):
+            if isinstance(values := getattr(self, name), str):
+                raise ConfigError(f"{name} must be a list, such as [{values!r}].")
+            for value in values:
+                check(f"Each of {name}", value, constraint)
+
+
 _SERVER_OPTIONS = frozenset(field.name for field in dataclasses.fields(ServerOptions))
 
 
@@ -44,7 +88,7 @@ def create_app(
     state_cls: type = State,
     **options: Any,
 ) -> FastAPI:
-    """An ASGI app that serves an environment, ours or OpenEnv's. Start it with `rlmenv.server.run`.
+    """Build an ASGI app that serves an environment, ours or OpenEnv's. Start it with `rlmenv.server.run`.
 
     Args:
         env_factory: The environment's class, or a function that makes one. Each session gets its own.
@@ -55,16 +99,18 @@ def create_app(
         state_cls: The pydantic model that `/schema` describes as the state.
         **options: The fields of `ServerOptions`.
     """
-    service = Service(env_factory, action_cls, max_concurrent_envs, with_options(ServerOptions(), options))
+    server_options = with_options(ServerOptions(), options)
+    served = _served(env_factory, action_cls, max_concurrent_envs, server_options)
     name = env_name or getattr(getattr(env_factory, "func", env_factory), "__name__", "environment")
-    app = _assemble(service, name, {"action": action_cls, "observation": observation_cls, "state": state_cls})
-    add_task_routes(app, name, service.ask_spare)
-    app.router.routes.append(WebSocketRoute("/mcp", SocketEndpoint(service, rpc_only=True)))
+    models = {"action": action_cls, "observation": observation_cls, "state": state_cls}
+    app = _assemble(served, server_options, name, models)
+    add_task_routes(app, name, served.call_without_session)
+    app.router.routes.append(WebSocketRoute("/mcp", SocketEndpoint(served, rpc_only=True)))
 
     @app.post("/mcp", tags=["Tools"])
     async def mcp(request: Request) -> Response:
         """JSON-RPC: `tools/list`, `tools/call`, `openenv/session/create` and `openenv/session/close`."""
-        return json_response(await answer_rpc(service, await read_body(request), None))
+        return json_response(await answer_rpc(served, await read_body(request), None))
 
     return app
 
@@ -77,7 +123,7 @@ def create_repl_app(
     allowed_models: Sequence[str] = (),
     **options: Any,
 ) -> FastAPI:
-    """The REPL environment, with the playground at `/web` and a REPL over `files` for agents at `/mcp`.
+    """Build an ASGI app that serves the REPL environment, the playground at `/web`, and agents' REPLs at `/mcp`.
 
     Args:
         max_sessions: Sessions at once, 128 by default. As many agents may have a REPL besides.
@@ -86,58 +132,78 @@ def create_repl_app(
         allowed_models: Models at `sub_model`'s endpoint that a client or a cell may also name.
         **options: The fields of `ServerOptions`, and the options of `REPLEnvironment`, which no client can raise.
     """
+    # These are imported here so that `create_app` starts without them.
     from rlmenv.server.agent_tools.endpoint import AgentEndpoint
-    from rlmenv.server.catalogue import Catalogue, require_out_of_reach
-    from rlmenv.server.web.routes import playground_routes
+    from rlmenv.server.agent_tools.repls import ReplPool
+    from rlmenv.server.playground import playground_routes
+    from rlmenv.server.served_tasks import ServedTasks, require_out_of_reach
 
-    require_count("max_sessions", max_sessions, optional=True)
+    check("max_sessions", max_sessions, Count | None)
     server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
     limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
     factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
     sandbox = factory().options.run.episode.sandbox  # A bad option fails now, rather than in every session.
     require_out_of_reach(tasks, {"--allow-read": sandbox.readable_paths, "--files": files})
-    catalogue = None if tasks is None else Catalogue(tasks)
-    service = Service(factory, REPLAction, max_sessions, server_options, catalogue)
-    agents = AgentEndpoint(
-        list(files),
-        options,
-        service.sessions.capacity,
-        idle_timeout_s=server_options.idle_timeout_s,
-        allowed_models=limits.models,
-    )
+    served_tasks = None if tasks is None else ServedTasks(tasks)
+    served = _served(factory, REPLAction, max_sessions, server_options, served_tasks)
+    repls = ReplPool(list(files), options, served.sessions.capacity, allowed_models=limits.models)
+    agents = AgentEndpoint(repls, server_options.idle_timeout_s)
     models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
-    app = _assemble(service, "repl_env", models, agents.lifespan)
+    app = _assemble(served, server_options, "repl_env", models, agents.lifespan)
     app.state.agents = agents
     app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
-    add_task_routes(app, "repl_env", catalogue.ask if catalogue else service.ask_spare)
+    add_task_routes(app, "repl_env", served_tasks.call if served_tasks else served.call_without_session)
     return app
 
 
+def _served(
+    factory: Callable[[], Any],
+    action_cls: type,
+    capacity: int | None,
+    options: ServerOptions,
+    tasks: "ServedTasks | None" = None,
+) -> ServedEnvironment:
+    return ServedEnvironment(
+        factory,
+        action_cls,
+        capacity,
+        idle_timeout_s=options.idle_timeout_s,
+        context_cache_mb=options.context_cache_mb,
+        tasks=tasks,
+    )
+
+
 def _assemble(
-    service: Service,
+    served: ServedEnvironment,
+    options: ServerOptions,
     name: str,
     models: dict[str, Any],
     alongside: Callable[[], contextlib.AbstractAsyncContextManager[Any]] = contextlib.nullcontext,
 ) -> FastAPI:
+    """Build what every app has. `alongside` is entered for as long as the app runs."""
+
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with alongside():
             try:
                 yield
             finally:
-                await service.sessions.close_all()
+                await served.sessions.close_all()
 
     async def refuse(_: Request, refusal: Exception) -> Response:
         if isinstance(refusal, RequestValidationError):
-            refusal = Refusal.of_validation("request", refusal.errors())
-        return error_response(service, refusal)
+            refusal = RequestError.of_validation("request", refusal.errors())
+        return error_response(served, refusal)
 
     description = "An OpenEnv environment. Clients hold a session on the WebSocket at `/ws`."
     unused: dict[str, Any] = {"redoc_url": None, "swagger_ui_oauth2_redirect_url": None}
     app = FastAPI(title=name, description=description, version=_PROTOCOL_VERSION, lifespan=lifespan, **unused)
-    app.state.sessions = service.sessions
-    app.add_middleware(Gatekeeper, options=service.options)
-    if origins := [origin.lower().rstrip("/") for origin in service.options.allowed_origins]:
+    app.state.sessions = served.sessions
+    origins = [origin.lower().rstrip("/") for origin in options.allowed_origins]
+    app.add_middleware(
+        AccessControl, token=options.token, no_auth=options.no_auth, hosts=options.allowed_hosts, origins=origins
+    )
+    if origins:
         # Outermost, since a browser's preflight request carries no token.
         app.add_middleware(
             CORSMiddleware,
@@ -146,9 +212,9 @@ def _assemble(
             allow_headers=["*"],
             expose_headers=["Mcp-Session-Id"],
         )
-    app.add_exception_handler(Refusal, refuse)
+    app.add_exception_handler(RequestError, refuse)
     app.add_exception_handler(RequestValidationError, refuse)
-    app.router.routes.insert(0, WebSocketRoute("/ws", SocketEndpoint(service)))
-    add_episode_routes(app, service)
-    add_information_routes(app, service, models)
+    app.router.routes.insert(0, WebSocketRoute("/ws", SocketEndpoint(served)))
+    add_episode_routes(app, served)
+    add_information_routes(app, served, models)
     return app

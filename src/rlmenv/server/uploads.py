@@ -1,9 +1,11 @@
-"""Large contexts, uploaded once and then named by their hash."""
+"""This module receives large contexts, which a client uploads once and then names by their hash.
+
+The client offers a context's hash and size. If the server lacks it, the client sends it in binary pieces.
+"""
 
 import asyncio
 import codecs
 import contextlib
-import hashlib
 import math
 import time
 from typing import Any, Literal
@@ -11,15 +13,16 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from rlmenv.concurrency import in_thread
-from rlmenv.env.wire import MAX_CONTEXT_BYTES, decode_blocking
+from rlmenv.context import WIRE_JSON, ContextCache, fingerprint, text_pieces
 from rlmenv.errors import InputError
-from rlmenv.server.contexts import ContextStore
+from rlmenv.protocol import MAX_UPLOAD_BYTES
 
-_STALLED_AFTER_S = 60.0
+STALL_TIMEOUT_S = 60.0
+"""Another session may take the place of an upload that has had no piece for this long."""
 
 
 class Offer(BaseModel):
-    """A context that a client is about to use. `size` and `sha256` describe its text, or its JSON, in UTF-8."""
+    """An offer names a context that a client is about to use, by the size and hash of its text or JSON in UTF-8."""
 
     kind: Literal["text", "json"]
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
@@ -27,6 +30,7 @@ class Offer(BaseModel):
 
     @property
     def reference(self) -> str:
+        """This is the context's key in the cache, and a reset's `context_ref`."""
         return f"{self.kind}:{self.sha256}"
 
 
@@ -36,31 +40,30 @@ class _Upload:
     def __init__(self, offer: Offer) -> None:
         self.offer = offer
         self.missing = offer.size
-        self.stalls_at = time.monotonic() + _STALLED_AFTER_S
+        self.stalls_at = time.monotonic() + STALL_TIMEOUT_S
         self.parts: list[str] = []
-        self._digest = hashlib.sha256()
         self._decoder = codecs.getincrementaldecoder("utf-8")("surrogatepass")
 
     def add(self, piece: bytes) -> None:
         self.missing -= len(piece)
         if self.missing < 0:
             raise ValueError("it is longer than its offer said")
-        self.stalls_at = time.monotonic() + _STALLED_AFTER_S if self.missing else math.inf
-        self._digest.update(piece)
+        self.stalls_at = time.monotonic() + STALL_TIMEOUT_S if self.missing else math.inf
         self.parts.append(self._decoder.decode(piece, final=not self.missing))
 
     def finish(self) -> Any:
-        if self._digest.hexdigest() != self.offer.sha256:
-            raise ValueError("it does not match its hash")
         parts, self.parts = self.parts, []
-        text = _joined(parts)
-        return text if self.offer.kind == "text" else decode_blocking(text)
+        text = join_in_place(parts)
+        if fingerprint(text_pieces(text)).sha256 != self.offer.sha256:
+            raise ValueError("it does not match its hash")
+        return text if self.offer.kind == "text" else WIRE_JSON.loads(text)
 
 
-def _joined(parts: list[str]) -> str:
-    """Empties `parts`. One `join` would hold the GIL for seconds a gigabyte, and stall the server.
+def join_in_place(parts: list[str]) -> str:
+    """Join `parts` a few at a time, and empty the list.
 
-    CPython grows a local string in place. Where it copies instead, the growing steps keep the total linear.
+    One `join` would hold the GIL for seconds a gigabyte, and stall the server. CPython grows a local string in place.
+    Where it copies instead, the growing steps keep the total linear.
     """
     text, taken = "", 0
     while True:  # Python 3.11 optimises no loop that ends in a condition.
@@ -72,34 +75,39 @@ def _joined(parts: list[str]) -> str:
         taken += count
 
 
-class Uploads:
-    """The uploads under way: one for each context, and together no larger than the store."""
+class UploadRegistry:
+    """A registry tracks a server's uploads under way: one for each context, and together no larger than the cache."""
 
-    def __init__(self, store: ContextStore) -> None:
-        self.store = store
+    def __init__(self, cache: ContextCache) -> None:
+        self.cache = cache
         self._under_way: dict[str, _Upload] = {}
         self._changed = asyncio.Event()
 
     async def begin(self, offer: Offer) -> _Upload | None:
-        """`None` if the store has the context. Waits while another session uploads it, or there is no room."""
-        if offer.size > (limit := min(MAX_CONTEXT_BYTES, self.store.capacity)):
-            setting = "" if limit == MAX_CONTEXT_BYTES else " (--context-cache-mb)"
+        """Start an upload, or return `None` if the cache has the context.
+
+        This waits while another session uploads the same context, or while there is no room.
+        """
+        if offer.size > (limit := min(MAX_UPLOAD_BYTES, self.cache.capacity)):
+            setting = "" if limit == MAX_UPLOAD_BYTES else " (--context-cache-mb)"
             raise InputError(f"The context takes {offer.size:,} bytes, past the limit of {limit:,}{setting}. Split it.")
-        while self.store.get(offer.reference) is None:
+        while self.cache.get(offer.reference) is None:
             for stalled in [upload for upload in self._under_way.values() if upload.stalls_at <= time.monotonic()]:
                 self.end(stalled)
             incoming = sum(upload.offer.size for upload in self._under_way.values())
-            if offer.reference not in self._under_way and incoming + offer.size <= self.store.capacity:
+            if offer.reference not in self._under_way and incoming + offer.size <= self.cache.capacity:
                 upload = self._under_way[offer.reference] = _Upload(offer)
                 return upload
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _STALLED_AFTER_S / 4)
+                await asyncio.wait_for(self._changed.wait(), STALL_TIMEOUT_S / 4)
         return None
 
     def is_under_way(self, upload: _Upload) -> bool:
+        """Say whether an upload still has its place."""
         return self._under_way.get(upload.offer.reference) is upload
 
     def end(self, upload: _Upload) -> None:
+        """Drop an upload, finished or not, and wake the sessions that wait."""
         if self.is_under_way(upload):
             del self._under_way[upload.offer.reference]
             upload.parts = []
@@ -107,38 +115,42 @@ class Uploads:
             self._changed = asyncio.Event()
 
 
-class Receiver:
-    """One session's uploads. It holds what was last offered until its reset, so that eviction cannot come between."""
+class SessionUploads:
+    """This is one session's side of the uploads.
 
-    def __init__(self, uploads: Uploads) -> None:
-        self._uploads = uploads
-        self._store = uploads.store
+    It holds the context that was last offered until the session's reset, so that eviction cannot come between.
+    """
+
+    def __init__(self, registry: UploadRegistry) -> None:
+        self._registry = registry
+        self._cache = registry.cache
         self._upload: _Upload | None = None
         self._held: dict[str, Any] = {}
 
     @property
     def expects_piece(self) -> bool:
+        """This is true while the next binary message is a piece of an upload."""
         return self._upload is not None
 
     async def offer(self, offer: Offer) -> int:
-        """The number of bytes that the client must send."""
+        """Take an offer, and return the number of bytes that the client must send."""
         self.abandon()
-        self._upload = await self._uploads.begin(offer)
+        self._upload = await self._registry.begin(offer)
         if self._upload is not None:
             return offer.size
-        self._held = {offer.reference: self._store.get(offer.reference)}
+        self._held = {offer.reference: self._cache.get(offer.reference)}
         return 0
 
     async def add(self, piece: bytes) -> int:
-        """The number of bytes still to come."""
+        """Take a piece, and return the number of bytes still to come."""
         upload = self._upload
         assert upload is not None
         try:
             await in_thread(upload.add, piece)
-            if not self._uploads.is_under_way(upload):  # Asked last, since it may have lost its parts meanwhile.
-                raise ValueError(f"nothing came for {_STALLED_AFTER_S:g} s")
+            if not self._registry.is_under_way(upload):  # Asked last, since it may have lost its parts meanwhile.
+                raise ValueError(f"nothing came for {STALL_TIMEOUT_S:g} s")
             if not upload.missing:
-                context = await self._store.keep(upload.offer.reference, await in_thread(upload.finish))
+                context = await self._cache.add(upload.offer.reference, await in_thread(upload.finish))
                 self.abandon()
                 self._held = {upload.offer.reference: context}
         except ValueError as error:
@@ -147,13 +159,15 @@ class Receiver:
         return upload.missing
 
     def take(self, reference: object) -> Any:
+        """Return the context that a reset names, and stop holding it."""
         held, self._held = self._held, {}
-        context = held.get(reference, self._store.get(reference)) if isinstance(reference, str) else None
+        context = held.get(reference, self._cache.get(reference)) if isinstance(reference, str) else None
         if context is None:
             raise InputError("The server does not hold the context that context_ref names. Upload it again.")
         return context
 
     def abandon(self) -> None:
+        """Give up any upload under way, and any context that is held."""
         if self._upload is not None:
-            self._uploads.end(self._upload)
+            self._registry.end(self._upload)
         self._upload, self._held = None, {}

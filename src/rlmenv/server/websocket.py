@@ -1,4 +1,4 @@
-"""`/ws`: one socket is one session, and every message gets exactly one reply, in order."""
+"""This module serves `/ws`, where one socket is one session and every message gets one reply, in order."""
 
 import asyncio
 import contextlib
@@ -8,12 +8,12 @@ from typing import Any
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
-from rlmenv.env.wire import LARGE, ErrorCode, decode, encode
+from rlmenv.protocol import LARGE, ErrorCode, decode, encode
 from rlmenv.server.access import SUBPROTOCOL
-from rlmenv.server.failures import Refusal
-from rlmenv.server.repl_driver import REPLDriver
-from rlmenv.server.rpc import answer_rpc, refusal_reply
-from rlmenv.server.service import Service, validated
+from rlmenv.server.adapters import REPLAdapter
+from rlmenv.server.json_rpc import answer_rpc, refusal_reply
+from rlmenv.server.responses import RequestError, validated
+from rlmenv.server.served_environment import ServedEnvironment
 from rlmenv.server.sessions import Session
 from rlmenv.server.uploads import Offer
 from rlmenv.text import one_line
@@ -24,10 +24,13 @@ _FIELDS = frozenset({"type", "data", "timeout_s"})
 
 
 class SocketEndpoint:
-    """An ASGI app. With `rpc_only`, messages are bare JSON-RPC, as on OpenEnv's `/mcp` socket."""
+    """This ASGI app serves sessions on WebSockets.
 
-    def __init__(self, service: Service, *, rpc_only: bool = False) -> None:
-        self._service = service
+    With `rpc_only`, messages are bare JSON-RPC, as on OpenEnv's `/mcp` socket.
+    """
+
+    def __init__(self, served: ServedEnvironment, *, rpc_only: bool = False) -> None:
+        self._served = served
         self._rpc_only = rpc_only
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -36,50 +39,52 @@ class SocketEndpoint:
         with contextlib.suppress(OSError):  # The client has gone.
             await send({"type": "websocket.accept", "subprotocol": subprotocol})
             try:
-                await self._converse(await self._session(scope), receive, send)
-            except Refusal as refusal:
-                await _send_last(send, {"type": "websocket.send", "text": encode(self._farewell(refusal))})
+                await self._serve(await self._session(scope), receive, send)
+            except RequestError as refusal:
+                await _send_last(send, {"type": "websocket.send", "text": encode(self._closing_error(refusal))})
             await _send_last(send, {"type": "websocket.close"})
 
-    def _farewell(self, refusal: Refusal) -> dict[str, Any]:
+    def _closing_error(self, refusal: RequestError) -> dict[str, Any]:
         if self._rpc_only:
-            return refusal_reply(self._service, refusal)
-        return {"type": "error", "data": self._service.failure(refusal)}
+            return refusal_reply(self._served, refusal)
+        return {"type": "error", "data": self._served.report_error(refusal)}
 
     async def _session(self, scope: Scope) -> Session:
         session_id = QueryParams(scope["query_string"]).get("session_id")
-        session = self._service.sessions.find(session_id) if session_id else await self._service.sessions.open()
+        session = self._served.sessions.find(session_id) if session_id else await self._served.sessions.open()
         if session.attached:
-            raise Refusal(ErrorCode.SESSION_ERROR, "That session already has a socket.")
+            raise RequestError(ErrorCode.SESSION_ERROR, "That session already has a socket.")
         session.attached, session.used_at = True, time.monotonic()
         return session
 
-    async def _converse(self, session: Session, receive: Receive, send: Send) -> None:
-        """Listening goes on during a step, so that a client's departure ends the step."""
+    async def _serve(self, session: Session, receive: Receive, send: Send) -> None:
+        """Messages are received during a step too, so that a client's disconnection ends the step."""
         waiting: asyncio.Queue[str | bytes] = asyncio.Queue()
-        conversation = _Conversation(self._service, session, self._rpc_only)
-        tasks = [asyncio.create_task(_listen(receive, waiting)), asyncio.create_task(conversation.run(waiting, send))]
+        handler = _MessageHandler(self._served, session, self._rpc_only)
+        tasks = [
+            asyncio.create_task(work) for work in (_receive_messages(receive, waiting), handler.run(waiting, send))
+        ]
         try:
             endings: list[asyncio.Future[Any]] = [*tasks, session.ended]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if session.ended.done():
-                raise Refusal(ErrorCode.SESSION_ERROR, session.ended.result())
+                raise RequestError(ErrorCode.SESSION_ERROR, session.ended.result())
         finally:
             for task in tasks:
                 task.cancel()
             session.attached = False
             if not session.outlives_socket:
-                await self._service.sessions.close(session)
+                await self._served.sessions.close(session)
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _listen(receive: Receive, waiting: asyncio.Queue[str | bytes]) -> None:
+async def _receive_messages(receive: Receive, waiting: asyncio.Queue[str | bytes]) -> None:
     while (event := await receive())["type"] == "websocket.receive":
         raw = event["bytes"] if event.get("text") is None else event["text"]
         limit = _MAX_WAITING_MESSAGES if len(raw) < LARGE else _MAX_WAITING_LARGE_MESSAGES
         waiting.put_nowait(raw)
         del event, raw  # An idle session must not keep its last message alive.
-        if waiting.qsize() >= limit:  # Rarely, because a client's departure goes unseen while this waits.
+        if waiting.qsize() >= limit:  # Rarely, because a client's disconnection goes unseen while this waits.
             await waiting.join()
 
 
@@ -88,9 +93,9 @@ async def _send_last(send: Send, event: dict[str, Any]) -> None:
         await send(event)
 
 
-class _Conversation:
-    def __init__(self, service: Service, session: Session, rpc_only: bool) -> None:
-        self._service = service
+class _MessageHandler:
+    def __init__(self, served: ServedEnvironment, session: Session, rpc_only: bool) -> None:
+        self._served = served
         self._session = session
         self._rpc_only = rpc_only
 
@@ -100,59 +105,59 @@ class _Conversation:
             waiting.task_done()
 
     async def _reply(self, raw: str | bytes) -> str | None:
-        """`None` ends the conversation."""
+        """Return the reply to a message, or `None` if the client asks to close."""
         data = None
         try:
             async with self._session as session:
-                driver = session.driver
+                adapter = session.adapter
                 if self._rpc_only:
-                    return encode(await answer_rpc(self._service, raw, session))
-                if isinstance(driver, REPLDriver) and driver.receiver.expects_piece:
+                    return encode(await answer_rpc(self._served, raw, session))
+                if isinstance(adapter, REPLAdapter) and adapter.uploads.expects_piece:
                     if isinstance(raw, bytes):
-                        self._service.metrics.uploaded.inc(len(raw))
-                        return encode({"type": "upload", "data": {"missing": await driver.receiver.add(raw)}})
-                    driver.receiver.abandon()  # Its reset was given up, and others may be waiting for that context.
+                        self._served.metrics.uploaded.inc(len(raw))
+                        return encode({"type": "upload", "data": {"missing": await adapter.uploads.add(raw)}})
+                    adapter.uploads.abandon()  # Its reset was given up, and others may be waiting for that context.
                 kind, data, message = await _read(raw)
                 if kind == "close":
                     return None
                 kind, reply = await self._answer(kind, data, message)
                 return encode({"type": kind, "data": reply})
         except Exception as error:
-            return encode({"type": "error", "data": self._service.failure(error, data)})
+            return encode({"type": "error", "data": self._served.report_error(error, data)})
 
     async def _answer(self, kind: object, data: dict[str, Any], message: dict[str, Any]) -> tuple[str, Any]:
-        service, session, driver = self._service, self._session, self._session.driver
+        served, session, adapter = self._served, self._session, self._session.adapter
         match kind:
             case "step":
                 if "data" not in message:
-                    raise Refusal.invalid('A step needs its action under "data".')
+                    raise RequestError.invalid('A step needs its action under "data".')
                 limit = {"timeout_s": message["timeout_s"]} if "timeout_s" in message else {}
-                return "observation", await service.step(session, data, limit)
+                return "observation", await served.step(session, data, limit)
             case "reset":
-                return "observation", await service.reset(session, data)
+                return "observation", await served.reset(session, data)
             case "state":
-                return "state", await driver.state()
+                return "state", await adapter.state()
             case "hello":
-                return "hello", {"features": driver.features}
+                return "hello", {"features": adapter.features}
             case "fork":
-                branch = await service.sessions.open(driver.fork)
+                branch = await served.sessions.open(adapter.fork)
                 branch.in_episode = session.in_episode
                 return "session", {"session_id": branch.id}
-            case "upload" if isinstance(driver, REPLDriver):
-                return "upload", {"missing": await driver.receiver.offer(validated(Offer, data, "upload"))}
+            case "upload" if isinstance(adapter, REPLAdapter):
+                return "upload", {"missing": await adapter.uploads.offer(validated(Offer, data, "upload"))}
             case "mcp":
-                return "mcp", await answer_rpc(service, data, session)
+                return "mcp", await answer_rpc(served, data, session)
         name = one_line(kind) if isinstance(kind, str) else "(not text)"
-        raise Refusal(ErrorCode.UNKNOWN_TYPE, f"Unknown message type: {name}. Send reset, step, state or close.")
+        raise RequestError(ErrorCode.UNKNOWN_TYPE, f"Unknown message type: {name}. Send reset, step, state or close.")
 
 
 async def _read(raw: str | bytes) -> tuple[object, dict[str, Any], dict[str, Any]]:
     try:
         message = await decode(raw)
     except ValueError as error:
-        raise Refusal(ErrorCode.INVALID_JSON, f"Invalid JSON: {error}") from None
+        raise RequestError(ErrorCode.INVALID_JSON, f"Invalid JSON: {error}") from None
     if not isinstance(message, dict) or not isinstance(data := message.get("data", {}), dict):
-        raise Refusal.invalid('A message is an object like {"type": "step", "data": {...}}.')
+        raise RequestError.invalid('A message is an object like {"type": "step", "data": {...}}.')
     if not _FIELDS.issuperset(message) and message.get("type") in ("reset", "step", "state"):
-        raise Refusal.invalid('A message has only "type" and "data". Put its arguments inside "data".')
+        raise RequestError.invalid('A message has only "type" and "data". Put its arguments inside "data".')
     return message.get("type", ""), data, message

@@ -1,1 +1,1 @@
-"""MCP: a persistent sandboxed REPL for an agent, over the operator's files."""
+"""This package gives an agent that speaks MCP a persistent sandboxed REPL over the operator's files."""

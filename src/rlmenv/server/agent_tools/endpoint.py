@@ -1,8 +1,8 @@
-"""`/mcp`: the agents' tools over streamable HTTP."""
+"""This module serves the agents' tools at `/mcp`, in MCP's streamable HTTP transport."""
 
 import asyncio
 import importlib
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -10,54 +10,30 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rlmenv.checks import require_amount
 from rlmenv.concurrency import in_thread
-from rlmenv.env.wire import decode
-from rlmenv.inputs import Source
+from rlmenv.protocol import decode
 from rlmenv.server.agent_tools.repls import ReplPool
 from rlmenv.server.agent_tools.tools import list_tools
-from rlmenv.server.bodies import json_response, read_body
-from rlmenv.server.failures import Refusal
-from rlmenv.server.rpc import INVALID_REQUEST, PARSE_ERROR, error_reply
+from rlmenv.server.http_routes import read_body
+from rlmenv.server.json_rpc import INVALID_REQUEST, PARSE_ERROR, error_reply
+from rlmenv.server.responses import RequestError, json_response
 
 _MAX_OPENING_BYTES = 1 << 20
 
 
 class AgentEndpoint:
-    """An ASGI app that gives each MCP session a REPL over `paths`. Serve it inside `lifespan()`.
+    """This ASGI app gives each MCP session a REPL from `pool`. Serve it inside `lifespan()`."""
 
-    Args:
-        paths: Files, folders or globs. They are read here, once.
-        options: Keyword options of `REPLEnvironment`. Those that shape only an episode have no effect.
-        max_sessions: How many REPLs may be alive at once.
-        allowed_models: The models, besides the operator's own, that a sub-call may name.
-        idle_timeout_s: How long a session lasts after its last request.
-    """
-
-    def __init__(
-        self,
-        paths: Sequence[Source] | None = None,
-        options: Mapping[str, Any] | None = None,
-        max_sessions: int = 64,
-        *,
-        allowed_models: Sequence[str] = (),
-        idle_timeout_s: float = 3600.0,
-    ) -> None:
-        require_amount("idle_timeout_s", idle_timeout_s)
-        self._pool = ReplPool(paths, options, max_sessions, allowed_models=allowed_models)
+    def __init__(self, pool: ReplPool, idle_timeout_s: float) -> None:
+        self._pool = pool
         self._idle_timeout_s = idle_timeout_s
         self._serving = False
         self._sdk: asyncio.Future[ASGIApp] | None = None
-        self._host: asyncio.Task[None] | None = None
-
-    @property
-    def live_sessions(self) -> int:
-        """How many sessions hold a REPL."""
-        return self._pool.live
+        self._sdk_task: asyncio.Task[None] | None = None
 
     @property
     def has_work(self) -> bool:
-        """Whether stopping now would cut a cell short."""
+        """This is true if stopping now would cut a cell short."""
         return bool(self._pool.running)
 
     def stop_cells(self) -> None:
@@ -67,15 +43,15 @@ class AgentEndpoint:
 
     @asynccontextmanager
     async def lifespan(self) -> AsyncIterator[None]:
-        """Ends every session, with its REPL, on the way out."""
+        """Serve for the length of the block, and then end every session with its REPL."""
         self._serving = True
         try:
             yield
         finally:
-            host, self._serving, self._host, self._sdk = self._host, False, None, None
-            if host is not None:
-                host.cancel()
-                await asyncio.wait([host])
+            sdk_task, self._serving, self._sdk_task, self._sdk = self._sdk_task, False, None, None
+            if sdk_task is not None:
+                sdk_task.cancel()
+                await asyncio.wait([sdk_task])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -87,7 +63,7 @@ class AgentEndpoint:
         else:
             try:
                 body = await read_body(request, _MAX_OPENING_BYTES)
-            except Refusal as refusal:
+            except RequestError as refusal:
                 error = error_reply(None, INVALID_REQUEST, str(refusal))
                 return await json_response(error, refusal.status)(scope, receive, send)
             if (reply := await self._without_session(body)) is not None:
@@ -96,7 +72,7 @@ class AgentEndpoint:
                 await self._through_sdk(scope, _replaying(body, receive), send)
 
     async def _without_session(self, body: bytes) -> dict[str, Any] | None:
-        """The reply to anything but `initialize`. OpenEnv's tools send such requests, and want JSON-RPC with a 200."""
+        """Answer anything but `initialize`. OpenEnv's tools send such requests, and want JSON-RPC with a 200."""
         try:
             message = await decode(body)
         except ValueError:
@@ -116,11 +92,11 @@ class AgentEndpoint:
             raise RuntimeError("AgentEndpoint is not running. Serve it inside `async with endpoint.lifespan()`.")
         if self._sdk is None:
             self._sdk = asyncio.get_running_loop().create_future()
-            self._host = asyncio.create_task(self._host_sdk(self._sdk))
+            self._sdk_task = asyncio.create_task(self._run_sdk(self._sdk))
         app = await asyncio.shield(self._sdk)
         await app(scope, receive, send)
 
-    async def _host_sdk(self, ready: asyncio.Future[ASGIApp]) -> None:
+    async def _run_sdk(self, ready: asyncio.Future[ASGIApp]) -> None:
         """The SDK's task group must be entered and left by one task, which no single request can be."""
         try:
             sdk = await in_thread(importlib.import_module, "rlmenv.server.agent_tools.sdk")

@@ -1,4 +1,4 @@
-"""The agents' REPLs. They run bare cells, with no episode around them, so there is nothing to end, reset or score."""
+"""This module holds the agents' REPLs. They run cells with no episode, so there is nothing to end, reset or score."""
 
 import asyncio
 import itertools
@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-from rlmenv.checks import require_count
+from rlmenv.context import ContextShape
 from rlmenv.env.models import SubcallSource
 from rlmenv.env.options import EnvOptions
 from rlmenv.episode.cells import Cells, Submission
-from rlmenv.episode.context import ContextShape
 from rlmenv.errors import SandboxError
 from rlmenv.inputs import Source, load_context
 from rlmenv.options import with_options
@@ -23,7 +22,15 @@ _CALLBACKS = ("llm_query_fn", "llm_batch_fn", "subcall_fn", "subcall_batch_fn")
 
 
 class ReplPool:
-    """What all agents share: the files, the options of `REPLEnvironment`, and a bound on live REPLs."""
+    """A pool holds what all agents share, and bounds the number of their REPLs.
+
+    Args:
+        paths: Files, folders or globs. They are read here, once.
+        options: Keyword options of `REPLEnvironment`. Those that shape only an episode have no effect.
+        max_sessions: How many REPLs may be alive at once.
+        allowed_models: The models, besides the operator's own, that a sub-call may name.
+        on_notice: A function that is told of files that were skipped or repaired.
+    """
 
     def __init__(
         self,
@@ -34,7 +41,6 @@ class ReplPool:
         allowed_models: Sequence[str] = (),
         on_notice: Callable[[str], None] | None = None,
     ) -> None:
-        require_count("max_sessions", max_sessions)
         flat = {name: value for name, value in (options or {}).items() if name not in _EPISODE_ONLY}
         sub_model, sub_price = flat.pop("sub_model", None), flat.pop("sub_price", None)
         callbacks = [flat.pop(name, None) for name in _CALLBACKS]
@@ -46,13 +52,15 @@ class ReplPool:
         self.max_sessions = max_sessions
         self.live = 0
         self.running: set[asyncio.Task[Any]] = set()
-        """The cells under way, in every REPL."""
+        """These are the cells under way, in every REPL."""
 
     @cached_property
     def shape(self) -> ContextShape:
+        """This is the shape of the context that every REPL starts with."""
         return ContextShape.of(self.context, self.options.run.episode.context_preview_length)
 
     async def open(self) -> Cells:
+        """Start a REPL's process, if there is room for one."""
         if self.live >= self.max_sessions:
             raise SandboxError(
                 f"All {self.max_sessions} REPLs of this server are in use. "
@@ -66,12 +74,13 @@ class ReplPool:
             raise
 
     def release(self, cells: Cells) -> None:
+        """End a REPL's process, and free its place."""
         self.live -= 1
         cells.close()
 
 
 class AgentRepl:
-    """One MCP session's REPL. Its process starts with the first cell, and cells sent together run in order."""
+    """This is one MCP session's REPL. Its process starts with the first cell, and cells sent together run in order."""
 
     def __init__(self, pool: ReplPool) -> None:
         self.pool = pool
@@ -79,10 +88,11 @@ class AgentRepl:
         self._subcalls = pool.subcalls.handler(pool.subcalls.scope(pool.options.for_children()))
         self._cells: Cells | None = None
         self._numbers = itertools.count(1)
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._running: set[asyncio.Task[Any]] = set()
 
     async def run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
+        """Run a cell, and return its result and any answer that it gave."""
         # The SDK cancels a handler again at every await. A task of its own is cancelled once, and so can roll back.
         task = asyncio.create_task(self._run(code))
         for running in (self._running, self.pool.running):
@@ -97,12 +107,13 @@ class AgentRepl:
             task.cancel()
 
     def close(self) -> None:
+        """Stop the session's cells and end its process."""
         for task in self._running:
             task.cancel()
         self._drop_cells()
 
     async def _run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
-        async with self._turn:
+        async with self._lock:
             self._cells = self._cells or await self.pool.open()
             try:
                 cell = f"agent.c{next(self._numbers)}"

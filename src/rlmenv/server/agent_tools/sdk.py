@@ -1,4 +1,7 @@
-"""The tools behind the official SDK. It is slow to import, so nothing imports this module before it is needed."""
+"""This module puts the tools behind MCP's official SDK.
+
+The SDK is slow to import, so nothing imports this module before it is needed.
+"""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -15,6 +18,7 @@ from rlmenv.server.agent_tools.repls import AgentRepl, ReplPool
 
 
 def http_sessions(pool: ReplPool, idle_timeout_s: float) -> StreamableHTTPSessionManager:
+    """Make the SDK's session manager for the HTTP transport."""
     return StreamableHTTPSessionManager(_server(pool), json_response=True, session_idle_timeout=idle_timeout_s)
 
 

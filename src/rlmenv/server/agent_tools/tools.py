@@ -1,8 +1,10 @@
-"""The three tools, as plain data and text, so that listing them needs no SDK."""
+"""This module defines the agents' three tools as plain data and text, so that listing them needs no SDK."""
 
+import inspect
 from dataclasses import dataclass
 from typing import Any
 
+from rlmenv.episode.guest.repl import Repl
 from rlmenv.errors import RLMEnvError, describe
 from rlmenv.server.agent_tools.repls import AgentRepl, ReplPool
 from rlmenv.text import excerpt, one_line
@@ -19,11 +21,14 @@ _READ_ONLY = {"readOnlyHint": True, "openWorldHint": False}
 
 @dataclass(frozen=True)
 class ToolReply:
+    """A reply is the text that an agent reads, and whether MCP marks it as an error."""
+
     text: str
     failed: bool = False
 
 
 def instructions(pool: ReplPool) -> str:
+    """Write what the server tells an agent when it connects."""
     return (
         f"This server holds data for you to query with Python. {_summary(pool)} "
         "Call describe_context first, then search and compute with run_python, and print only what you need."
@@ -31,8 +36,9 @@ def instructions(pool: ReplPool) -> str:
 
 
 def list_tools(pool: ReplPool) -> list[dict[str, Any]]:
+    """List the tools in the form of MCP's `tools/list`."""
     return [
-        {"name": "run_python", "description": _manual(pool), "inputSchema": _ONE_CELL},
+        {"name": "run_python", "description": _run_python_description(pool), "inputSchema": _ONE_CELL},
         {
             "name": "describe_context",
             "description": "Show the type and size of `context`, the files in it, and how it starts.",
@@ -49,7 +55,7 @@ def list_tools(pool: ReplPool) -> list[dict[str, Any]]:
 
 
 async def call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> ToolReply:
-    """`arguments` have been checked against the tool's schema."""
+    """Run a tool, whose `arguments` have been checked against its schema."""
     match name:
         case "run_python":
             return await _run_python(repl, arguments["code"])
@@ -97,14 +103,16 @@ def _describe_context(pool: ReplPool) -> str:
     return "\n".join(lines)
 
 
-def _manual(pool: ReplPool) -> str:
+def _run_python_description(pool: ReplPool) -> str:
     episode = pool.options.run.episode
+    search = inspect.signature(Repl.find_passages).parameters
     lines = [
         f"Run a cell in your own sandboxed Python REPL. {_summary(pool)}",
         "Variables, functions and imports last from call to call, also after an error. You get what the cell prints, "
         f"and the value of its last expression, up to {episode.sandbox.max_output_length:,} characters. "
         f"A cell may run for {episode.sandbox.step_timeout_s:g} s.",
-        "find_passages(query, top_k=3, size=500) gives the passages of `context` that best match some words.",
+        f"find_passages(query, top_k={search['top_k'].default}, size={search['size'].default}) "
+        "gives the passages of `context` that best match some words.",
     ]
     if pool.subcalls.is_configured:
         lines.append("llm_query(prompt) and llm_query_batched(prompts) ask a model about text that you pass it.")

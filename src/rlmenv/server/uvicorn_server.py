@@ -1,4 +1,4 @@
-"""Run an app with the socket settings that training needs, and stop it without cutting episodes short."""
+"""This module runs an app with the socket settings that training needs, and drains it before it stops."""
 
 import asyncio
 import contextlib
@@ -11,21 +11,21 @@ from typing import Any
 import uvicorn
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-from rlmenv.checks import require_amount
-from rlmenv.env.wire import MAX_MESSAGE_BYTES
 from rlmenv.errors import ConfigError
+from rlmenv.options import AmountOrZero, check
+from rlmenv.protocol import MAX_MESSAGE_BYTES
 
 DEFAULT_DRAIN_TIMEOUT_S = 20.0
 
 _PING_INTERVAL_S = 20.0
-_VANISHED_AFTER_MS = 120_000
+_UNACKNOWLEDGED_TIMEOUT_MS = 120_000
 _BACKLOG = 2048
 _KEEP_ALIVE_S = 75  # Uvicorn's 5 s is also httpx's, so an agent's request could meet its connection's closing.
 _POLL_S = 0.05
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """A listening socket for `Server.run`. Port 0 picks a free one."""
+    """Open a listening socket for `Server.run`. Port 0 picks a free one."""
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(address, family=family, backlog=_BACKLOG)
@@ -35,7 +35,7 @@ def listen(host: str, port: int) -> socket.socket:
     # only a machine that has really gone runs into the timeout.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with contextlib.suppress(AttributeError, OSError):
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _VANISHED_AFTER_MS)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _UNACKNOWLEDGED_TIMEOUT_MS)
     return listener
 
 
@@ -50,14 +50,14 @@ class _SocketProtocol(WebSocketsSansIOProtocol):
 
 
 class Server(uvicorn.Server):
-    """Uvicorn's server, set up for large messages and clients that block. Start it with `run([listen(host, port)])`.
+    """This is uvicorn's server, set up for large messages and for clients that block.
 
-    SIGTERM lets the episodes under way finish, for up to `drain_timeout_s`. Ctrl-C or a second signal does not.
-    `config` goes to `uvicorn.Config`.
+    Start it with `run([listen(host, port)])`. SIGTERM lets the episodes under way finish, for up to `drain_timeout_s`.
+    Ctrl-C or a second signal does not. `config` goes to `uvicorn.Config`.
     """
 
     def __init__(self, app: Any, drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S, **config: Any) -> None:
-        require_amount("drain_timeout_s", drain_timeout_s, allow_zero=True)
+        check("drain_timeout_s", drain_timeout_s, AmountOrZero)
         settings: dict[str, Any] = {
             "ws": _SocketProtocol,
             "ws_max_size": MAX_MESSAGE_BYTES,
@@ -76,11 +76,13 @@ class Server(uvicorn.Server):
         self._drain_timeout_s = drain_timeout_s
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Begin to shut down, as uvicorn does on a signal."""
         if self.should_exit or sig == signal.SIGINT:
             self._drain_timeout_s = 0.0
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Drain and close the sessions, and then stop serving."""
         if self._sessions is not None:
             self._sessions.draining = True
             began = time.monotonic()

@@ -1,4 +1,4 @@
-"""A client for any environment."""
+"""This module holds the client for any environment, in its async and its blocking form."""
 
 import asyncio
 import contextlib
@@ -8,14 +8,13 @@ import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from rlmenv.checks import require_amount
-from rlmenv.client.channel import Channel
-from rlmenv.client.endpoint import Endpoint
 from rlmenv.client.errors import ServerError
-from rlmenv.client.loop import on_socket_loop, socket_loop
+from rlmenv.client.session_socket import SOCKET_LOOP, Endpoint, SessionSocket
 from rlmenv.concurrency import in_thread, is_async, run_blocking
-from rlmenv.env.wire import MAX_MESSAGE_BYTES, Feature, encode, is_large, tagged
+from rlmenv.context import WIRE_JSON
 from rlmenv.errors import EpisodeError, InputError
+from rlmenv.options import Amount, check
+from rlmenv.protocol import MAX_MESSAGE_BYTES, Feature, encode, is_large
 from rlmenv.types import StepResult
 
 Act = TypeVar("Act")
@@ -24,7 +23,7 @@ St = TypeVar("St")
 
 
 class EnvClient(Generic[Act, Obs, St]):
-    """One session on a server, opened at first use. It works from any thread or event loop.
+    """A client holds one session on a server, which it opens at first use. It works from any thread or event loop.
 
     Actions are dicts or pydantic models; observations and states are dicts. For types of your own, override
     `_step_payload`, `_parse_result` and `_parse_state`.
@@ -49,60 +48,60 @@ class EnvClient(Generic[Act, Obs, St]):
         token: str | None = None,
         headers: Mapping[str, str] | None = None,
     ) -> None:
-        require_amount("message_timeout_s", message_timeout_s, optional=True)
-        require_amount("max_message_size_mb", max_message_size_mb)
+        check("message_timeout_s", message_timeout_s, Amount | None)
+        check("max_message_size_mb", max_message_size_mb, Amount)
         headers = {**(headers or {}), **({"Authorization": f"Bearer {token.strip()}"} if token else {})}
         self._endpoint = Endpoint(base_url, headers, connect_timeout_s, int(max_message_size_mb * 2**20))
         self._message_timeout_s = message_timeout_s
-        self._channel: Channel | None = None
+        self._socket: SessionSocket | None = None
         self._closed = False
         self._connecting = asyncio.Lock()
         self._finalizer: weakref.finalize[Any, Any]
 
     @property
     def base_url(self) -> str:
-        """The server's address, as it was given."""
+        """This is the server's address, as it was given."""
         return self._endpoint.base_url
 
     async def connect(self) -> Self:
         """Open a session, unless one is open. This is the only call that replaces a lost one."""
-        await on_socket_loop(self._connected(replace_lost=True))
+        await SOCKET_LOOP.run(self._connected(replace_lost=True))
         return self
 
     async def reset(self, **arguments: Any) -> StepResult[Obs]:
         """Start an episode. `arguments` go to the environment's `reset`."""
-        return self._parse_result(await on_socket_loop(self._reset(arguments)))
+        return self._parse_result(await SOCKET_LOOP.run(self._reset(arguments)))
 
     async def step(self, action: Act, timeout_s: float | None = None) -> StepResult[Obs]:
         """Take one action. `timeout_s` goes to the environment's `step`."""
-        require_amount("timeout_s", timeout_s, optional=True)
+        check("timeout_s", timeout_s, Amount | None)
         message = {"type": "step", "data": self._step_payload(action)}
         if timeout_s is None:
-            return self._parse_result(await on_socket_loop(self._ask(message)))
-        timed = self._ask(message | {"timeout_s": timeout_s}, needs=Feature.STEP_TIMEOUT)
-        return self._parse_result(await on_socket_loop(timed))
+            return self._parse_result(await SOCKET_LOOP.run(self._request(message)))
+        timed = self._request(message | {"timeout_s": timeout_s}, needs=Feature.STEP_TIMEOUT)
+        return self._parse_result(await SOCKET_LOOP.run(timed))
 
     async def state(self) -> St:
-        """The episode so far, without taking a step."""
-        return self._parse_state(await on_socket_loop(self._ask({"type": "state"})))
+        """Return the episode so far, without taking a step."""
+        return self._parse_state(await SOCKET_LOOP.run(self._request({"type": "state"})))
 
     async def fork(self) -> Self:
         """Branch the live episode into a session of its own, which may outlive this one."""
-        created = await on_socket_loop(self._ask({"type": "fork"}, needs=Feature.FORK))
+        created = await SOCKET_LOOP.run(self._request({"type": "fork"}, needs=Feature.FORK))
         branch = copy.copy(self)
-        branch._channel, branch._connecting = None, asyncio.Lock()
-        await on_socket_loop(branch._connected(session_id=created["session_id"]))
+        branch._socket, branch._connecting = None, asyncio.Lock()
+        await SOCKET_LOOP.run(branch._connected(session_id=created["session_id"]))
         return branch
 
     async def close(self) -> None:
         """End the session, and any step under way. Only `reset` and `connect` open another."""
-        channel, self._channel, self._closed = self._channel, None, True
-        if channel is not None:
+        socket, self._socket, self._closed = self._socket, None, True
+        if socket is not None:
             self._finalizer.detach()
-            await on_socket_loop(channel.close())
+            await SOCKET_LOOP.run(socket.close())
 
     def sync(self) -> "SyncEnvClient[Act, Obs, St]":
-        """The same session, with blocking methods."""
+        """Return the same session, with blocking methods."""
         return SyncEnvClient(self)
 
     async def __aenter__(self) -> Self:
@@ -115,7 +114,7 @@ class EnvClient(Generic[Act, Obs, St]):
         raise TypeError(f"Write `async with`, or `with {type(self).__name__}(...).sync()` for the blocking client.")
 
     def __exit__(self, *_: object) -> None:
-        """Python looks for this before it calls `__enter__`."""
+        """Do nothing. Python looks for this method before it calls `__enter__`."""
 
     def _step_payload(self, action: Act) -> dict[str, Any]:
         if hasattr(action, "model_dump"):
@@ -133,50 +132,50 @@ class EnvClient(Generic[Act, Obs, St]):
 
     # The rest runs on the socket loop.
 
-    async def _connected(self, *, replace_lost: bool = False, session_id: str | None = None) -> Channel:
+    async def _connected(self, *, replace_lost: bool = False, session_id: str | None = None) -> SessionSocket:
         async with self._connecting:
-            if self._channel is None or (replace_lost and self._channel.is_lost):
-                channel = await Channel.open(self._endpoint, session_id)
-                if self._channel is not None:
+            if self._socket is None or (replace_lost and self._socket.is_lost):
+                socket = await SessionSocket.open(self._endpoint, session_id)
+                if self._socket is not None:
                     self._finalizer.detach()
-                self._channel, self._closed = channel, False
+                self._socket, self._closed = socket, False
                 # A client that is dropped without `close` must not keep its place on the server.
-                self._finalizer = weakref.finalize(self, socket_loop().call_soon_threadsafe, channel.abort)
-            return self._channel
+                self._finalizer = weakref.finalize(self, SOCKET_LOOP.get().call_soon_threadsafe, socket.abort)
+            return self._socket
 
     @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[Channel]:
+    async def _exclusive_socket(self) -> AsyncIterator[SessionSocket]:
         try:
             async with asyncio.timeout(self._message_timeout_s) as deadline:
-                channel = await self._connected()
-                async with channel.turn:
-                    yield channel
+                socket = await self._connected()
+                async with socket.lock:
+                    yield socket
         except TimeoutError:
             if not deadline.expired():
                 raise
             late = f"No reply came in {self._message_timeout_s:g} s (message_timeout_s). The request may still run."
             raise TimeoutError(late) from None
 
-    async def _ask(self, message: dict[str, Any], needs: Feature | None = None) -> dict[str, Any]:
+    async def _request(self, message: dict[str, Any], needs: Feature | None = None) -> dict[str, Any]:
         if self._closed:
             raise EpisodeError("The environment is not initialized: this client was closed. Call reset() first.")
-        async with self._turn() as channel:
-            if needs is not None and needs not in channel.features:
+        async with self._exclusive_socket() as socket:
+            if needs is not None and needs not in socket.features:
                 raise ServerError(f"This server or its environment has no {needs.value.replace('_', ' ')}.")
-            return await channel.request(await _as_text(message, tag=False))
+            return await socket.request(await _as_text(message, tag=False))
 
     async def _reset(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        async with self._turn() as channel:
-            message = {"type": "reset", "data": await self._reset_payload(arguments, channel)}
-            return await channel.request(await _as_text(message, tag=Feature.TAGGED_VALUES in channel.features))
+        async with self._exclusive_socket() as socket:
+            message = {"type": "reset", "data": await self._reset_payload(arguments, socket)}
+            return await socket.request(await _as_text(message, tag=Feature.TAGGED_VALUES in socket.features))
 
-    async def _reset_payload(self, arguments: dict[str, Any], channel: Channel) -> dict[str, Any]:
+    async def _reset_payload(self, arguments: dict[str, Any], socket: SessionSocket) -> dict[str, Any]:
         return arguments
 
 
 async def _as_text(message: dict[str, Any], *, tag: bool) -> str:
     def write() -> str:
-        return json.dumps(tagged(message) if tag else message, default=_plain)
+        return json.dumps(WIRE_JSON.tag(message) if tag else message, default=_plain)
 
     text = await in_thread(write) if is_large(message) else write()
     if len(text) > MAX_MESSAGE_BYTES:
@@ -185,12 +184,12 @@ async def _as_text(message: dict[str, Any], *, tag: bool) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """What pydantic makes of dates, enums and the like, or an array's list."""
+    """Convert a date, an enum or the like as pydantic does, and an array to its list."""
     return json.loads(encode(value))
 
 
 class SyncEnvClient(Generic[Act, Obs, St]):
-    """An `EnvClient` with blocking methods, from its `sync()`. It works inside a running event loop too.
+    """This is an `EnvClient` with blocking methods, from its `sync()`. It works inside a running event loop too.
 
     Attributes:
         async_client: The client whose session this shares.
@@ -213,7 +212,7 @@ class SyncEnvClient(Generic[Act, Obs, St]):
         return run_blocking(self.async_client.step(action, timeout_s))
 
     def state(self) -> St:
-        """The episode so far, without taking a step."""
+        """Return the episode so far, without taking a step."""
         return run_blocking(self.async_client.state())
 
     def fork(self) -> Self:

@@ -6,9 +6,8 @@ import gzip
 import pytest
 from websockets.sync.client import connect
 
-from rlmenv import ExactMatchRubric, REPLRubric, Rubric, WeightedSum
+from rlmenv import ExactMatchRubric, REPLRubric, Rubric, WeightedSum, create_repl_app
 from rlmenv.rubrics.score import failed
-from rlmenv.server.app import create_repl_app
 from tests.support.browser import HOSTILE_TEXT, expect, open_page
 from tests.support.serving import serving
 

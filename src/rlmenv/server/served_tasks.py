@@ -1,4 +1,4 @@
-"""The operator's tasks. Clients see their questions; their answers and rubrics stay here."""
+"""This module offers the operator's tasks. Clients see the questions, and the answers stay on the server."""
 
 import glob
 import os
@@ -17,8 +17,8 @@ _MAX_LISTED = 10_000
 _PUBLIC_METADATA = ("family", "size")  # Any other column of a task file might give its answer away.
 
 
-class Catalogue:
-    """Has the methods of OpenEnv's `TaskProvider`. A family offers all its splits; a file is the split `test`."""
+class ServedTasks:
+    """This is OpenEnv's `TaskProvider` for our tasks. A family offers all its splits; a file is the split `test`."""
 
     def __init__(self, source: TaskSource) -> None:
         if isinstance(source, TaskSet):
@@ -30,8 +30,8 @@ class Catalogue:
             every = [load_tasks(source, split=split) for split in SPLITS] if _is_family(tasks) else [tasks]
             self._splits = {_split_of(tasks): tasks for tasks in every}
 
-    async def ask(self, method: str, *arguments: Any) -> Any:
-        """On a thread, because a family makes each task when it is asked for."""
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Call one of the methods below on a thread, because a family makes each task when it is asked for."""
         return await in_thread(getattr(self, method), *arguments)
 
     def list_splits(self) -> list[str]:
@@ -53,7 +53,7 @@ class Catalogue:
         return [_public(task) for task in tasks]
 
     def find(self, task_id: object, split: object, index: object) -> TaskSpec:
-        """By id, in one split or any, or else by split and index."""
+        """Find a task by its id, in one split or any, or else by its split and index."""
         if task_id is None:
             tasks = self._split(split)
             if isinstance(index, bool) or not isinstance(index, int) or not 0 <= index < len(tasks):

@@ -4,6 +4,7 @@ import json
 import threading
 
 import httpx
+import psutil
 from websockets.sync.client import connect
 
 from rlmenv import Action, Environment, Observation, State
@@ -83,3 +84,10 @@ def agent_at(url):
     hello = rpc("initialize", protocolVersion="2025-06-18", capabilities={}, clientInfo={"name": "t", "version": "1"})
     headers["Mcp-Session-Id"] = hello.headers["mcp-session-id"]
     return lambda code: rpc("tools/call", name="run_python", arguments={"code": code}).text
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -4,13 +4,10 @@ import signal
 import subprocess
 import sys
 
-import pytest
 from mcp import ClientSession, StdioServerParameters
 from mcp.client.stdio import stdio_client
 
-from rlmenv.cli.mcp import mcp
-from rlmenv.errors import InputError
-from tests.support.command import COMMAND, clean_environment
+from tests.support.command import COMMAND, clean_environment, rlmenv
 
 
 async def test_an_agent_gets_a_persistent_repl_over_stdio(tmp_path):
@@ -41,8 +38,8 @@ def test_ctrl_c_ends_it_while_it_waits_for_input():
 
 
 def test_standard_input_cannot_be_the_context():
-    with pytest.raises(InputError, match="carries the protocol"):
-        mcp(["-"])
+    result = rlmenv("mcp", "-")
+    assert (result.returncode, "carries the protocol" in result.stderr) == (2, True)
 
 
 def test_building_the_endpoint_does_not_import_the_sdk():

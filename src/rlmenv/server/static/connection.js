@@ -13,7 +13,7 @@ export class Connection {
   #hasEpisode = false;
   #onLost;
 
-  /** `onLost(error)` hears of a session that ends while no request is waiting. */
+  /** `onLost(error)` is called if the session ends while no request is waiting. */
   static async open(token, onLost) {
     const protocols = token ? ["rlmenv", `bearer.${base64url(token)}`] : [];
     const socket = new WebSocket(ADDRESS.href.replace(/^http/, "ws"), protocols);

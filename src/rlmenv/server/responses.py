@@ -1,11 +1,14 @@
-"""How a failure is worded for a client."""
+"""This module turns results and errors into what a client is sent, over any transport."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlmenv.env.wire import ErrorCode
+from pydantic import ValidationError
+from starlette.responses import Response
+
 from rlmenv.errors import ConfigError, EpisodeError, InputError, RLMEnvError, describe
+from rlmenv.protocol import ErrorCode, encode
 from rlmenv.text import excerpt, one_line, printable
 
 _MAX_MESSAGE_CHARACTERS = 4000
@@ -14,7 +17,7 @@ _STATUS = {ErrorCode.INVALID_JSON: 400, ErrorCode.CAPACITY_REACHED: 503, ErrorCo
 _log = logging.getLogger("rlmenv.server")
 
 
-class Refusal(RLMEnvError):
+class RequestError(RLMEnvError):
     """The server turns a request down, with one of OpenEnv's codes and that code's extra fields."""
 
     def __init__(self, code: ErrorCode, message: str, *, status: int | None = None, **details: Any) -> None:
@@ -24,12 +27,13 @@ class Refusal(RLMEnvError):
         self.details = details
 
     @classmethod
-    def invalid(cls, message: str) -> "Refusal":
+    def invalid(cls, message: str) -> "RequestError":
+        """Make the error for a request of the wrong form."""
         return cls(ErrorCode.VALIDATION_ERROR, message)
 
     @classmethod
-    def of_validation(cls, what: str, found: Sequence[Mapping[str, Any]]) -> "Refusal":
-        """The offending input is left out: it may be huge, or a secret."""
+    def of_validation(cls, what: str, found: Sequence[Mapping[str, Any]]) -> "RequestError":
+        """Make the error for pydantic's findings. The offending input is left out: it may be huge, or a secret."""
         errors = [
             {"type": item["type"], "loc": [_short(part) for part in item["loc"]], "msg": item["msg"]}
             for item in found[:10]
@@ -38,9 +42,30 @@ class Refusal(RLMEnvError):
         return cls(ErrorCode.VALIDATION_ERROR, f"Invalid {what}: {problems}.", errors=errors)
 
 
+def validated(model: Any, data: object, what: str) -> Any:
+    """Return `data` as a pydantic `model`, or raise a `RequestError` that calls it `what`."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        raise RequestError.of_validation(what, error.errors(include_url=False, include_input=False)) from None
+
+
+def as_data(model: Any, **options: Any) -> dict[str, Any]:
+    """Return a pydantic model, a mapping or `None` as a dict."""
+    return dict(model.model_dump(**options) if hasattr(model, "model_dump") else model or {})
+
+
+def json_response(content: Any, status: int = 200) -> Response:
+    """Make an HTTP response whose body is encoded as a socket's message would be."""
+    return Response(encode(content), status, media_type="application/json")
+
+
 def error_data(error: BaseException, secret: object = None) -> dict[str, Any]:
-    """OpenEnv's `message` and `code`, and what our client needs to raise the same type. `secret` is blanked out."""
-    if isinstance(error, Refusal):
+    """Describe an error with OpenEnv's `message` and `code`, and what our client needs to raise the same type.
+
+    `secret` is blanked out wherever it appears.
+    """
+    if isinstance(error, RequestError):
         return {"message": _clean(str(error), secret), "code": error.code, **error.details}
     if not isinstance(error, RLMEnvError):
         _log.warning("The environment raised %s", printable(_clean(describe(error), secret)))
@@ -53,7 +78,8 @@ def error_data(error: BaseException, secret: object = None) -> dict[str, Any]:
 
 
 def http_status(error: BaseException) -> int:
-    if isinstance(error, Refusal):
+    """Return the HTTP status for an error."""
+    if isinstance(error, RequestError):
         return error.status
     if isinstance(error, EpisodeError):
         return 409

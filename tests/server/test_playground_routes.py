@@ -1,3 +1,5 @@
+"""The playground's files, without a browser."""
+
 import re
 from pathlib import Path
 
@@ -5,11 +7,11 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
-from rlmenv.server.web import routes as web
+from rlmenv import create_repl_app, server
 
 
 def test_the_page_and_all_that_it_loads_come_from_this_server():
-    client = TestClient(Starlette(routes=[Mount("/prefix", routes=web.playground_routes())]))
+    client = TestClient(Starlette(routes=[Mount("/prefix", create_repl_app())]))
     page = client.get("/prefix/web/")
     assert page.url.path == "/prefix/web" and page.headers["content-type"] == "text/html; charset=utf-8"
     policy = page.headers["content-security-policy"]
@@ -21,5 +23,5 @@ def test_the_page_and_all_that_it_loads_come_from_this_server():
         asset = client.get(f"/prefix/web/{name}")
         assert asset.status_code == 200 and asset.headers["x-content-type-options"] == "nosniff"
         pending += set(re.findall(r'from "\./(.*?)"', asset.text)) - seen
-    assert seen == {path.name for path in (Path(web.__file__).parent / "static").iterdir()}
-    assert client.get("/prefix/web/routes.py").status_code == 404
+    assert seen == {path.name for path in (Path(server.__file__).parent / "static").iterdir()}
+    assert client.get("/prefix/web/playground.py").status_code == 404

@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from rlmenv import ConfigError, InputError, REPLEnv
-from rlmenv.server.app import create_repl_app
+from rlmenv import ConfigError, InputError, REPLEnv, create_repl_app
 from rlmenv.tasks import load_tasks
-from tests.server.parts import http
+from tests.server.support import http
 
 
 @pytest.fixture

@@ -1,4 +1,7 @@
-"""Serve the playground's files. They hold no secret, so a server may show them without a token."""
+"""This module serves the playground at `/web`: static files that talk to `/ws` like any other client.
+
+They hold no secret, so a server may show them without a token.
+"""
 
 from pathlib import Path
 
@@ -29,7 +32,7 @@ _HEADERS = {
 
 
 def playground_routes() -> list[Route]:
-    """GET `/web` and its assets. The page's addresses are relative, so it works behind a proxy's path prefix."""
+    """Make the routes of `/web` and its assets. Its links are relative, so it works behind a proxy's path prefix."""
     assets = [path for path in sorted(_STATIC.iterdir()) if path.suffix in _MEDIA_TYPES and path.suffix != ".html"]
     return [
         _file_route("/web", _STATIC / "index.html"),

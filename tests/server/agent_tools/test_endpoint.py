@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import socket
 import time
@@ -14,18 +15,19 @@ import uvicorn
 from mcp import ClientSession, McpError, types
 from mcp.client.streamable_http import streamable_http_client
 
-from rlmenv.errors import ConfigError, InputError
-from rlmenv.rubrics import ExactMatchRubric
-from rlmenv.server.agent_tools.endpoint import AgentEndpoint
+from rlmenv import ConfigError, ExactMatchRubric, InputError, create_repl_app
+from tests.server.support import is_running
 
 
 @asynccontextmanager
-async def serving(endpoint):
+async def serving(**options):
+    """Serves on the test's own loop, which a test can then share events and a clock with."""
+    app = create_repl_app(**{"max_sessions": 1} | options)
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(endpoint, lifespan="off", log_config=None, ws="none"))
+        server = uvicorn.Server(uvicorn.Config(app, lifespan="off", log_config=None, ws="none"))
         server.config.load()
         server.lifespan = server.config.lifespan_class(server.config)
-        async with endpoint.lifespan():
+        async with app.router.lifespan_context(app):
             await server.startup([listener])
             try:
                 yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
@@ -65,13 +67,17 @@ async def until(condition):
 
 
 def processes():
-    return {child.pid for child in psutil.Process().children(recursive=True)}
+    return {child.pid for child in psutil.Process().children(recursive=True) if is_running(child)}
+
+
+async def worker_of(session):
+    return int(await run(session, "import os\nos.getpid()"))
 
 
 async def test_each_session_keeps_its_own_variables_over_the_operators_files(tmp_path):
     (tmp_path / "a.txt").write_bytes("alpha\r\nbêta\r\n".encode("utf-16"))
     (tmp_path / "b.txt").write_text("gamma")
-    async with serving(AgentEndpoint([tmp_path], {}, 4)) as url, agent(url) as first, agent(url) as second:
+    async with serving(files=[tmp_path], max_sessions=4) as url, agent(url) as first, agent(url) as second:
         assert await run(first, "words = context['a.txt'].split('\\n')") == "(no output)"
         assert await run(first, "words") == "['alpha', 'bêta', '']"
         assert "NameError" in await run(second, "words", fails=True)
@@ -86,21 +92,21 @@ async def test_no_ending_no_reset_and_no_reward_reaches_an_agent():
     rubric = ExactMatchRubric()
     rubric.set_expected("the-secret")
     options = {"max_iterations": 2, "rubric": rubric, "context": "an episode's", "task_prompt": "the-task"}
-    async with serving(AgentEndpoint([], options, 1)) as url, agent(url) as session:
+    async with serving(**options) as url, agent(url) as session:
         tools = (await session.list_tools()).tools
         assert [tool.name for tool in tools] == ["run_python", "describe_context", "list_variables"]
         assert "No tool is called 'reset'" in await call(session, "reset", fails=True)
-        heard = [str(tools), await run(session, "count = 0")]
+        replies = [str(tools), await run(session, "count = 0")]
         for ending in ("FINAL('x')", "print('FINAL(x)')", "answer.update(content='x', ready=True)"):
-            heard.append(await run(session, f"count += 1\n{ending}"))
-            assert heard[-1].endswith("the REPL stays open. Give your user the answer: x")
-        heard.append(await run(session, "SHOW_VARS()"))
+            replies.append(await run(session, f"count += 1\n{ending}"))
+            assert replies[-1].endswith("the REPL stays open. Give your user the answer: x")
+        replies.append(await run(session, "SHOW_VARS()"))
         assert await run(session, "count, context") == "(3, '')"
-        assert not any(word in text.lower() for text in heard for word in ("the-secret", "the-task", "reward"))
+        assert not any(word in text.lower() for text in replies for word in ("the-secret", "the-task", "reward"))
 
 
 async def test_a_repl_outlives_bad_cells_and_bad_arguments():
-    async with serving(AgentEndpoint([], {"max_output_length": 300}, 1)) as url, agent(url) as session:
+    async with serving(max_output_length=300) as url, agent(url) as session:
         assert (await run(session, "kept = 7\nprint('before')\n1 / 0", fails=True)).startswith("before\nTraceback")
         await run(session, "import os\nos._exit(3)", fails=True)
         assert "'code' is a required property" in await call(session, "run_python", fails=True)
@@ -110,8 +116,14 @@ async def test_a_repl_outlives_bad_cells_and_bad_arguments():
         assert await run(session, "kept") == "7"
 
 
+async def test_the_tool_gives_the_defaults_that_find_passages_has():
+    async with serving() as url, agent(url) as session:
+        told = re.search(r"top_k=(\d+), size=(\d+)", (await session.list_tools()).tools[0].description)
+        assert await run(session, "find_passages.__defaults__") == f"({told[1]}, {told[2]})"
+
+
 async def test_cells_sent_together_take_turns():
-    async with serving(AgentEndpoint([], {}, 1)) as url, agent(url) as session:
+    async with serving() as url, agent(url) as session:
         await run(session, "count = 0")
         counts = await asyncio.gather(*(run(session, "count += 1\ncount") for _ in range(6)))
         assert sorted(counts) == list("123456")
@@ -123,7 +135,7 @@ async def test_a_cancelled_cell_is_rolled_back():
     async def begun():
         started.set()
 
-    async with serving(AgentEndpoint([], {"tools": [begun]}, 1)) as url, agent(url) as session:
+    async with serving(tools=[begun]) as url, agent(url) as session:
         await run(session, "value = 'before'")
         cancel = types.CancelledNotification(params=types.CancelledNotificationParams(requestId=session._request_id))
         stuck = asyncio.create_task(run(session, "value = 'after'\nbegun()\nimport time\ntime.sleep(600)"))
@@ -135,7 +147,7 @@ async def test_a_cancelled_cell_is_rolled_back():
 
 
 async def test_a_lost_process_is_reported_and_replaced():
-    async with serving(AgentEndpoint([], {}, 1)) as url, agent(url) as session:
+    async with serving() as url, agent(url) as session:
         group = int(await run(session, "import os\ngone = 1\nos.getpgrp()"))
         assert group in processes()
         os.killpg(group, signal.SIGKILL)  # The worker and its checkpoint at once.
@@ -145,7 +157,7 @@ async def test_a_lost_process_is_reported_and_replaced():
 
 async def test_subcalls_use_the_operators_model_within_its_limit():
     options = {"llm_query_fn": lambda prompt, model=None: f"{model}: {prompt}", "max_llm_calls": 2}
-    async with serving(AgentEndpoint([], options, 1, allowed_models=["cheap"])) as url, agent(url) as session:
+    async with serving(allowed_models=["cheap"], **options) as url, agent(url) as session:
         assert "llm_query(prompt)" in (await session.list_tools()).tools[0].description
         assert (await run(session, "llm_query('hi', model='dear')")).startswith(("'Error: ", '"Error: '))
         assert await run(session, "llm_query('hi'), llm_query('hi', model='cheap')") == "('None: hi', 'cheap: hi')"
@@ -153,39 +165,34 @@ async def test_subcalls_use_the_operators_model_within_its_limit():
 
 
 async def test_repls_are_bounded_and_end_with_their_sessions():
-    endpoint = AgentEndpoint([], {}, 1)
-    async with serving(endpoint) as url, agent(url) as waiting:
+    async with serving() as url, agent(url) as waiting:
         async with agent(url) as holder:
-            await run(holder, "1")
-            while_held = processes()
+            worker = await worker_of(holder)
             assert "--max-sessions" in await run(waiting, "1", fails=True)
-        await until(lambda: endpoint.live_sessions == 0 and while_held - processes())
+        await until(lambda: worker not in processes())
         assert await run(waiting, "1") == "1"
 
 
 async def test_a_vanished_agents_repl_is_reclaimed(monkeypatch):
-    endpoint = AgentEndpoint([], {}, 1, idle_timeout_s=600)
-    async with serving(endpoint) as url:
+    async with serving(idle_timeout_s=600) as url:
         async with agent(url, says_goodbye=False) as session:
-            await run(session, "1")
-        assert endpoint.live_sessions == 1
+            worker = await worker_of(session)
+        assert worker in processes()
         monkeypatch.setattr(asyncio.get_running_loop(), "time", lambda: time.monotonic() + 601)
-        await until(lambda: endpoint.live_sessions == 0)
+        await until(lambda: worker not in processes())
 
 
 async def test_stopping_the_server_ends_every_repl():
-    endpoint = AgentEndpoint([], {}, 1)
-    async with serving(endpoint) as url:
+    async with serving() as url:
         async with agent(url, says_goodbye=False) as session:
-            await run(session, "1")
-        assert endpoint.live_sessions == 1
-    assert endpoint.live_sessions == 0
+            worker = await worker_of(session)
+        assert worker in processes()
+    await until(lambda: worker not in processes())
 
 
 async def test_requests_with_no_session_get_json_rpc_and_no_repl():
-    endpoint = AgentEndpoint([], {}, 1)
     run_code = {"id": 7, "method": "tools/call", "params": {"name": "run_python", "arguments": {"code": "1"}}}
-    async with serving(endpoint) as url, http_client() as http:
+    async with serving() as url, http_client() as http:
         for body, request_id in (({}, None), ([1], None), (run_code, 7)):
             reply = await http.post(url, json=body)
             assert (reply.status_code, reply.json()["jsonrpc"], reply.json()["id"]) == (200, "2.0", request_id)
@@ -195,13 +202,14 @@ async def test_requests_with_no_session_get_json_rpc_and_no_repl():
         assert len((await http.post(url, json={"id": 1, "method": "tools/list"})).json()["result"]["tools"]) == 3
         assert (await http.post(url, json=run_code, headers={"Mcp-Session-Id": "old"})).status_code == 404
         assert (await http.get(url)).status_code == 405
-        assert endpoint.live_sessions == 0
+        async with agent(url) as session:
+            assert await run(session, "1") == "1"  # The only REPL is still free.
 
 
 def test_bad_settings_fail_before_serving(tmp_path):
     with pytest.raises(InputError, match=r"missing\.txt"):
-        AgentEndpoint([tmp_path / "missing.txt"], {}, 1)
+        create_repl_app(files=[tmp_path / "missing.txt"])
     with pytest.raises(ConfigError, match="max_sessions"):
-        AgentEndpoint([], {}, 0)
+        create_repl_app(max_sessions=0)
     with pytest.raises(TypeError, match="step_timeout_s"):
-        AgentEndpoint([], {"step_timeout": 1}, 1)
+        create_repl_app(step_timeout=1)

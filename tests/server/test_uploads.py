@@ -8,9 +8,9 @@ import tracemalloc
 import pytest
 
 from rlmenv import InputError, REPLEnv
+from rlmenv.context import ContextCache
 from rlmenv.server import uploads
-from rlmenv.server.contexts import ContextStore
-from tests.server.parts import ask, metric, say, socket_to
+from tests.server.support import ask, metric, say, socket_to
 
 
 def offer(data, kind="text"):
@@ -45,7 +45,7 @@ def test_a_context_keeps_what_json_would_lose(repl_url, padding):
             env.reset([context, object()])
 
 
-def test_the_store_is_bounded_and_an_evicted_context_is_sent_again(serve):
+def test_the_cache_is_bounded_and_an_evicted_context_is_sent_again(serve):
     url = serve(context_cache_mb=1)
     with REPLEnv(url).sync() as env:
         for letter in "abca":
@@ -56,20 +56,22 @@ def test_the_store_is_bounded_and_an_evicted_context_is_sent_again(serve):
             env.reset("x" * 2_000_000)
 
 
-async def test_many_pieces_are_put_together_in_order():
+def test_many_pieces_are_put_together_in_order(repl_url):
     text = "".join(f"{number}," for number in range(150)) + "é\U0001f600"
-    receiver, wanted = uploads.Receiver(uploads.Uploads(ContextStore(10_000))), uploads.Offer(**offer(text.encode()))
-    await receiver.offer(wanted)
-    for byte in text.encode():
-        await receiver.add(bytes([byte]))
-    assert receiver.take(wanted.reference) == text
+    wanted = offer(text.encode())
+    with socket_to(repl_url) as socket:
+        ask(socket, "upload", **wanted)
+        for byte in text.encode():
+            say(socket, bytes([byte]))
+        ask(socket, "reset", context_ref=f"text:{wanted['sha256']}")
+        assert ask(socket, "state")["context"] == text
 
 
 def test_an_upload_is_put_together_without_a_second_copy():
     """It is a whole copy, made in one go, that would hold up every other request."""
     tracemalloc.start()
     try:
-        size = len(uploads._joined([f"{number:50000}" for number in range(400)]))
+        size = len(uploads.join_in_place([f"{number:50000}" for number in range(400)]))
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
@@ -90,7 +92,7 @@ def test_an_upload_that_stalls_or_is_cut_off_is_taken_over(repl_url, monkeypatch
     wanted = offer(b"wanted")
     with socket_to(repl_url) as third:
         with socket_to(repl_url) as first, socket_to(repl_url) as second:
-            monkeypatch.setattr(uploads, "_STALLED_AFTER_S", 0)
+            monkeypatch.setattr(uploads, "STALL_TIMEOUT_S", 0)
             assert ask(first, "upload", **wanted) == {"missing": 6}
             monkeypatch.undo()
             assert ask(second, "upload", **wanted) == {"missing": 6}
@@ -109,16 +111,26 @@ def test_an_upload_that_is_given_up_does_not_keep_others_waiting(repl_url):
 
 
 async def test_an_upload_that_is_dropped_during_its_last_piece_is_not_kept_cut_short(monkeypatch):
-    under_way = uploads.Uploads(ContextStore(100))
-    slow, wanted = uploads.Receiver(under_way), uploads.Offer(**offer(b"wanted"))
+    registry, wanted = uploads.UploadRegistry(ContextCache(100)), uploads.Offer(**offer(b"wanted"))
+    slow, other = uploads.SessionUploads(registry), uploads.SessionUploads(registry)
+    monkeypatch.setattr(uploads, "STALL_TIMEOUT_S", 0)
     await slow.offer(wanted)
     await slow.add(b"wan")
 
     async def overtaken(work, *arguments):
-        under_way.end(slow._upload)
+        assert await other.offer(wanted) == 6
         return work(*arguments)
 
     monkeypatch.setattr(uploads, "in_thread", overtaken)
     with pytest.raises(InputError, match="Offer the context again"):
         await slow.add(b"ted")
-    assert under_way.store.get(wanted.reference) is None
+    assert registry.cache.get(wanted.reference) is None
+
+
+def test_sessions_that_send_the_same_text_whole_share_the_copy_that_an_upload_finds(serve):
+    url, text = serve(), "x" * 200_000
+    with socket_to(url) as first, socket_to(url) as second:
+        for socket in (first, second):
+            ask(socket, "reset", context=text)
+        assert ask(first, "upload", **offer(text.encode())) == {"missing": 0}
+        assert 200_000 < metric(url, "context_cache_bytes") < 400_000

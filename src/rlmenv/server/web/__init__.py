@@ -1,1 +1,0 @@
-"""The playground at `/web`: static files that talk to `/ws` like any other client."""
