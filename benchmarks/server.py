@@ -1,9 +1,10 @@
-"""The server beside OpenEnv's, and the REPL environment under load.
+"""Measure the server beside OpenEnv's, and the REPL environment under load.
 
-    python benchmarks/server.py [peers] [load] [contexts]
+    python benchmarks/server.py [--quick] [peers] [load] [contexts]
 
-`peers` serves one trivial environment from each framework in turn, and drives both with OpenEnv's own client. Every
-reply is checked. Exits with 1 if a target is missed.
+`peers` serves one trivial environment from each framework in turn, and drives both with OpenEnv's own client. `load`
+opens many REPL sessions at once, and `contexts` uploads large texts. Every reply is checked. The benchmark exits with 1
+if a reply is wrong or a target is missed.
 """
 
 import argparse
@@ -17,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import time
+from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
 
@@ -24,10 +26,26 @@ import psutil
 
 from rlmenv import REPLEnv
 
-PEER_SESSIONS, PEER_STEPS, PEER_ROUNDS = 64, 200, 3
-LOAD_SESSIONS, LOAD_STEPS = 512, 4
+
+@dataclass(frozen=True)
+class Sizes:
+    peer_steps: int
+    peer_rounds: int
+    load_sessions: int
+    groups: tuple[tuple[int, int], ...]  # Each is a context's bytes, and the sessions that share it.
+
+
+FULL = Sizes(peer_steps=200, peer_rounds=3, load_sessions=512, groups=((10**8, 64), (10**9, 1)))
+QUICK = Sizes(peer_steps=50, peer_rounds=1, load_sessions=16, groups=((10**6, 4),))
+PEER_SESSIONS, LOAD_STEPS = 64, 4
+STEPS_TARGET, READY_TARGET = 1.5, 5
 COUNTER = [sys.executable, str(Path(__file__).with_name("server_counter.py"))]
-SERVE = [sys.executable, "-m", "rlmenv", "serve", "--max-sessions", str(LOAD_SESSIONS), "--port"]
+SERVE = [sys.executable, "-m", "rlmenv", "serve", "--max-sessions", str(FULL.load_sessions), "--port"]
+
+
+def verdict(met, text):
+    print(f"{'met   ' if met else 'MISSED'} {text}")
+    return met
 
 
 def get(port, path):
@@ -38,7 +56,7 @@ def get(port, path):
 
 @contextlib.contextmanager
 def started(command):
-    """Yields the process, its port, and the seconds from launch to its first healthy answer."""
+    """Yield the process, its port, and the seconds from launch to its first healthy answer."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     began = time.perf_counter()
@@ -55,44 +73,50 @@ def started(command):
             process.terminate()
 
 
-async def steps_per_second(server, port):
-    """The rate, and the server's CPU microseconds for each step."""
+async def steps_per_second(server, port, steps_each):
+    """Return the rate, the server's CPU microseconds for each step, and the number of wrong replies."""
     from openenv.core.generic_client import GenericEnvClient
 
     async def count(client, steps):
         await client.reset()
-        for total in range(1, steps + 1):
-            assert (await client.step({"amount": 1})).observation["total"] == total
+        totals = [(await client.step({"amount": 1})).observation["total"] for _ in range(steps)]
+        return sum(total != expected for expected, total in enumerate(totals, 1))
 
     async with contextlib.AsyncExitStack() as stack:
         url = f"http://127.0.0.1:{port}"
         clients = [await stack.enter_async_context(GenericEnvClient(url)) for _ in range(PEER_SESSIONS)]
         await asyncio.gather(*(count(client, 10) for client in clients))
         cpu, began = sum(server.cpu_times()[:2]), time.perf_counter()
-        await asyncio.gather(*(count(client, PEER_STEPS) for client in clients))
-        steps = PEER_SESSIONS * PEER_STEPS
-        return steps / (time.perf_counter() - began), (sum(server.cpu_times()[:2]) - cpu) / steps * 1e6
+        wrong = sum(await asyncio.gather(*(count(client, steps_each) for client in clients)))
+        steps = PEER_SESSIONS * steps_each
+        return steps / (time.perf_counter() - began), (sum(server.cpu_times()[:2]) - cpu) / steps * 1e6, wrong
 
 
-def peers():
+def peers(sizes):
     samples = {"rlmenv": [], "openenv": []}
-    repl_ready = []
-    for _ in range(PEER_ROUNDS):
+    repl_ready, wrong = [], 0
+    for _ in range(sizes.peer_rounds):
         for name, rows in samples.items():
             with started([*COUNTER, name]) as (server, port, ready_s):
-                rows.append((ready_s, *asyncio.run(steps_per_second(server, port))))
+                rate, cpu, mistakes = asyncio.run(steps_per_second(server, port, sizes.peer_steps))
+            rows.append((ready_s, rate, cpu))
+            wrong += mistakes
         with started(SERVE) as (_, _, ready_s):
             repl_ready.append(ready_s)
     ours, theirs = ([statistics.median(column) for column in zip(*rows, strict=True)] for rows in samples.values())
     for name, (ready_s, rate, cpu) in (("rlmenv", ours), ("openenv", theirs)):
         print(f"{name:8} ready in {ready_s:.2f} s, {rate:,.0f} steps/s, {cpu:.0f} us of server CPU a step")
     print(f"`rlmenv serve` is ready in {statistics.median(repl_ready):.2f} s")
-    print(f"steps/s: {ours[1] / theirs[1]:.2f}x (target 1.5x). Ready: {theirs[0] / ours[0]:.1f}x sooner (target 5x).")
-    return ours[1] >= 1.5 * theirs[1] and theirs[0] >= 5 * ours[0]
+    faster, sooner = ours[1] / theirs[1], theirs[0] / ours[0]
+    return [
+        verdict(faster >= STEPS_TARGET, f"steps per second: {faster:.2f}x OpenEnv's, at least {STEPS_TARGET}x"),
+        verdict(sooner >= READY_TARGET, f"ready: {sooner:.1f}x sooner than OpenEnv, at least {READY_TARGET}x"),
+        verdict(wrong == 0, f"wrong totals: {wrong}"),
+    ]
 
 
 def footprint(server):
-    """Processes, the server's descriptors, and the proportional set size of them all in MB."""
+    """Count the processes, the server's descriptors, and the proportional set size of them all in MB."""
     family, size = [server, *server.children(recursive=True)], 0
     for process in family:
         with contextlib.suppress(psutil.Error):
@@ -139,16 +163,20 @@ async def wave(server, port, sessions):
     return wrong, f"{took:.1f} s, {wrong} wrong rewards; reset {spread(resets)}; step {spread(steps)}; open {peak}"
 
 
-def load():
+def load(sizes):
     with started(SERVE) as (server, port, _):
         asyncio.run(wave(server, port, 2))
         before, wrong = settled(server), 0
         print(f"(processes, descriptors, MB) before: {before}")
         for _ in range(2):
-            missed, report = asyncio.run(wave(server, port, LOAD_SESSIONS))
+            missed, report = asyncio.run(wave(server, port, sizes.load_sessions))
             wrong, after = wrong + missed, settled(server)
-            print(f"{LOAD_SESSIONS} sessions: {report}; closed {after}")
-        return wrong == 0 and after[:2] == before[:2] and "rlmenv_sessions_active 0.0" in get(port, "/metrics")
+            print(f"{sizes.load_sessions} sessions: {report}; closed {after}")
+        is_clean = after[:2] == before[:2] and "rlmenv_sessions_active 0.0" in get(port, "/metrics")
+        return [
+            verdict(wrong == 0, f"wrong rewards under load: {wrong}"),
+            verdict(is_clean, "no session, process or descriptor is left behind"),
+        ]
 
 
 async def group(server, port, size, sessions):
@@ -170,25 +198,28 @@ async def group(server, port, size, sessions):
         f"{footprint(server)[2]:,} MB held, slowest /health {max(waits) * 1000:.0f} ms"
     )
     await asyncio.gather(*(env.close() for env in envs))
-    return rewards == [1.0] * sessions
+    return verdict(rewards == [1.0] * sessions, "every session has the whole context")
 
 
-def contexts():
+def contexts(sizes):
     outcomes = []
-    for size, sessions in ((10**8, 64), (10**9, 1)):
+    for size, sessions in sizes.groups:
         with started(SERVE) as (server, port, _):
             outcomes.append(asyncio.run(group(server, port, size, sessions)))
-    return all(outcomes)
+    return outcomes
 
 
 def main():
     parts = {part.__name__: part for part in (peers, load, contexts)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", help=", ".join(parts))
-    chosen = parser.parse_args().parts or list(parts)
+    parser.add_argument("--quick", action="store_true", help="use small sizes, to see that it runs")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(parts):
+        parser.error(f"no part is called {min(unknown)!r}")
     machine = f"Python {platform.python_version()}, {len(os.sched_getaffinity(0))} cores"
     print(f"{machine}, load {os.getloadavg()[0]:.1f}, openenv {version('openenv')}, uvicorn {version('uvicorn')}")
-    outcomes = [parts[name]() for name in chosen]
+    outcomes = [met for name in arguments.parts or parts for met in parts[name](QUICK if arguments.quick else FULL)]
     sys.exit(0 if all(outcomes) else 1)
 
 

@@ -1,4 +1,4 @@
-"""This module bridges blocking and async code, and starts the event loops and worker threads that takes.
+"""This module bridges blocking and async code, and starts the event loops and worker threads that do so.
 
 | To | Use |
 |---|---|
@@ -38,8 +38,9 @@ class BackgroundLoop:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._lock = threading.Lock()
+        os.register_at_fork(after_in_child=self._forget_parents_loop)
 
     def get(self) -> asyncio.AbstractEventLoop:
         """Return the running loop."""
@@ -53,9 +54,8 @@ class BackgroundLoop:
         """Run `work` on this loop, and wait for it from any other. Cancelling the wait cancels the work."""
         return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.get()))
 
-    def _reset(self) -> None:
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._lock = threading.Lock()
+    def _forget_parents_loop(self) -> None:
+        self._loop, self._lock = None, threading.Lock()
 
 
 _engine = BackgroundLoop("rlmenv-engine")

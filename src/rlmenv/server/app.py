@@ -109,7 +109,7 @@ def create_app(
 
     @app.post("/mcp", tags=["Tools"])
     async def mcp(request: Request) -> Response:
-        """JSON-RPC: `tools/list`, `tools/call`, `openenv/session/create` and `openenv/session/close`."""
+        """Answer JSON-RPC: `tools/list`, `tools/call`, `openenv/session/create` and `openenv/session/close`."""
         return json_response(await answer_rpc(served, await read_body(request), None))
 
     return app

@@ -53,7 +53,7 @@ def add_episode_routes(app: FastAPI, served: ServedEnvironment) -> None:
 
     @app.get("/state", tags=["Episodes"])
     async def state(request: Request, session_id: str | None = None) -> Response:
-        """The episode so far."""
+        """Get the episode so far."""
         return await _respond(served, request, session_id, lambda session, _: session.adapter.state())
 
     @app.post("/sessions", tags=["Episodes"])
@@ -74,27 +74,27 @@ def add_information_routes(app: FastAPI, served: ServedEnvironment, models: dict
 
     @app.get("/health", tags=["Server"])
     async def health() -> Response:
-        """Healthy until the server begins to shut down."""
+        """Get the server's health. It is healthy until it begins to shut down."""
         if served.sessions.draining:
             return json_response({"status": "unhealthy"}, 503)
         return json_response({"status": "healthy"})
 
     @app.get("/metadata", tags=["Server"])
     async def metadata() -> Response:
-        """The environment's name and description."""
+        """Get the environment's name and description."""
         if not described:
             described.update(as_data(await served.call_without_session("get_metadata")))
         return json_response(described)
 
     @app.get("/schema", tags=["Server"])
     async def schema() -> Response:
-        """JSON Schemas of the action, the observation and the state."""
+        """Get the JSON Schemas of the action, the observation and the state."""
         schemas = {name: model.model_json_schema() for name, model in models.items()}
         return json_response(schemas | {"reset_observation": schemas["observation"]})
 
     @app.get("/metrics", tags=["Server"])
     async def metrics() -> Response:
-        """Prometheus metrics."""
+        """Get the Prometheus metrics."""
         return Response(generate_latest(served.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -61,9 +61,8 @@ class SocketEndpoint:
         """Messages are received during a step too, so that a client's disconnection ends the step."""
         waiting: asyncio.Queue[str | bytes] = asyncio.Queue()
         handler = _MessageHandler(self._served, session, self._rpc_only)
-        tasks = [
-            asyncio.create_task(work) for work in (_receive_messages(receive, waiting), handler.run(waiting, send))
-        ]
+        receiving = asyncio.create_task(_receive_messages(receive, waiting))
+        tasks = [receiving, asyncio.create_task(handler.run(waiting, send))]
         try:
             endings: list[asyncio.Future[Any]] = [*tasks, session.ended]
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
