@@ -75,11 +75,12 @@ def test_trajectories_and_their_states_agree(theirs):
 
 
 async def test_their_judge_is_a_child_and_its_state_loads_into_ours(theirs):
-    reference = theirs.LLMJudge("Grade {action}", Scripted("GRADE 0.5"), score_pattern=r"GRADE (\S+)")
-    own = ours.LLMJudge("other", Scripted("1 GRADE 0.5"))
+    their_client, own_client = Scripted("GRADE 0.5"), Scripted("1 GRADE 0.5")
+    reference = theirs.LLMJudge("Grade {action}", their_client, score_pattern=r"GRADE (\S+)")
+    own = ours.LLMJudge("other", own_client)
     own.load_state_dict(reference.state_dict())
     assert await WeightedSum([reference, own], [0.5, 0.5]).clone()(None, None) == 0.5
-    assert reference._client.prompts == own._client.prompts == ["Grade None"]
+    assert their_client.prompts == own_client.prompts == ["Grade None"]
 
 
 def test_reset_state_expected_and_clone_reach_into_their_trees(theirs):

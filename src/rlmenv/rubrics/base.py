@@ -1,37 +1,23 @@
-"""`Rubric`, the base of every reward, and the two wrappers that let other things stand in for one."""
+"""`Rubric` is the base class of every reward, and two wrappers let other things stand in for one.
+
+They share a module because each needs the other: a wrapper is a `Rubric`, and a `Rubric` wraps its children.
+"""
 
 import reprlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
-from rlmenv.rubrics.calls import Call, current_call, run_async, run_sync
-from rlmenv.rubrics.cloning import clone_tree, is_rubric
-from rlmenv.rubrics.evaluation import explain
-from rlmenv.rubrics.foreign import Mirror
-from rlmenv.rubrics.recursion import wrap_overrides
+from rlmenv.rubrics.cloning import clone_tree
+from rlmenv.rubrics.propagation import propagate_methods
 from rlmenv.rubrics.score import Score
-from rlmenv.rubrics.settings import Check
-
-Hook = Callable[..., Any]
-
-# Replaced whenever any tree changes shape. Children do not know their parents, so all outlines expire together.
-_shape = object()
-
-
-class _Outline(NamedTuple):
-    shape: object
-    is_async: bool
-    is_builtin: bool  # All the way down.
-    descendants: tuple["Rubric", ...]
-
-
-def _expire_outlines() -> None:
-    global _shape
-    _shape = object()
+from rlmenv.rubrics.scoring import CallRecord, call, current_record, explain, must_be_awaited
+from rlmenv.rubrics.settings import checked_setting
+from rlmenv.rubrics.tree import Hook, Node, contains, has_async_part, is_rubric, walk
+from rlmenv.rubrics.user_code import resolve
 
 
 class NotARubricError(ConfigError, TypeError):
@@ -40,7 +26,7 @@ class NotARubricError(ConfigError, TypeError):
 
 @dataclass(slots=True)
 class HookHandle:
-    """Removes its hook, through `remove()` or at the end of a `with` block."""
+    """A handle removes its hook, through `remove()` or at the end of a `with` block."""
 
     _hooks: list[Hook]
     _hook: Hook
@@ -58,8 +44,10 @@ class HookHandle:
         self.remove()
 
 
-class Rubric(ABC):
-    """A reward. Write `forward(action, observation)`, sync or async. Rubrics set as attributes become children.
+class Rubric(Node):
+    """A rubric scores one step of an episode.
+
+    Write `forward(action, observation)`, sync or async. Rubrics that are set as attributes become children.
 
     Attributes:
         last_score: The latest score, or `None` if the latest call skipped this component.
@@ -68,50 +56,40 @@ class Rubric(ABC):
 
     shared_attributes: ClassVar[tuple[str, ...]] = ()
 
-    # Private names are long, so that they stay clear of the ones that subclasses choose.
-    _rubric_settings: ClassVar[Mapping[str, Check]] = {}
-    _calls_user_code: ClassVar[bool] = False
-
     last_score: float | None
-    _rubric_children: dict[str, "Rubric"]
-    _forward_pre_hooks: list[Hook]
-    _forward_hooks: list[Hook]
-    _scored_at: int = 0
-    _cached_outline: _Outline | None = None
+    _rubric_children: Mapping[str, "Rubric"]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         self = super().__new__(cls)  # Set up here, so that an `__init__` without `super()` works too.
         vars(self).update(last_score=None, _rubric_children={}, _forward_pre_hooks=[], _forward_hooks=[])
         return self
 
-    def __init__(self) -> None:  # noqa: B027
-        """Takes no arguments."""
+    def __init__(self) -> None:
+        """The base class takes no arguments."""
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        wrap_overrides(cls)
+        propagate_methods(cls)
 
     # Scoring
 
     @abstractmethod
     def forward(self, action: Any, observation: Any) -> Any:
-        """The score of one step: a finite number."""
+        """Return the score of one step, as a finite number."""
 
     def __call__(self, action: Any, observation: Any) -> Any:
-        """Score one step, with hooks. Gives a float, or an awaitable of one if `is_awaitable`."""
-        outline = self._cached_outline
-        if outline is None or outline.shape is not _shape:
-            outline = self._rubric_outline()
-        return (run_async if outline.is_async else run_sync)(Call(self, current_call.get()), action, observation)
+        """Score one step, with hooks. The result is a float, or an awaitable of one if `is_awaitable`."""
+        return call(self, action, observation)
 
     async def evaluate(self, action: Any, observation: Any) -> Score:
-        """Score one step and explain it, component by component. Never blocks the event loop on a user's code."""
-        return (await explain(self, action, observation))[1]
+        """Score one step and explain it, component by component. A user's sync code never blocks the event loop."""
+        _, score = await explain(self, action, observation)
+        return score
 
     @property
     def is_awaitable(self) -> bool:
-        """Whether this rubric or any descendant is async, so that a call must be awaited."""
-        return self._rubric_outline().is_async
+        """This is true if the rubric or any descendant is async, so that a call must be awaited."""
+        return has_async_part(self)
 
     def register_forward_pre_hook(self, hook: Hook) -> HookHandle:
         """Call `hook(rubric, action, observation)`, sync or async, before this rubric and its children score."""
@@ -130,26 +108,26 @@ class Rubric(ABC):
     # The tree
 
     def children(self) -> Iterator["Rubric"]:
-        """The direct children, in the order in which they were added."""
+        """Iterate over the direct children, in the order in which they were added."""
         return iter(self._rubric_children.values())
 
     def named_children(self) -> Iterator[tuple[str, "Rubric"]]:
-        """The direct children, with their names."""
+        """Iterate over the direct children, with their names."""
         return iter(self._rubric_children.items())
 
     def rubrics(self) -> Iterator["Rubric"]:
-        """Every descendant, depth first."""
-        return iter(self._rubric_outline().descendants)
+        """Iterate over every descendant, depth first."""
+        return iter(walk(self)[1:])
 
     def named_rubrics(self, prefix: str = "") -> Iterator[tuple[str, "Rubric"]]:
-        """Every descendant, depth first, with its dotted name."""
+        """Iterate over every descendant, depth first, with its dotted name."""
         for name, child in self._rubric_children.items():
             path = f"{prefix}.{name}" if prefix else name
             yield path, child
             yield from child.named_rubrics(path)
 
     def get_rubric(self, path: str) -> "Rubric":
-        """The descendant with this dotted name."""
+        """Find the descendant with this dotted name."""
         found = dict(self.named_rubrics())
         if path not in found:
             raise KeyError(
@@ -158,80 +136,44 @@ class Rubric(ABC):
         return found[path]
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if check := self._rubric_settings.get(name):
-            try:
-                value = check(value)
-            except ValueError as problem:
-                raise ConfigError(f"{self._rubric_label}: {name} {problem}, not {reprlib.repr(value)}.") from None
+        if name in self._rubric_settings:
+            value = checked_setting(self, name, value)
         elif is_rubric(value) or (name in self._rubric_children and callable(value)):
-            value = self._adopt(value)
+            value = self._as_child(value)
             self._set_children({**self._rubric_children, name: value})
         elif name in self._rubric_children:
-            self._disown(name)
+            self._remove_child(name)
         super().__setattr__(name, value)
-        if name == "forward":
-            _expire_outlines()
 
     def __delattr__(self, name: str) -> None:
         super().__delattr__(name)
-        self._disown(name)
+        self._remove_child(name)
 
-    def _adopt(self, value: object) -> "Rubric":
+    def _as_child(self, value: object) -> "Rubric":
         """`value` as a rubric that may become a child of this one."""
         child = as_rubric(value)
-        if any(rubric is self for rubric in child._rubric_tree()):
+        if contains(child, self):
             raise ConfigError(
                 f"{self._rubric_label} cannot contain itself. Keep a link to a parent in a `weakref.ref`."
             )
         return child
 
-    def _disown(self, name: str) -> None:
+    def _remove_child(self, name: str) -> None:
         self._set_children({key: child for key, child in self._rubric_children.items() if key != name})
 
-    def _set_children(self, children: dict[str, "Rubric"]) -> None:
-        vars(self)["_rubric_children"] = children
-        _expire_outlines()
+    def _set_children(self, children: Mapping[str, "Rubric"]) -> None:
+        vars(self)["_rubric_children"] = children  # Replaced whole, so that a walk in progress is not disturbed.
 
-    def _rubric_outline(self) -> _Outline:
-        outline, shape = self._cached_outline, _shape
-        if outline is None or outline.shape is not shape:
-            waits, is_builtin = self._has_async_forward(), self._is_builtin()
-            descendants: list[Rubric] = []
-            for child in self._rubric_children.values():
-                inner = child._rubric_outline()
-                waits, is_builtin = waits or inner.is_async, is_builtin and inner.is_builtin
-                descendants += (child, *inner.descendants)
-            outline = vars(self)["_cached_outline"] = _Outline(shape, waits, is_builtin, tuple(descendants))
-        return outline
+    # Episodes and state. `propagation` takes the first four to every descendant, even from an override.
 
-    def _rubric_tree(self) -> tuple["Rubric", ...]:
-        return (self, *self._rubric_outline().descendants)
+    def reset(self) -> None:
+        """Make the whole tree forget the episode: its trajectories and its expected answer."""
 
-    def _has_async_forward(self) -> bool:
-        return is_async(self.forward)
-
-    def _is_builtin(self) -> bool:
-        """Whether `forward` is wholly our code, which is quick and never blocks."""
-        is_ours = type(self).__module__.startswith("rlmenv.rubrics.")
-        return is_ours and not self._calls_user_code and "forward" not in vars(self)
-
-    def _runs_no_user_code(self) -> bool:
-        outline = self._rubric_outline()
-        for rubric in (self, *outline.descendants):
-            if rubric._forward_hooks or rubric._forward_pre_hooks:
-                return False
-        return outline.is_builtin
-
-    # Episodes and state. The first four reach every descendant, even from an override: see `recursion`.
-
-    def reset(self) -> None:  # noqa: B027
-        """Forget the episode, in the whole tree: trajectories and the expected answer."""
-
-    def set_expected(self, expected: Any) -> None:  # noqa: B027
+    def set_expected(self, expected: Any) -> None:
         """Give the whole tree this episode's right answer. `None` means that there is none."""
 
     def state_dict(self) -> dict[str, Any]:
-        """The settings of the whole tree, a child's under its dotted name."""
+        """Return the settings of the whole tree, with a child's under its dotted name."""
         return {name: getattr(self, name) for name in self._rubric_settings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -244,17 +186,8 @@ class Rubric(ABC):
         return type(self).load_state_dict is not Rubric.load_state_dict
 
     def clone(self) -> Self:
-        """A copy for one episode. The tree and its data are copied; clients, functions, hooks and limiters are not."""
-        return clone_tree(self, self._rubric_tree())
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cached_outline": None, "_scored_at": 0}  # Both mean nothing in another process.
-
-    # Display
-
-    @property
-    def _rubric_label(self) -> str:
-        return type(self).__name__
+        """Make a copy for one episode. It has its own tree and data, but shares clients, functions and hooks."""
+        return clone_tree(self)
 
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={reprlib.repr(getattr(self, name, None))}" for name in self._rubric_settings)
@@ -262,13 +195,30 @@ class Rubric(ABC):
         return "\n".join([f"{self._rubric_label}({settings})", *below])
 
 
-wrap_overrides(Rubric)
+propagate_methods(Rubric)
+
+
+def as_rubric(value: Any) -> Rubric:
+    """Turn a plain `fn(action, observation)` or one of OpenEnv's rubrics into a `Rubric`. Ours are left as they are."""
+    if isinstance(value, Rubric):
+        return value
+    if isinstance(value, type):
+        raise NotARubricError(f"{value.__name__} is a class. Pass an instance as the rubric: {value.__name__}().")
+    if not callable(value):
+        raise NotARubricError(
+            f"A rubric must be a Rubric or a function of (action, observation), not {reprlib.repr(value)}."
+        )
+    keeps_state = hasattr(type(value), "reset") or hasattr(type(value), "set_expected")
+    return ForeignRubric(value) if keeps_state else FunctionRubric(value)
+
+
+# An evaluation folder's identity hashes the class names of a rubric's parts, so these two names must stay.
 
 
 class FunctionRubric(Rubric):
-    """A plain `fn(action, observation)`, sync or async, as a rubric."""
+    """This rubric scores with a plain `fn(action, observation)`, sync or async."""
 
-    _calls_user_code = True
+    _wraps_user_code = True
 
     def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
         self.fn = fn
@@ -284,19 +234,96 @@ class FunctionRubric(Rubric):
         return getattr(self.fn, "__name__", type(self.fn).__name__)
 
 
-class ForeignRubric(Mirror, Rubric):
-    """One of OpenEnv's rubrics, or any callable object with episode state, as a rubric."""
+class ForeignRubric(Rubric):
+    """This rubric wraps one of OpenEnv's, or any callable object with episode state.
+
+    Attributes and items read and write through to the wrapped object, whose children become the wrapper's.
+    """
+
+    _wraps_user_code = True
+    _foreign: Any
+
+    def __init__(self, wrapped: Any) -> None:
+        vars(self)["_foreign"] = wrapped
+        self._find_children()
+
+    def _find_children(self) -> None:
+        """OpenEnv does not register our rubrics as children, so this looks at the wrapped object's attributes too."""
+        members = {**getattr(self._foreign, "_rubric_children", {}), **getattr(self._foreign, "__dict__", {})}
+        known = {id(getattr(child, "_foreign", child)): child for child in self._rubric_children.values()}
+        children = {
+            name: known[id(member)] if id(member) in known else self._as_child(member)
+            for name, member in members.items()
+            if is_rubric(member)
+        }
+        self._set_children(children)
+        for child in children.values():
+            if isinstance(child, ForeignRubric) and _record_foreign_score not in child._foreign._forward_hooks:
+                child._foreign.register_forward_hook(_record_foreign_score)
+
+    def forward(self, action: Any, observation: Any) -> Any:
+        result = self._foreign(action, observation)
+        # Inside an event loop, OpenEnv's `Sequential` gives an awaitable even when nothing in it is async.
+        return result if must_be_awaited(self) else resolve(result)
+
+    def reset(self) -> None:
+        self._find_children()
+        super().reset()
+        if hasattr(self._foreign, "reset"):
+            self._foreign.reset()
+
+    def set_expected(self, expected: Any) -> None:
+        super().set_expected(expected)  # Children first, so that a parent that routes the answer has the last word.
+        if hasattr(self._foreign, "set_expected"):
+            self._foreign.set_expected(expected)
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._foreign.state_dict()) if hasattr(self._foreign, "state_dict") else {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            self._foreign.load_state_dict(state)
+
+    def _loads_own_state(self) -> bool:
+        return hasattr(self._foreign, "load_state_dict") and bool(self._foreign.state_dict())
+
+    def _has_async_forward(self) -> bool:
+        return is_async(self._foreign) or is_async(getattr(self._foreign, "forward", None))
+
+    @property
+    def _rubric_label(self) -> str:
+        return type(self._foreign).__name__
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_foreign" or name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(self._foreign, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._foreign, name, value)
+        self._find_children()
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._foreign[key]
+
+    def __setitem__(self, key: Any, rubric: Any) -> None:
+        self._foreign[key] = rubric
+        self._find_children()
+
+    def __iter__(self) -> Iterator[Any]:
+        yield from self._foreign
+
+    def __len__(self) -> int:
+        return len(self._foreign)
+
+    def __bool__(self) -> bool:
+        return True
 
 
-def as_rubric(value: Any) -> Rubric:
-    """A `Rubric` for a rubric, a plain `fn(action, observation)` or one of OpenEnv's rubrics."""
-    if isinstance(value, Rubric):
-        return value
-    if isinstance(value, type):
-        raise NotARubricError(f"{value.__name__} is a class. Pass an instance as the rubric: {value.__name__}().")
-    if not callable(value):
-        raise NotARubricError(
-            f"A rubric must be a Rubric or a function of (action, observation), not {reprlib.repr(value)}."
-        )
-    keeps_state = hasattr(type(value), "reset") or hasattr(type(value), "set_expected")
-    return ForeignRubric(value) if keeps_state else FunctionRubric(value)
+def _record_foreign_score(wrapped: Any, action: Any, observation: Any, score: Any) -> None:
+    """A hook on OpenEnv's inner rubrics. Their parents call them and not our wrappers, so no record is made."""
+    if (outer := current_record.get()) is not None:
+        for rubric in walk(outer.rubric):
+            if isinstance(rubric, ForeignRubric) and rubric._foreign is wrapped:
+                CallRecord(rubric, outer).finish(score)
+                return

@@ -1,6 +1,7 @@
-"""A model as a rubric."""
+"""A judge fills in a prompt template, asks a model, and scores the step with the model's verdict."""
 
 import contextlib
+import functools
 import hashlib
 import logging
 import re
@@ -8,18 +9,22 @@ import reprlib
 import threading
 import warnings
 import weakref
-from collections import OrderedDict
-from typing import Any, ClassVar
+from string import Formatter
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias
 
-from rlmenv.checks import require_count
+from cachetools import LRUCache
+from pydantic import Field, PlainValidator
+
 from rlmenv.concurrency import Limiter, call_user
 from rlmenv.errors import ConfigError, describe
 from rlmenv.llm.factory import load_model
-from rlmenv.rubrics import settings, templates
+from rlmenv.options import Count, CountOrZero, check
+from rlmenv.rubrics.answers import final_answer
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import final_answer, invoke
 from rlmenv.rubrics.outcomes import without_expected
-from rlmenv.rubrics.score import Marked, ScoreStatus, failed, to_finite
+from rlmenv.rubrics.score import Marked, ScoreStatus, failed, is_failed, to_finite
+from rlmenv.rubrics.settings import Finite, Flag, Positive, Text
+from rlmenv.rubrics.user_code import invoke
 from rlmenv.rubrics.verdicts import read_verdict
 
 logger = logging.getLogger(__name__)
@@ -28,53 +33,28 @@ _DEFAULT_CACHE_SIZE = 4096
 _EXCERPT_LENGTH = 200
 _FIRST_NUMBER = r"(-?\d+(?:\.\d+)?)"  # Only for subclasses that read `_score_pattern`, as in OpenEnv.
 
+_PLACEHOLDER_NAMES = ("action", "observation", "answer", "expected")
 
-class _ReplyCache:
-    """The latest replies by prompt, shared by a judge's clones on any thread."""
-
-    def __init__(self, size: int) -> None:
-        self.size = size
-        self._replies: OrderedDict[bytes, str] = OrderedDict()
-        self._turns: weakref.WeakValueDictionary[bytes, Limiter] = weakref.WeakValueDictionary()
-        self._lock = threading.Lock()
-
-    def turn(self, key: bytes) -> Limiter:
-        """Held while asking, so that a group of equal rollouts makes one call and gets one verdict."""
-        with self._lock:
-            return self._turns.setdefault(key, Limiter(1))
-
-    def get(self, key: bytes) -> str | None:
-        with self._lock:
-            if key in self._replies:
-                self._replies.move_to_end(key)
-            return self._replies.get(key)
-
-    def put(self, key: bytes, reply: str) -> None:
-        with self._lock:
-            self._replies[key] = reply
-            if len(self._replies) > self.size:
-                self._replies.popitem(last=False)
-
-    def __reduce__(self) -> tuple[type["_ReplyCache"], tuple[int]]:
-        return _ReplyCache, (self.size,)
+_PATH = r"(?:\.\w+|\[[^\]{}]+\])*"
+_FIELD = re.compile(rf"({'|'.join(_PLACEHOLDER_NAMES)}){_PATH}")
+_PLACEHOLDER = re.compile(rf"\{{{_FIELD.pattern}(?:![rsa])?(?::[^\s{{}}]*)?\}}")
+_ANY_NAME = re.compile(r"(?<![\w{}])\{([A-Za-z_][\w.]*)\}")
 
 
-def _pattern(value: Any) -> str | None:
+def _pattern_or_none(value: Any) -> Any:
     try:
         re.compile(value or "")
     except (re.error, TypeError) as problem:
-        raise ValueError(f"must be a regular expression ({problem})") from None
+        raise ValueError(problem) from None
     return value or None
 
 
-def _error_policy(value: object) -> object:
-    if value not in ("raise", "default"):
-        raise ValueError('must be "raise" or "default"')
-    return value
+_ScorePattern: TypeAlias = Annotated[Any, PlainValidator(_pattern_or_none), Field(description="a regular expression")]
+_ErrorPolicy: TypeAlias = Annotated[Literal["raise", "default"], Field(description='"raise" or "default"')]
 
 
 class LLMJudge(Rubric):
-    """Ask a model to grade a step.
+    """This rubric asks a model to grade a step.
 
     Args:
         prompt_template: Text with `{action}`, `{observation}`, `{answer}` or `{expected}`, or a part such as
@@ -91,12 +71,12 @@ class LLMJudge(Rubric):
 
     shared_attributes = ("_client", "_limiter", "_cache")
     _rubric_settings: ClassVar = {
-        "prompt_template": settings.text,
-        "score_pattern": _pattern,
-        "default_score": settings.finite,
-        "normalize": settings.flag,
-        "scale": settings.positive,
-        "on_error": _error_policy,
+        "prompt_template": Text,
+        "score_pattern": _ScorePattern,
+        "default_score": Finite,
+        "normalize": Flag,
+        "scale": Positive,
+        "on_error": _ErrorPolicy,
     }
     _expected: Any = None
 
@@ -120,8 +100,8 @@ class LLMJudge(Rubric):
         self.scale = scale
         self.on_error = on_error
         cache_size = _DEFAULT_CACHE_SIZE if cache is True else cache or 0
-        require_count(f"{self._rubric_label}: max_concurrency", max_concurrency)
-        require_count(f"{self._rubric_label}: cache", cache_size, minimum=0)
+        check(f"{self._rubric_label}: max_concurrency", max_concurrency, Count)
+        check(f"{self._rubric_label}: cache", cache_size, CountOrZero)
         self._client = load_model(client) if isinstance(client, str) else client
         if not callable(getattr(self._client, "complete", None)):
             raise ConfigError(
@@ -132,7 +112,7 @@ class LLMJudge(Rubric):
         self._cache = _ReplyCache(cache_size) if cache_size else None
 
     async def forward(self, action: Any, observation: Any) -> float:
-        if self._expected is None and "expected" in templates.placeholders(self.prompt_template):
+        if self._expected is None and "expected" in _placeholders(self.prompt_template):
             return without_expected(self)
         prompt = await invoke(self._render_prompt, action, observation, inline=self._is_builtin())
         if self._cache is None:
@@ -140,7 +120,7 @@ class LLMJudge(Rubric):
         key = hashlib.sha256(prompt.encode(errors="surrogatepass")).digest()
         async with self._cache.turn(key):
             score, reply = await self._judge(prompt, self._cache.get(key))
-            if not (isinstance(score, Marked) and score.status is ScoreStatus.FAILED):
+            if not is_failed(score):
                 self._cache.put(key, reply)
         return score
 
@@ -159,16 +139,15 @@ class LLMJudge(Rubric):
     def _render_prompt(self, action: Any, observation: Any) -> str:
         """The prompt for one step. Override it to build your own."""
         template = self.prompt_template
-        if unknown := templates.unknown_placeholders(template):
-            problem = f"{self._rubric_label} cannot fill in {{{unknown[0]}}}. It knows: {', '.join(templates.NAMES)}."
-            if not templates.placeholders(template):
+        if unknown := _unknown_placeholders(template):
+            known = ", ".join(_PLACEHOLDER_NAMES)
+            problem = f"{self._rubric_label} cannot fill in {{{unknown[0]}}}. It knows: {known}."
+            if not _placeholders(template):
                 raise ConfigError(f"{problem} The judge would see nothing of the step.")
             warnings.warn(f"{problem} It is sent as it stands.", stacklevel=1)
-        answer = final_answer(observation) if "answer" in templates.placeholders(template) else None
+        answer = final_answer(observation) if "answer" in _placeholders(template) else None
         answer = "" if answer is None else answer
-        return templates.render(
-            template, action=action, observation=observation, answer=answer, expected=self._expected
-        )
+        return _render(template, action=action, observation=observation, answer=answer, expected=self._expected)
 
     def _parse_score(self, response: str) -> float:
         """The score in a reply. Override it to read your own format."""
@@ -205,6 +184,58 @@ class LLMJudge(Rubric):
 
     def reset(self) -> None:
         self._expected = None
+
+
+class _ReplyCache:
+    """The latest replies by prompt, shared by a judge's clones on any thread."""
+
+    def __init__(self, size: int) -> None:
+        self._replies: LRUCache[bytes, str] = LRUCache(size)
+        self._turns: weakref.WeakValueDictionary[bytes, Limiter] = weakref.WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def turn(self, key: bytes) -> Limiter:
+        """Held while asking, so that a group of equal rollouts makes one call and gets one verdict."""
+        with self._lock:
+            return self._turns.setdefault(key, Limiter(1))
+
+    def get(self, key: bytes) -> str | None:
+        with self._lock:
+            return self._replies.get(key)
+
+    def put(self, key: bytes, reply: str) -> None:
+        with self._lock:
+            self._replies[key] = reply
+
+    def __reduce__(self) -> tuple[type["_ReplyCache"], tuple[float]]:
+        return _ReplyCache, (self._replies.maxsize,)  # A lock cannot be pickled, so a copy starts empty.
+
+
+@functools.lru_cache(maxsize=256)
+def _format_fields(template: str) -> frozenset[str] | None:
+    """The names used, if `str.format` can fill `template`. `None` if it holds other braces."""
+    try:
+        fields = [_FIELD.fullmatch(field) for _, field, _, _ in Formatter().parse(template) if field is not None]
+    except ValueError:
+        return None
+    return frozenset(field[1] for field in fields if field) if all(fields) else None
+
+
+def _placeholders(template: str) -> frozenset[str]:
+    fields = _format_fields(template)
+    return frozenset(_PLACEHOLDER.findall(template)) if fields is None else fields
+
+
+def _unknown_placeholders(template: str) -> list[str]:
+    """What looks like a placeholder, but will reach the judge as it is."""
+    return [name for name in _ANY_NAME.findall(template) if not _FIELD.fullmatch(name)]
+
+
+def _render(template: str, **values: Any) -> str:
+    """Only known placeholders are filled in, and only once, so all other braces are harmless."""
+    if _format_fields(template) is not None:  # As in OpenEnv, where `{{` stands for one brace.
+        return template.format(**values)
+    return _PLACEHOLDER.sub(lambda placeholder: placeholder[0].format(**values), template)
 
 
 def _excerpt(reply: str) -> str:

@@ -17,7 +17,7 @@ _FORMS = "Write FILE.py:NAME, MODULE:NAME, or a built-in's name such as FuzzyMat
 
 
 def load_object(spec: str) -> Any:
-    """What `spec` names. This imports, and so runs, the named file or module."""
+    """Find the object that `spec` names. This imports, and so runs, the named file or module."""
     source, _, name = spec.rpartition(":")
     if not all(part.isidentifier() for part in name.split(".")) or (not source and name.endswith(".py")):
         raise ConfigError(f"{spec!r} lacks the name of an object. {_FORMS}")
@@ -29,7 +29,10 @@ def load_object(spec: str) -> Any:
 
 
 def load_rubric(spec: str) -> Rubric:
-    """The rubric that `spec` names: an instance, a reward function, or a class or function that builds one unaided."""
+    """Find the rubric that `spec` names.
+
+    That may be an instance, a reward function, or a class or function that builds a rubric from no arguments.
+    """
     found = load_object(spec)
     if isinstance(found, type) or (inspect.isfunction(found) and not _needs_arguments(found)):
         try:

@@ -1,4 +1,4 @@
-"""Rubrics that compare an episode's final answer with the expected one."""
+"""Outcome rubrics compare an episode's final answer with the expected one."""
 
 import contextlib
 import itertools
@@ -16,11 +16,22 @@ from typing import Any, ClassVar
 
 from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
-from rlmenv.rubrics import settings
+from rlmenv.rubrics.answers import (
+    field_of,
+    final_answer,
+    fold,
+    is_word,
+    read_collection,
+    read_number,
+    split_items,
+    tokens,
+    unwrap_list,
+)
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import current_call, field_of, final_answer
 from rlmenv.rubrics.score import skipped
-from rlmenv.rubrics.text import fold, is_word, read_collection, read_number, split_items, tokens, unwrap_list
+from rlmenv.rubrics.scoring import current_record
+from rlmenv.rubrics.settings import Flag, NonNegative
+from rlmenv.rubrics.tree import contains
 
 NO_EXPECTED_ANSWER = "no expected answer"
 
@@ -38,11 +49,11 @@ _OOLONG_LARGEST_ERROR = 10_000  # The score has long been 0.0 here, and a larger
 
 
 def without_expected(rubric: Rubric) -> float:
-    """The skip of a rubric that needs an expected answer. Warns if none could have reached it."""
-    call = current_call.get()
-    if call is not None and "_expected" not in vars(rubric):
-        root = call.outermost().rubric
-        if not any(member is rubric for member in root._rubric_tree()):
+    """Skip a rubric that needs an expected answer, and warn if none could have reached it."""
+    record = current_record.get()
+    if record is not None and "_expected" not in vars(rubric):
+        root = record.root.rubric
+        if not contains(root, rubric):
             warnings.warn(
                 f"{rubric._rubric_label} is called by {root._rubric_label} but is no part of its tree, so it never "
                 "gets the expected answer and counts as 0.0. Put it in a container, or in an attribute of a Rubric.",
@@ -52,13 +63,16 @@ def without_expected(rubric: Rubric) -> float:
 
 
 class OutcomeRubric(Rubric):
-    """Write `compare(expected, answer)`. The score is 0.0 until there is an answer, and skipped with no expected."""
+    """An outcome rubric compares the final answer with the expected one. Write `compare(expected, answer)`.
+
+    The score is 0.0 until there is an answer. The last step is skipped if there is no expected answer.
+    """
 
     _expected: Any = None
 
     @abstractmethod
     def compare(self, expected: Any, answer: str) -> Any:
-        """The score of `answer`. `expected` is as it was given: text, a number or a list."""
+        """Return the score of `answer`. `expected` is as it was given: text, a number or a list."""
 
     def forward(self, action: Any, observation: Any) -> Any:
         if not field_of(observation, "done"):
@@ -79,7 +93,7 @@ class OutcomeRubric(Rubric):
         vars(self)["_expected"] = None
 
     def _has_async_forward(self) -> bool:
-        return is_async(self.forward) or is_async(self.compare)
+        return super()._has_async_forward() or is_async(self.compare)
 
 
 def _spellings(expected: Any) -> list[str]:
@@ -117,9 +131,12 @@ def _sorted_json(value: Any) -> str:
 
 
 class ExactMatchRubric(OutcomeRubric):
-    """1.0 if the answer is the expected text. `normalize` ignores case, outer whitespace and Unicode form."""
+    """This rubric gives 1.0 if the answer is the expected text.
 
-    _rubric_settings: ClassVar = {"normalize": settings.flag}
+    With `normalize`, it ignores case, outer whitespace and Unicode form.
+    """
+
+    _rubric_settings: ClassVar = {"normalize": Flag}
 
     def __init__(self, normalize: bool = True) -> None:
         self.normalize = normalize
@@ -129,7 +146,7 @@ class ExactMatchRubric(OutcomeRubric):
 
 
 class FuzzyMatchRubric(OutcomeRubric):
-    """1.0 for a match, 0.5 if either text holds the other as whole words."""
+    """This rubric gives 1.0 for a match, and 0.5 if either text holds the other as whole words."""
 
     def compare(self, expected: Any, answer: str) -> float:
         if _matches(expected, answer):
@@ -139,9 +156,9 @@ class FuzzyMatchRubric(OutcomeRubric):
 
 
 class CustomMetricRubric(OutcomeRubric):
-    """The score is `metric_fn(expected, predicted)`, sync or async. It gets both as text."""
+    """This rubric scores with `metric_fn(expected, predicted)`, sync or async, which gets both as text."""
 
-    _calls_user_code = True
+    _wraps_user_code = True
 
     def __init__(self, metric_fn: Callable[[str, str], Any]) -> None:
         if not callable(metric_fn):
@@ -156,9 +173,12 @@ class CustomMetricRubric(OutcomeRubric):
 
 
 class NumericRubric(OutcomeRubric):
-    """1.0 if the answer holds one number, within `tolerance` of the expected or within `rel_tolerance` times it."""
+    """This rubric gives 1.0 if the answer holds just one number, and that is near the expected one.
 
-    _rubric_settings: ClassVar = {"tolerance": settings.non_negative, "rel_tolerance": settings.non_negative}
+    The two may differ by `tolerance`, or by `rel_tolerance` times the expected number.
+    """
+
+    _rubric_settings: ClassVar = {"tolerance": NonNegative, "rel_tolerance": NonNegative}
 
     def __init__(self, tolerance: float = 0.0, *, rel_tolerance: float = 0.0) -> None:
         self.tolerance = tolerance
@@ -181,7 +201,10 @@ def _f1(shared: int, expected: int, given: int) -> float:
 
 
 class SetF1Rubric(OutcomeRubric):
-    """F1 between two sets, each a JSON or Python list, or items between commas, semicolons or line breaks."""
+    """This rubric gives the F1 score between two sets.
+
+    Each is a JSON or Python list, or items between commas, semicolons or line breaks.
+    """
 
     def compare(self, expected: Any, answer: str) -> float:
         if isinstance(expected, Mapping):
@@ -231,7 +254,10 @@ class SetF1Rubric(OutcomeRubric):
 
 
 class TokenF1Rubric(OutcomeRubric):
-    """F1 between two bags of words, ignoring case, punctuation and articles. Of a list of answers, the best counts."""
+    """This rubric gives the F1 score between two bags of words, ignoring case, punctuation and articles.
+
+    Of a list of expected answers, the best counts.
+    """
 
     def compare(self, expected: Any, answer: str) -> float:
         given = self._words(answer)
@@ -247,9 +273,9 @@ class TokenF1Rubric(OutcomeRubric):
 
 
 class OolongRubric(OutcomeRubric):
-    """OOLONG's rule: 1.0 for a match, and `0.75 ** abs(error)` if the expected answer is a whole number.
+    """This rubric follows OOLONG: 1.0 for a match, and `0.75 ** abs(error)` for a whole number.
 
-    Reads the benchmark's own forms: an answer after `Answer:` or `Label:`, and a list of equally right answers.
+    It reads the benchmark's own forms: an answer after `Answer:` or `Label:`, and a list of equally right answers.
     """
 
     def compare(self, expected: Any, answer: str) -> float:

@@ -1,18 +1,18 @@
-"""The REPL environment's default reward."""
+"""These rubrics make up the REPL environment's default reward."""
 
 from typing import Any, ClassVar
 
-from rlmenv.rubrics import settings
+from rlmenv.rubrics.answers import field_of, final_answer
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import field_of, final_answer
 from rlmenv.rubrics.containers import Combinator, Rule
 from rlmenv.rubrics.outcomes import ExactMatchRubric
+from rlmenv.rubrics.settings import Finite
 
 
 class CodeExecutionRubric(Rubric):
-    """`error_penalty` for a cell that failed, else `success_reward`."""
+    """This rubric gives `error_penalty` for a cell that failed, and `success_reward` for one that ran."""
 
-    _rubric_settings: ClassVar = {"success_reward": settings.finite, "error_penalty": settings.finite}
+    _rubric_settings: ClassVar = {"success_reward": Finite, "error_penalty": Finite}
 
     def __init__(self, success_reward: float = 0.0, error_penalty: float = -0.05) -> None:
         self.success_reward = success_reward
@@ -26,13 +26,16 @@ class CodeExecutionRubric(Rubric):
 
 
 class REPLRubric(Combinator):
-    """`process` on every step but the last. That gets `outcome` alone, or `failure_reward` if it has no answer."""
+    """This rubric scores the last step of an episode with `outcome`, and every other step with `process`.
 
-    _rubric_settings: ClassVar = {"failure_reward": settings.finite}
+    A last step that has no answer gets `failure_reward`.
+    """
+
+    _rubric_settings: ClassVar = {"failure_reward": Finite}
 
     def __init__(self, outcome: Any = None, process: Any = None, failure_reward: float = -0.1) -> None:
-        self.outcome = self._adopt(ExactMatchRubric() if outcome is None else outcome)
-        self.process = self._adopt(CodeExecutionRubric() if process is None else process)
+        self.outcome = self._as_child(ExactMatchRubric() if outcome is None else outcome)
+        self.process = self._as_child(CodeExecutionRubric() if process is None else process)
         self.failure_reward = failure_reward
 
     def _rule(self, observation: Any) -> Rule:

@@ -1,4 +1,4 @@
-"""What scoring gives back: a checked number, and the tree that explains it."""
+"""Scoring gives back a checked number, and a `Score` tree that explains it."""
 
 import math
 import reprlib
@@ -15,19 +15,19 @@ class ScoreError(RLMEnvError, ValueError, TypeError):
 
 
 class ScoreStatus(StrEnum):
-    """`SKIPPED` did not run or had nothing to compare with. `FAILED` ran, and its value is only a fallback."""
+    """A status says whether a component's value is a real score.
+
+    A `SKIPPED` one did not run or had nothing to compare with. A `FAILED` one ran, and its value is only a fallback.
+    """
 
     SCORED = "scored"
     SKIPPED = "skipped"
     FAILED = "failed"
 
 
-_FAILED = ScoreStatus.FAILED  # Looking a member up is slow, and every step does it.
-
-
 @dataclass(frozen=True, slots=True)
 class Score:
-    """One component's result.
+    """A score is one component's result, together with those of its children.
 
     Attributes:
         name: Its name in its parent, or its class for the root.
@@ -44,15 +44,14 @@ class Score:
     children: tuple["Score", ...] = ()
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, "Score"]]:
-        """Every descendant, depth first, under the dotted name that `named_rubrics` gives it."""
+        """Iterate over every descendant, depth first, under the dotted name that `named_rubrics` gives it."""
         for child in self.children:
             path = prefix + child.name
             yield path, child
-            if child.children:
-                yield from child.walk(f"{path}.")
+            yield from child.walk(f"{path}.")
 
     def to_dict(self) -> dict[str, Any]:
-        """The tree as JSON data."""
+        """Return the tree as JSON data."""
         return {
             "name": self.name,
             "value": self.value,
@@ -62,15 +61,15 @@ class Score:
         }
 
     def as_metadata(self) -> dict[str, Any]:
-        """What an environment adds to an observation.
+        """Return what an environment adds to an observation's metadata.
 
         That is `scores`, with `failed_scores` if any component failed, and `unscored` if the whole rubric was skipped.
         """
         scores: dict[str, float | None] = {}
-        failures = {self.name: self.reason} if self.status is _FAILED else {}
+        failures = {self.name: self.reason} if self.status is ScoreStatus.FAILED else {}
         for path, part in self.walk():
             scores[path] = part.value
-            if part.status is _FAILED:
+            if part.status is ScoreStatus.FAILED:
                 failures[path] = part.reason
         metadata: dict[str, Any] = {"scores": scores}
         if failures:
@@ -92,7 +91,7 @@ class Score:
 
 
 class Marked(float):
-    """A number that `forward` returns with a status and a reason for its `Score`."""
+    """A marked number carries a status and a reason from `forward` to its `Score`."""
 
     __slots__ = ("reason", "status")
     status: ScoreStatus
@@ -105,18 +104,28 @@ class Marked(float):
 
 
 def skipped(reason: str) -> float:
-    """For `forward` to return when it has nothing to score. Where a number is needed, it counts as 0.0."""
+    """Make the result for a `forward` that has nothing to score. Where a number is needed, it counts as 0.0."""
     return Marked(0.0, ScoreStatus.SKIPPED, reason)
 
 
 def failed(reason: str, value: float = 0.0) -> float:
-    """For `forward` to return when `value` is only a fallback."""
+    """Make the result for a `forward` whose `value` is only a fallback."""
     return Marked(value, ScoreStatus.FAILED, reason)
 
 
+def is_skipped(result: object) -> bool:
+    """Tell whether `result` came from `skipped`."""
+    return type(result) is Marked and result.status is ScoreStatus.SKIPPED
+
+
+def is_failed(result: object) -> bool:
+    """Tell whether `result` came from `failed`."""
+    return type(result) is Marked and result.status is ScoreStatus.FAILED
+
+
 def to_finite(value: object) -> float | None:
-    """Any finite number as a float, be it a bool, a NumPy scalar or a tensor. Text is never a number."""
-    if isinstance(value, str | bytes) or not hasattr(value, "__float__"):
+    """Convert any finite number to a float, be it a bool, a NumPy scalar or a tensor. All else gives `None`."""
+    if isinstance(value, (str, bytes)) or not hasattr(value, "__float__"):
         return None
     try:
         number = float(value)
@@ -126,5 +135,6 @@ def to_finite(value: object) -> float | None:
 
 
 def bad_score(component: str, value: object) -> ScoreError:
+    """Make the error for a component that returned `value`, which is no finite number."""
     shown = "NaN" if isinstance(value, float) and math.isnan(value) else reprlib.repr(value)
     return ScoreError(f"{component} returned {shown}, but a score must be a finite number.")

@@ -1,22 +1,26 @@
-"""Rewards that are known only when the episode ends."""
+"""Trajectory rubrics give rewards that are known only when the episode ends."""
 
 from abc import abstractmethod
 from inspect import isawaitable
 from typing import Any, ClassVar
 
 from rlmenv.concurrency import is_async
-from rlmenv.rubrics import settings
+from rlmenv.rubrics.answers import field_of
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.calls import field_of, wait
 from rlmenv.rubrics.score import bad_score, to_finite
+from rlmenv.rubrics.settings import Finite, Share
+from rlmenv.rubrics.user_code import resolve
 
 Step = tuple[Any, Any]
 
 
 class TrajectoryRubric(Rubric):
-    """Collect each `(action, observation)`. Give `intermediate_reward` until the last step, then the whole's score."""
+    """A trajectory rubric collects each `(action, observation)`, and scores them together at the last step.
 
-    _rubric_settings: ClassVar[dict[str, settings.Check]] = {"intermediate_reward": settings.finite}
+    Every earlier step gets `intermediate_reward`.
+    """
+
+    _rubric_settings: ClassVar[dict[str, Any]] = {"intermediate_reward": Finite}
 
     def __init__(self, intermediate_reward: float = 0.0) -> None:
         self.intermediate_reward = intermediate_reward
@@ -24,7 +28,7 @@ class TrajectoryRubric(Rubric):
 
     @abstractmethod
     def score_trajectory(self, trajectory: list[Step]) -> Any:
-        """The score of a finished episode. May be async."""
+        """Return the score of a finished episode. This method may be async."""
 
     @abstractmethod
     def compute_step_rewards(self) -> list[float]:
@@ -32,7 +36,7 @@ class TrajectoryRubric(Rubric):
 
     @property
     def trajectory(self) -> list[Step]:
-        """A copy of the steps so far."""
+        """This is a copy of the steps so far."""
         return list(self._trajectory)
 
     def forward(self, action: Any, observation: Any) -> Any:
@@ -45,13 +49,16 @@ class TrajectoryRubric(Rubric):
         self._trajectory = []
 
     def _has_async_forward(self) -> bool:
-        return is_async(self.forward) or is_async(self.score_trajectory)
+        return super()._has_async_forward() or is_async(self.score_trajectory)
 
 
 class ExponentialDiscountingTrajectoryRubric(TrajectoryRubric):
-    """Step `t` of `T` gets `gamma ** (T - 1 - t)` times the final score. Write `score_trajectory`."""
+    """This trajectory rubric shares out the final score, with less for earlier steps.
 
-    _rubric_settings: ClassVar = {**TrajectoryRubric._rubric_settings, "gamma": settings.fraction}
+    Step `t` of `T` gets `gamma ** (T - 1 - t)` times that score. Write `score_trajectory`.
+    """
+
+    _rubric_settings: ClassVar = {**TrajectoryRubric._rubric_settings, "gamma": Share}
     _awaited_score: float | None = None
 
     def __init__(self, gamma: float = 0.99, intermediate_reward: float = 0.0) -> None:
@@ -72,8 +79,7 @@ class ExponentialDiscountingTrajectoryRubric(TrajectoryRubric):
         if not self._trajectory:
             return []
         result = self.score_trajectory(self._trajectory) if self._awaited_score is None else self._awaited_score
-        if isawaitable(result):
-            result = wait(result)
+        result = resolve(result)
         if (final := to_finite(result)) is None:
             raise bad_score(f"{self._rubric_label}.score_trajectory", result)
         return [final * self.gamma**distance for distance in reversed(range(len(self._trajectory)))]

@@ -5,6 +5,7 @@ import inspect
 import json
 import math
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
 
 import numpy
@@ -256,3 +257,51 @@ async def test_an_async_child_that_is_only_tested_for_truth_raises():
     with pytest.raises(ValueError, match=r"check \(AsyncFixed\) was called, but never awaited"):
         await Forgets()(None, None)
     gc.collect()
+
+
+async def test_an_async_hook_below_a_users_sync_parent_runs_on_the_callers_loop():
+    loops = []
+
+    async def note_loop(*_):
+        loops.append(asyncio.get_running_loop())
+
+    child = Fixed()
+    child.register_forward_hook(note_loop)
+    await as_rubric(lambda action, observation: child(action, observation)).evaluate(None, None)
+    assert loops == [asyncio.get_running_loop()]
+
+
+async def test_sync_code_may_run_an_async_rubric_on_a_loop_of_its_own():
+    inner = Sequential(Fixed(), AsyncFixed(0.5))
+    outer = as_rubric(lambda action, observation: asyncio.run(inner(action, observation)))
+    assert (await outer.evaluate(None, None)).value == 0.5
+
+
+def test_forward_sees_the_last_score():
+    class Counts(Rubric):
+        def forward(self, action, observation):
+            return (self.last_score or 0) + 1
+
+    tree = Gate(Counts())
+    assert [tree(None, None) for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_child_that_is_called_on_another_thread_keeps_its_score():
+    class Pooled(Rubric):
+        def __init__(self):
+            self.part = Fixed(0.5)
+
+        def forward(self, action, observation):
+            with ThreadPoolExecutor(1) as pool:
+                return pool.submit(self.part, action, observation).result()
+
+    rubric = Pooled()
+    assert (rubric(None, None), rubric.part.last_score) == (0.5, 0.5)
+
+
+async def test_replacing_forward_with_an_async_function_makes_a_call_awaitable():
+    tree = Gate(Fixed(), 0.5)
+    assert tree(None, None) == 1.0
+    tree.rubric.forward = AsyncFixed(0.5).forward
+    assert tree.is_awaitable
+    assert await tree(None, None) == 0.5

@@ -28,144 +28,24 @@ from rlmenv import (
 from tests.rubrics.parts import Fixed, Length, Scripted, ending
 
 
-class OwnWays(Rubric):
-    """Overrides everything without `super()`, as OpenEnv's users do."""
+@pytest.fixture(params=["this Python", "Python 3.14"])
+def either_deepcopy(request, monkeypatch):
+    """From Python 3.14, `deepcopy` keeps a function without looking in its memo."""
 
-    def __init__(self):
-        self.bonus = 0.0
-        self.resets = 0
-        self.steps = Length(gamma=0.5)
-        self.outcome = ExactMatchRubric()
+    class BlindToFunctions(dict):
+        def get(self, key, default=None):
+            entry = super().get(key, default)
+            return default if type(entry) is types.FunctionType else entry
 
-    def forward(self, action, observation):
-        return self.steps(action, observation) + self.outcome(action, observation)
+    def deepcopy(value, memo, real=copy.deepcopy):
+        blind = BlindToFunctions(memo)
+        twin = real(value, blind)
+        memo.setdefault(id(memo), []).extend(blind.pop(id(blind), []))
+        memo.update(blind)
+        return twin
 
-    def reset(self):
-        self.resets += 1
-
-    def set_expected(self, expected):
-        self.expected = expected
-
-    def state_dict(self):
-        return {"bonus": self.bonus}
-
-    def load_state_dict(self, state):
-        self.bonus = state.get("bonus", self.bonus)
-
-
-def test_overrides_still_reach_the_whole_tree():
-    rubric = OwnWays()
-    rubric.set_expected(expected="a")
-    assert rubric(None, ending("a")) == 2.0
-    rubric.reset()
-    assert (rubric.steps.trajectory, rubric.outcome(None, ending("a"))) == ([], 0.0)
-    rubric.load_state_dict({"bonus": 2.0, "steps.gamma": 0.25})
-    assert rubric.state_dict() == {
-        "bonus": 2.0,
-        "steps.intermediate_reward": 0.0,
-        "steps.gamma": 0.25,
-        "outcome.normalize": True,
-    }
-
-
-def test_each_component_is_reset_once():
-    class ByHand(Fixed):
-        def reset(self):
-            self.inner.reset()
-            super().reset()
-
-    parent = ByHand()
-    parent.inner = shared = OwnWays()
-    Sequential(parent, shared).reset()
-    assert shared.resets == 1
-
-
-def test_a_parent_may_route_the_expected_answer():
-    class Pair(Fixed):
-        def set_expected(self, expected):
-            self.first.set_expected(expected[0])
-
-    pair = Pair()
-    pair.first, pair.whole = ExactMatchRubric(), ExactMatchRubric()
-    Gate(pair).set_expected("ab")
-    assert (pair.first(None, ending("a")), pair.whole(None, ending("ab"))) == (1.0, 1.0)
-
-
-def test_an_override_may_change_what_super_sent_down():
-    class Shouts(Fixed):
-        def set_expected(self, expected):
-            super().set_expected(expected)
-            self.loud.set_expected(expected + "!")
-
-    rubric = Shouts()
-    rubric.loud = Gate(ExactMatchRubric())
-    rubric.set_expected("a")
-    assert rubric.loud(None, ending("a!")) == 1.0
-
-
-async def test_a_subclass_may_use_everyday_names():
-    part = Fixed(0.5)
-    part.rubrics = part.children = part._settings = part._label = part.is_async = "mine"
-    tree = Sequential(part)
-    tree.extra = Fixed(0.25)
-    tree.reset()
-    assert ((await tree.clone().evaluate(None, None)).value, len(tree), tree.state_dict()) == (0.5, 1, {})
-
-
-def test_state_that_cannot_be_restored_is_not_dropped_silently():
-    class SavesOnly(Fixed):
-        def state_dict(self):
-            return {"value": self.value}
-
-    tree = Gate(SavesOnly(1.0))
-    tree.load_state_dict(tree.state_dict())
-    with pytest.raises(ValueError, match="no load_state_dict"):
-        tree.load_state_dict({"rubric.value": 2.0})
-
-
-def test_state_survives_json():
-    def build(threshold, weights, scale):
-        judge = LLMJudge("{action}", Scripted("1"), scale=scale)
-        return Sequential(Gate(Fixed(), threshold), WeightedSum([judge, REPLRubric()], weights))
-
-    saved, fresh = build(0.5, [0.25, 0.75], 10).state_dict(), build(1.0, [0.5, 0.5], 1)
-    fresh.load_state_dict(json.loads(json.dumps(saved)))
-    assert fresh.state_dict() == saved
-    assert Fixed().state_dict() == {}
-
-
-@pytest.mark.parametrize(
-    ("bad", "message"),
-    [
-        ({"rubric_1.steps.gama": 0.1}, r"rubric_1\.steps \(Length\).*'gama'"),
-        ({"rubric_1.bonsu": 1}, r"rubric_1 \(OwnWays\).*'bonsu'"),
-        ({"rubric_7.threshold": 0.1}, "Sequential.*'rubric_7.threshold'"),
-        ({"rubric_1.steps.gamma": 1.5}, r"Length: gamma must be in \[0, 1\]"),
-        ({"rubric_1.outcome.normalize": "false"}, "normalize must be True or False"),
-    ],
-)
-def test_a_bad_state_raises_and_changes_nothing(bad, message):
-    tree = Sequential(Gate(Fixed()), OwnWays())
-    before = tree.state_dict()
-    with pytest.raises(ValueError, match=message):
-        tree.load_state_dict({"rubric_0.threshold": 0.1, **bad})
-    assert tree.state_dict() == before
-
-
-def test_a_subclass_may_add_to_a_built_ins_state():
-    class Extended(Length):
-        extra = 1
-
-        def state_dict(self):
-            return {**super().state_dict(), "extra": self.extra}
-
-        def load_state_dict(self, state):
-            super().load_state_dict(state)
-            self.extra = state.get("extra", self.extra)
-
-    rubric = Extended()
-    rubric.load_state_dict({"extra": 2, "gamma": 0.5})
-    assert rubric.state_dict() == {"intermediate_reward": 0.0, "gamma": 0.5, "extra": 2}
+    if request.param == "Python 3.14":
+        monkeypatch.setattr(copy, "deepcopy", deepcopy)
 
 
 def test_clones_keep_their_own_episode():
@@ -267,6 +147,7 @@ def test_a_rubrics_own_methods_follow_its_clone():
         lambda self: functools.partial(type(self).check, self),
     ],
 )
+@pytest.mark.usefixtures("either_deepcopy")
 def test_a_function_that_holds_the_rubric_follows_its_clone(bind):
     class Parent(Rubric):
         def __init__(self):
@@ -303,6 +184,7 @@ class Slotted:
         (Slotted, lambda held: held.check),
     ],
 )
+@pytest.mark.usefixtures("either_deepcopy")
 def test_a_stored_function_follows_its_clone(store, fetch):
     class Parent(Rubric):
         def __init__(self):
@@ -319,6 +201,7 @@ def test_a_stored_function_follows_its_clone(store, fetch):
     assert [rubric(None, ending("a")) for rubric in (original, twin)] == [1.0, 0.0]
 
 
+@pytest.mark.usefixtures("either_deepcopy")
 def test_cloning_leaves_alone_what_it_shares_or_need_not_change():
     class Shared:
         def __deepcopy__(self, memo):
@@ -341,6 +224,7 @@ def test_cloning_leaves_alone_what_it_shares_or_need_not_change():
     assert (twin.own(), original.shared.check(), twin.settings) == (twin, original, {"a": 1})
 
 
+@pytest.mark.usefixtures("either_deepcopy")
 def test_a_closure_follows_a_sibling_and_shares_all_else():
     exact, seen = ExactMatchRubric(), []
 
