@@ -12,7 +12,8 @@ import numpy
 import pytest
 
 from rlmenv import CustomMetricRubric, Gate, REPLRubric, Rubric, RubricDict, Sequential, WeightedSum
-from rlmenv.rubrics import as_rubric, failed
+from rlmenv.concurrency import run_blocking
+from rlmenv.rubrics import as_rubric, explain_blocking, failed
 from tests.rubrics.parts import AsyncFixed, Fixed, call, ending
 
 either_kind = pytest.mark.parametrize("leaf", [Fixed, AsyncFixed])
@@ -305,3 +306,14 @@ async def test_replacing_forward_with_an_async_function_makes_a_call_awaitable()
     tree.rubric.forward = AsyncFixed(0.5).forward
     assert tree.is_awaitable
     assert await tree(None, None) == 0.5
+
+
+def test_async_code_on_the_engines_loop_may_block_on_a_tree_with_an_async_hook():
+    part = Fixed()
+    part.register_forward_hook(lambda *_: asyncio.sleep(0))
+
+    async def callback():
+        number, _ = explain_blocking(WeightedSum([part, AsyncFixed()], [0.5, 0.5]), None, None)
+        return number
+
+    assert run_blocking(callback()) == 1.0

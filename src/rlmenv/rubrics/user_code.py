@@ -5,7 +5,7 @@ stays free, and async code stays on the caller's loop, since the clients and que
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from inspect import isawaitable
@@ -61,15 +61,12 @@ def resolve(result: Any) -> Any:
         return result
     work = _await_keeping_loop_free(result)
     loop = _placement.get().caller_loop
-    if loop is not None and loop.is_running() and loop is not asyncio._get_running_loop():
-        work = _await_on(loop, work)
-    return run_blocking(work)
+    if loop is None or not loop.is_running() or loop is asyncio._get_running_loop():
+        return run_blocking(work)
+    # `run_blocking` cannot take it there: it needs the engine's loop, which may be blocked on this very evaluation.
+    return asyncio.run_coroutine_threadsafe(work, loop).result()
 
 
 async def _await_keeping_loop_free(pending: Awaitable[Any]) -> Any:
     with keeping_loop_free():
         return await pending
-
-
-async def _await_on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, Any]) -> Any:
-    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
