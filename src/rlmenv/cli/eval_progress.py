@@ -11,7 +11,7 @@ from rich.console import Console
 
 from rlmenv.cli.failures import say
 from rlmenv.eval import EvalProgress
-from rlmenv.eval.wording import counted
+from rlmenv.eval.formatting import counted
 
 _LINE_EVERY_S = 10.0
 

@@ -13,7 +13,7 @@ from rlmenv.cli.eval_progress import watch
 from rlmenv.cli.failures import FAILED, say
 from rlmenv.cli.models import ModelFlags
 from rlmenv.errors import ConfigError, ModelAccessError, describe
-from rlmenv.eval import COMPARISON, EvalStoppedError, EvalSummary, evaluate, read_summary, wording
+from rlmenv.eval import COMPARISON, EvalStoppedError, EvalSummary, evaluate, formatting, read_summary
 from rlmenv.eval.folder import REPORT
 from rlmenv.eval.plan import plain_name
 from rlmenv.tasks import load_tasks, parse_size
@@ -103,11 +103,11 @@ def _parse_columns(pairs: list[str]) -> dict[str, str]:
 def _show(summary: EvalSummary, out: Path, *, as_json: bool) -> None:
     if as_json:
         print(json.dumps(summary.to_dict()), flush=True)
-        for line in wording.warnings(summary):
+        for line in formatting.warnings(summary):
             say(line)
     else:
-        rows = [[printable(cell) for cell in row] for row in wording.table(summary)]
+        rows = [[printable(cell) for cell in row] for row in formatting.table_by_method(summary)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        print(printable("\n".join([*lines, "", wording.totals(summary), *wording.warnings(summary)])), flush=True)
+        print(printable("\n".join([*lines, "", formatting.totals(summary), *formatting.warnings(summary)])), flush=True)
     say(f"Report: {out / REPORT}")

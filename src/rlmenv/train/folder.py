@@ -3,11 +3,12 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.plots import Chart, Point, draw_svg
 from rlmenv.run_folder import RunFolder as _RunFolder
 
 _SETTINGS = "settings.json"
@@ -74,6 +75,16 @@ class TrainingFolder(_RunFolder[dict[str, Any]]):
 def has_model(path: Path) -> bool:
     """Say whether `save_model` has finished writing to `path`."""
     return (path / "config.json").exists()
+
+
+def draw_curve(panels: Mapping[str, Sequence[tuple[int, float]]]) -> str:
+    """Draw the training curve as SVG: a chart of values by step for each title that has any."""
+    charts = [
+        Chart(title=title, series={title: [Point(*point) for point in points]}, x_label="Step", y_includes=(0, 1))
+        for title, points in panels.items()
+        if points
+    ]
+    return draw_svg(*charts)
 
 
 class RunFolder(TrainingFolder):  # SHIM: write `with TrainingFolder.open(path) as folder: folder.adopt(settings)`.

@@ -1,0 +1,108 @@
+"""An evaluation's figures as text and tables, which the terminal and the report share."""
+
+from collections.abc import Callable
+
+from rlmenv.eval.summary import EvalSummary, Figures, Spread
+
+
+def dollars(amount: float | None) -> str:
+    """Format an amount of money, with three significant digits if it is under a dollar."""
+    if amount is None:
+        return "unknown"
+    if amount >= 1:
+        return f"${amount:,.2f}"
+    return "<$0.0001" if 0 < amount < 1e-4 else f"${amount:.3g}"
+
+
+def size(characters: int) -> str:
+    """Format a context's size, as in "1.5 MB"."""
+    for unit, scale in (("GB", 1e9), ("MB", 1e6), ("KB", 1e3)):
+        if characters >= scale * 0.9995:
+            return f"{characters / scale:.3g} {unit}"
+    return f"{characters} B"
+
+
+def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 task" or "2 tasks"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def reward(figures: Figures) -> str:
+    """Format the mean reward."""
+    return "none" if figures.mean_reward is None else f"{figures.mean_reward:.3f}"
+
+
+def interval(figures: Figures) -> str:
+    """Format the mean reward's 95% interval."""
+    return "none" if figures.interval is None else "{:.2f} to {:.2f}".format(*figures.interval)
+
+
+def table_by_method(summary: EvalSummary) -> list[list[str]]:
+    """Return a row of headings, and then a row for each figure with a column for each method."""
+    columns = [_main_figures(figures) | _breakdown(figures) for figures in summary.by_method.values()]
+    details = {heading for figures in summary.by_method.values() for heading in _breakdown(figures)}
+    rows = [
+        [name, *(column.get(name, "-") for column in columns)] for name in [*_main_figures(summary), *sorted(details)]
+    ]
+    return [["", *summary.by_method], *rows]
+
+
+def table_by_size(summary: EvalSummary) -> list[list[str]]:
+    """Return a row of headings, and then a row for each context size and method, from the smallest size up."""
+    rows = [
+        [size(characters), method, *_main_figures(by_size[characters]).values()]
+        for characters in sorted(set[int]().union(*summary.by_size.values()))
+        for method, by_size in summary.by_size.items()
+        if characters in by_size
+    ]
+    return [["Size", "Method", *_main_figures(summary)], *rows]
+
+
+def totals(summary: EvalSummary) -> str:
+    """Say in one sentence what the whole evaluation ran and consumed."""
+    usage = summary.usage
+    return (
+        f"In all: {counted(summary.episodes, 'episode')}, {counted(usage.calls, 'model call')}, "
+        f"{counted(usage.total_tokens, 'token')}, cost {dollars(usage.cost_usd)}, "
+        f"{counted(summary.failed_attempts, 'failed attempt')}."
+    )
+
+
+def warnings(summary: EvalSummary) -> list[str]:
+    """Say which episodes the mean leaves out, and why."""
+    lines = []
+    if summary.missing:
+        lines.append(f"Not yet run: {counted(summary.missing, 'episode')}.")
+    if summary.unscored:
+        lines.append(
+            f"Left out of the mean: {counted(summary.unscored, 'episode')} that timed out or had nothing to score. "
+            "If those were the harder ones, the mean is too high."
+        )
+    if summary.errors:
+        lines.append(f"Left out of the mean: {counted(summary.errors, 'error')}. A resume tries each again.")
+    return lines + [f"{count:,} x {message}" for message, count in summary.error_messages.items()]
+
+
+def _main_figures(figures: Figures) -> dict[str, str]:
+    """The figures that every group of episodes has, by their headings."""
+    return {
+        "Mean reward": reward(figures),
+        "95% interval": interval(figures),
+        "Tasks scored": f"{figures.tasks:,}",
+        "Episodes scored": f"{figures.scored:,}",
+        "Episodes unscored": f"{figures.unscored:,}",
+        "Errors": f"{figures.errors:,}",
+        "Tokens, median / p95": _median_and_p95(figures.tokens, "{:,.0f}".format),
+        "Cost, median / p95": _median_and_p95(figures.cost_usd, dollars, "unknown" if figures.tokens else "none"),
+        "Seconds, median / p95": _median_and_p95(figures.duration_s, "{:,.1f}".format),
+    }
+
+
+def _breakdown(figures: Figures) -> dict[str, str]:
+    """The rubric's components and the stop reasons that occur in a group of episodes, by their headings."""
+    scores = {f"Score: {name}": f"{part.mean:.3f} (n={part.episodes:,})" for name, part in figures.components.items()}
+    return scores | {f"Stopped: {reason}": f"{count:,}" for reason, count in figures.stop_reasons.items()}
+
+
+def _median_and_p95(spread: Spread | None, show: Callable[[float], str], absent: str = "none") -> str:
+    return absent if spread is None else f"{show(spread.median)} / {show(spread.p95)}"
