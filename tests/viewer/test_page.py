@@ -1,23 +1,25 @@
 """What `write_view` puts in the page, and where it writes it."""
 
+import base64
+import hashlib
 import json
+import re
 import shutil
 from dataclasses import asdict
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from rlmenv import LocalRLMRunner
 from rlmenv.errors import InputError
 from rlmenv.trace import events as ev
 from rlmenv.trace.reader import read_trace
 from rlmenv.types import Usage
-from rlmenv.viewer import data, write_view
+from rlmenv.viewer import write_view
 from rlmenv.viewer.tree import build_tree, depth_first
+from tests.support.browser import HOSTILE_TEXT
 from tests.support.command import rlmenv
 from tests.support.scripts import Script, repl
-from tests.viewer.runs import page_data
+from tests.viewer.runs import QUESTION, page_data, record_tour
 
 
 @pytest.fixture
@@ -107,18 +109,42 @@ def test_cells_belong_to_a_turns_retry_and_subcalls_show_without_a_model_call():
     ]
 
 
-@given(st.lists(st.integers(0, 10**7), max_size=30), st.integers(10**4, 10**8))
-def test_long_texts_are_cut_no_more_than_they_must_be(lengths, room):
-    longest = data._longest_that_fits(lengths, room)
-    assert sum(min(length, longest) for length in lengths) <= room
-    assert longest == max(lengths, default=0) or sum(min(length, longest + 1) for length in lengths) > room
+@pytest.mark.parametrize(
+    ("millions", "kept"), [((1, 19), [1, 19]), ((2, 30), [2, 18]), ((4, 9, 30), [4, 8, 8]), ((11, 12), [10, 10])]
+)
+def test_a_page_holds_twenty_million_characters_and_cuts_no_more_than_it_must(tour, tmp_path, millions, kept):
+    header = tour[0].read_text().partition("\n")[0]
+    cells = [
+        {"event": "cell_started", "id": f"c{number}", "parent": None, "time": 0, "code": "z" * size * 10**6}
+        for number, size in enumerate(millions)
+    ]
+    (path := tmp_path / "long.jsonl").write_text("\n".join([header, *map(json.dumps, cells), ""]))
+    shown = page_data(path)
+    texts = [node["texts"][0]["text"] for node in shown["nodes"]]
+    assert [text.count("z") / 10**6 for text in texts] == kept
+    assert ["characters omitted" in text for text in texts] == [a != b for a, b in zip(millions, kept, strict=True)]
+    assert any("Search skips the rest" in notice for notice in shown["notices"]) is (sum(millions) > 20)
 
 
-def test_the_page_says_when_it_left_text_out(trace, monkeypatch):
-    assert page_data(trace)["notices"] == []
-    monkeypatch.setattr(data, "MAX_TEXT_CHARACTERS", 3000)
-    shown = page_data(trace)
-    assert "Search skips the rest" in shown["notices"][0] and "characters omitted" in json.dumps(shown["nodes"])
+def test_the_heading_comes_from_the_last_question(tour):
+    shown = page_data(tour[0])
+    assert shown["last_question"] == {"task": f"{QUESTION} Bergen", "stop_reason": "final"} and shown["notices"] == []
+
+
+def test_no_text_can_end_the_data_and_the_policy_allows_only_the_pages_own_code(tmp_path):
+    record_tour(path := tmp_path / "run.jsonl", HOSTILE_TEXT)
+    page = write_view(path).read_text()
+    assert page.count("</script>") == 2 and "<img" not in page and "<!--" not in page
+    assert page_data(path)["last_question"]["task"].endswith(HOSTILE_TEXT)
+    for kind, pattern in (("script", '<script type="module">(.*)</script>'), ("style", "<style>(.*?)</style>")):
+        digest = hashlib.sha256(re.search(pattern, page, re.DOTALL)[1].encode()).digest()
+        assert f"{kind}-src 'sha256-{base64.b64encode(digest).decode()}';" in page
+
+
+def test_a_number_that_is_not_finite_is_refused(trace):
+    trace.write_text(re.sub(r'"cost_usd":[\d.]+', '"cost_usd":1e999', trace.read_text()))
+    with pytest.raises(InputError, match="damaged"):
+        write_view(trace)
 
 
 def test_the_page_goes_beside_the_trace_as_private_as_it_is(trace, tmp_path):

@@ -1,4 +1,4 @@
-"""Turn a trace into one self-contained HTML file."""
+"""The viewer turns a trace into one self-contained HTML file."""
 
 from rlmenv.viewer.page import write_view
 

@@ -1,23 +1,35 @@
-"""Write the page: the static files and the trace's steps, in one file that loads nothing else."""
+"""The viewer's page: its static files and a trace's steps, written as one file that loads nothing else."""
 
 import base64
 import contextlib
 import hashlib
-import json
 import os
 import stat
-import string
-import uuid
 from functools import cache
 from pathlib import Path
+from typing import Any
+
+import jinja2
 
 from rlmenv.errors import InputError
-from rlmenv.trace.reader import read_trace
-from rlmenv.viewer.data import page_data
+from rlmenv.run_folder import replace_file
+from rlmenv.text import excerpt
+from rlmenv.trace.reader import Trace, read_trace
+from rlmenv.types import Usage
+from rlmenv.viewer.tree import Node, build_tree, depth_first
 
 _STATIC = Path(__file__).with_name("static")
 _SCRIPTS = ("text.js", "state.js", "tree.js", "timeline.js", "detail.js", "controls.js")  # One module, in this order.
-_SIGNATURE = b'<meta name="generator" content="rlmenv view">'
+_GENERATOR_TAG = b'<meta name="generator" content="rlmenv view">'
+
+_MOST_CHARACTERS = 20_000_000
+_SHORTEST_EXCERPT = 200
+_HEADING_LENGTH = 1000
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_STATIC), autoescape=True, undefined=jinja2.StrictUndefined
+)
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 
 
 def write_view(trace_path: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
@@ -31,15 +43,17 @@ def write_view(trace_path: str | os.PathLike[str], out: str | os.PathLike[str] |
         InputError: The trace cannot be read, or the page cannot be written.
     """
     source = Path(trace_path).expanduser()
-    shown = page_data(read_trace(source), source.name)
+    data = _page_data(read_trace(source), source.name)
     try:
-        data = json.dumps(shown, separators=(",", ":"), allow_nan=False)
+        page = _TEMPLATES.get_template("page.html").render(_assets(), data=data).encode()
     except ValueError:
         raise InputError(f"The trace {source} is damaged: a time, a cost or a score is not a finite number.") from None
-    page = _template().substitute(_assets(), data=data.replace("<", "\\u003c"))  # So that no text ends the script.
     target = _target(source, out)
     try:
-        _write_whole(target, page, stat.S_IMODE(source.stat().st_mode) & 0o666 | 0o600)
+        if target.exists() and not target.is_file():  # Such as /dev/stdout, which must not be replaced.
+            target.write_bytes(page)
+        else:  # The page quotes the trace, so it is as private as the trace.
+            replace_file(target.resolve(), page, stat.S_IMODE(source.stat().st_mode) & 0o666 | 0o600)
     except OSError as error:
         raise InputError(f"{target} cannot be written ({error.strerror}). Choose another place with --out.") from None
     return target
@@ -58,44 +72,83 @@ def _target(source: Path, out: str | os.PathLike[str] | None) -> Path:
 
 def _is_view(path: Path) -> bool:
     with contextlib.suppress(OSError), path.open("rb") as file:
-        return _SIGNATURE in file.read(1024)
+        return _GENERATOR_TAG in file.read(1024)
     return False
-
-
-def _write_whole(target: Path, page: str, mode: int) -> None:
-    """A reader finds the old page or the new one, never half. `mode` keeps a private trace's page private."""
-    if target.exists() and not target.is_file():  # Such as /dev/stdout, which must not be replaced.
-        target.write_text(page, encoding="utf-8")
-        return
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "w", encoding="utf-8") as file:
-            file.write(page)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-@cache
-def _template() -> string.Template:
-    return string.Template(_read("page.html"))
 
 
 @cache
 def _assets() -> dict[str, str]:
-    script, style = "\n".join(map(_read, _SCRIPTS)), _read("viewer.css")
-    policy = (
-        f"default-src 'none'; script-src '{_digest(script)}'; style-src '{_digest(style)}'; "
-        "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
-    )
-    return {"script": script, "style": style, "policy": policy}
+    """The script and the style, with the hashes by which the page's security policy allows them and nothing else."""
+    script = "\n".join((_STATIC / name).read_text(encoding="utf-8") for name in _SCRIPTS)
+    style = (_STATIC / "viewer.css").read_text(encoding="utf-8")
+    return {"script": script, "script_hash": _sha256(script), "style": style, "style_hash": _sha256(style)}
 
 
-def _read(name: str) -> str:
-    return (_STATIC / name).read_text(encoding="utf-8")
+def _sha256(source: str) -> str:
+    return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-def _digest(source: str) -> str:
-    return "sha256-" + base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
+def _page_data(trace: Trace, name: str) -> dict[str, Any]:
+    """The trace as the JSON data that the page's script reads."""
+    roots = build_tree(trace.events)
+    ordered = list(depth_first(roots))
+    lengths = [len(text.text) for node, _ in ordered for text in node.texts]
+    longest = _longest_that_fits(lengths, _MOST_CHARACTERS)
+
+    notices = []
+    if trace.cut_off:
+        notices.append("This trace is shown up to its last whole event. Its run is still going, or was cut off.")
+    if shortened := sum(length > longest for length in lengths):
+        notices.append(
+            f"To keep this page small, {shortened:,} long texts show only their first and last {longest // 2:,} "
+            "characters. Search skips the rest, which is in the trace."
+        )
+    last = next((root for root in reversed(roots) if root.kind == "run"), None)
+    return {
+        "name": name,
+        "last_question": last and {"task": last.task[:_HEADING_LENGTH], "stop_reason": last.stop_reason},
+        "notices": notices,
+        "usage": _usage_data(sum((root.usage for root in roots), Usage())),
+        "nodes": [_node_data(node, parent, longest) for node, parent in ordered],
+    }
+
+
+def _longest_that_fits(lengths: list[int], room: int) -> int:
+    """The length to which the longest texts must be cut, so that all of them together fit in `room`."""
+    for left, length in zip(range(len(lengths), 0, -1), sorted(lengths), strict=True):
+        if length * left > room:
+            return max(room // left, _SHORTEST_EXCERPT)
+        room -= length
+    return max(lengths, default=0)
+
+
+def _node_data(node: Node, parent: int | None, longest: int) -> dict[str, Any]:
+    return {
+        "id": node.id,
+        "parent": parent,
+        "kind": node.kind,
+        "label": node.label,
+        "preview": node.preview,
+        "model": node.model,
+        "status": node.status,
+        "start": round(node.start, 6),
+        "own_end": round(node.own_end, 6),
+        "end": round(node.end, 6),
+        "own_usage": _usage_data(node.own_usage),
+        "usage": _usage_data(node.usage),
+        "facts": node.facts,
+        "score": node.score,
+        "texts": [
+            {"title": text.title, "text": excerpt(text.text, longest), "tone": text.tone, "folded": text.folded}
+            for text in node.texts
+        ],
+    }
+
+
+def _usage_data(usage: Usage) -> dict[str, Any]:
+    return {
+        "calls": usage.calls,
+        "input_tokens": usage.input_tokens,
+        "output_tokens": usage.output_tokens,
+        "cost_usd": usage.cost_usd,
+    }

@@ -51,6 +51,11 @@ function fold(chosen, open) {
   drawTree();
 }
 
+function setFoldButton(expands) {
+  state.foldExpands = expands;
+  byId("fold").textContent = expands ? "Expand" : "Collapse";
+}
+
 function zoom(span) {
   state.span = span;
   byId("zoom").setAttribute("aria-pressed", span !== wholeSpan);
@@ -123,9 +128,9 @@ search.addEventListener("input", () => applyFilter());
 byId("errors").addEventListener("click", () => applyFilter(!state.errorsOnly));
 byId("zoom").addEventListener("click", toggleZoom);
 byId("theme").addEventListener("click", toggleTheme);
-byId("fold").addEventListener("click", ({ target }) => {
-  const open = target.textContent === "Expand";
-  target.textContent = open ? "Collapse" : "Expand";
+byId("fold").addEventListener("click", () => {
+  const open = state.foldExpands;
+  setFoldButton(!open);
   fold(open ? nodes : nodes.filter((node) => node.parent), open);
 });
 addEventListener("hashchange", () => select(nodeInAddress()));
@@ -136,7 +141,7 @@ systemIsDark.addEventListener("change", drawTimeline);
 
 byId("errors").textContent = counted(failures.length, "error");
 byId("errors").disabled = failures.length === 0;
-if (nodes.some((node) => node.children.length > 0 && !node.isOpen)) byId("fold").textContent = "Expand";
+setFoldButton(nodes.some((node) => node.children.length > 0 && !node.isOpen));
 tree.parentElement.classList.toggle("unpriced", !nodes.some((node) => node.usage.cost_usd > 0));
 drawHeader();
 wireTimeline({ onPick: select, onZoom: zoom });

@@ -5,13 +5,12 @@ const BEFORE_MATCH = 2000;
 
 function drawHeader() {
   const last = roots.findLast((root) => root.kind === "run");
-  const question = last?.texts.find(({ title }) => title === "Task")?.text.slice(0, 1000);
   document.title = `${trace.name} · rlmenv`;
-  byId("file").textContent = ["rlmenv", trace.name, last?.facts.Model].filter(Boolean).join("  ·  ");
-  byId("question").textContent = byId("question").title = question || "Trace";
+  byId("file").textContent = ["rlmenv", trace.name, last?.model].filter(Boolean).join("  ·  ");
+  byId("question").textContent = byId("question").title = trace.last_question?.task || "Trace";
   byId("notices").textContent = trace.notices.join(" ");
   byId("notices").hidden = trace.notices.length === 0;
-  const ending = last && (last.facts["Stop reason"] ?? "unfinished");
+  const ending = last && (trace.last_question.stop_reason ?? "unfinished");
   const totals = [
     last && ["Ended", element(`span.${last.status}`, ending)],
     typeof last?.score?.value === "number" && ["Reward", rounded(last.score.value)],
@@ -47,7 +46,7 @@ function drawDetail() {
   pane.querySelector("mark")?.scrollIntoView({ block: "nearest" });
 }
 
-function factsOf({ facts, usage, own_usage: own, start, end }) {
+function factsOf({ model, facts, usage, own_usage: own, start, end }) {
   const tokens = (used) => `${whole(used.input_tokens)} in, ${whole(used.output_tokens)} out`;
   const figures = [
     ["Time", `${duration(end - start)}, from ${duration(start)}`],
@@ -56,7 +55,7 @@ function factsOf({ facts, usage, own_usage: own, start, end }) {
     usage.calls > 0 && ["Cost", dollars(usage.cost_usd)],
     own.calls > 0 && own.calls < usage.calls && ["This call alone", `${tokens(own)}; cost ${dollars(own.cost_usd)}`],
   ];
-  return [...Object.entries(facts), ...figures.filter(Boolean)];
+  return [model && ["Model", model], ...Object.entries(facts), ...figures].filter(Boolean);
 }
 
 /** A long text shows its start, or the stretch round its first match, until the reader asks for all of it. */

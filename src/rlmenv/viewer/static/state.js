@@ -29,6 +29,7 @@ const state = {
   kept: null, // The matches and their ancestors.
   rows: [],
   span: wholeSpan,
+  foldExpands: false, // What the button that folds the whole tree does next.
 };
 
 function setFilter(query, errorsOnly) {
@@ -51,7 +52,7 @@ const scoreMentions = (score, pattern) =>
   pattern.test(`${score.name} ${score.reason ?? ""}`) || score.children.some((child) => scoreMentions(child, pattern));
 
 const mentions = (node, pattern) =>
-  pattern.test(`${node.label}\n${node.id}\n${node.facts.Model ?? ""}`) ||
+  pattern.test(`${node.label}\n${node.id}\n${node.model}`) ||
   node.texts.some(({ text }) => pattern.test(text)) ||
   (node.score && scoreMentions(node.score, pattern));
 
