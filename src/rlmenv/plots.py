@@ -84,7 +84,7 @@ def draw_svg(*charts: Chart, embedded: bool = False) -> str:
     # The salt makes the ids in a picture repeatable, and different from those of another picture in the same page.
     with _drawing, style.context(["default", _STYLE, {"svg.hashsalt": title}]):
         figure = Figure(figsize=(width * max(1, len(charts)), height), layout="constrained")
-        notes = {}
+        notes: dict[str, list[str]] = {}
         for number, chart in enumerate(charts, 1):
             axes = figure.add_subplot(1, len(charts), number, title="" if embedded else chart.title)
             notes |= _draw_chart(axes, chart, f"chart-{number}")

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
+from rlmenv import load_model
 from rlmenv.errors import ConfigError, InputError, ModelUnavailableError, RLMEnvError
 from rlmenv.eval import evaluate, evaluate_async, read_summary
 from rlmenv.eval.report import render_report
-from rlmenv.llm.factory import load_model
 from rlmenv.rubrics import NumericRubric
 from tests.eval.support import number_of, results_in, solver, write_tasks
 from tests.support.model_server import ModelServer, Response

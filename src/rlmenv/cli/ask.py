@@ -1,12 +1,36 @@
-"""`rlmenv ask`: its arguments."""
+"""`rlmenv ask` reads the input, asks the model one question or several, and shows the results."""
 
-from typing import Annotated
+import contextlib
+import json
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, Any
 
 import typer
 
 from rlmenv.cli import flags
+from rlmenv.cli.flags import default_of, option
+from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.output import FAILED, describe_usage, exit_status, print_json, print_text, say, say_error, usage_record
+from rlmenv.cli.progress import Progress, choose_progress
+from rlmenv.cli.resume import Resumption, new_trace, say_how_to_resume
+from rlmenv.episode.schema import AnswerType
+from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, describe
+from rlmenv.inputs import load_context
+from rlmenv.rlm.conversation import Conversation
+from rlmenv.rlm.result import RLMRunResult
+from rlmenv.rlm.runner import LocalRLMRunner
+from rlmenv.text import one_line
+from rlmenv.trace.writer import TraceWriteError
+from rlmenv.types import StopReason, Usage
+
+app = flags.subcommand()
 
 
+@app.command()
 def ask(
     question: Annotated[str, typer.Argument(help="What you want to know.", show_default=False)] = "",
     paths: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs. Default: standard input.")] = None,
@@ -21,10 +45,12 @@ def ask(
         str | None, typer.Option(metavar="TRACE", help="Go on with a recorded run. It needs no question or paths.")
     ] = None,
     as_json: flags.Json = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
-    encoding: Annotated[str | None, typer.Option(help="The input's text encoding. Default: detected.")] = None,
-    html: Annotated[str | None, typer.Option(help="Read HTML as text or source. Default: auto.")] = None,
-    max_bytes: Annotated[int | None, typer.Option(help="The largest input, decompressed. Default: 1 GiB.")] = None,
+    quiet: flags.Quiet = False,
+    encoding: Annotated[str | None, option("The input's text encoding.", "detected")] = None,
+    html: Annotated[str | None, option("Read HTML as text or source.", default_of(load_context, "html"))] = None,
+    max_bytes: Annotated[
+        int | None, option("The largest input, decompressed.", default_of(load_context, "max_bytes"))
+    ] = None,
     timeout_s: flags.Timeout = None,
     max_iterations: flags.MaxIterations = None,
     max_depth: flags.MaxDepth = None,
@@ -45,35 +71,181 @@ def ask(
     readable_paths: flags.ReadablePaths = None,
 ) -> None:
     """Answer a question about files of any size. The answer goes to stdout, and progress to stderr."""
-    from rlmenv.cli.asking import Request, run_request
-    from rlmenv.cli.models import ModelFlags
-
-    request = Request(
+    arguments = locals()
+    request = _Request(
         question=question,
         paths=paths or [],
         expect=expect,
         schema=schema,
         interactive=interactive,
         trace=trace,
-        resume=resume,
         as_json=as_json,
         quiet=quiet,
-        loading=flags.given(encoding=encoding, html=html, max_bytes=max_bytes),
         timeout_s=timeout_s,
-        models=ModelFlags(model, sub_model, base_url, price, sub_price, context_window, sub_context_window, max_tokens),
-        limits=flags.given(
-            max_iterations=max_iterations,
-            max_depth=max_depth,
-            max_llm_calls=max_llm_calls,
-            max_total_tokens=max_total_tokens,
-            max_cost_usd=max_cost_usd,
-            max_children_total=max_children_total,
-            max_batch_workers=max_batch_workers,
-            per_child_timeout_s=per_child_timeout_s,
-            step_timeout_s=step_timeout_s,
-            memory_limit_mb=memory_limit_mb,
-            isolation=isolation,
-            readable_paths=tuple(readable_paths) if readable_paths else None,
-        ),
+        loading=flags.given(arguments, ("encoding", "html", "max_bytes")),
+        models=ModelFlags(**flags.given(arguments, flags.MODELS)),
+        limits=flags.given(arguments, flags.RUN_LIMITS),
     )
-    raise typer.Exit(run_request(request))
+    raise typer.Exit(_start(request) if resume is None else _resume(request, resume))
+
+
+@dataclass(frozen=True)
+class _Request:
+    """The command's arguments. `loading` goes to `load_context`, and `limits` to the runner."""
+
+    question: str
+    paths: list[str]
+    expect: str | None
+    schema: str | None
+    interactive: bool
+    trace: str | None
+    as_json: bool
+    quiet: bool
+    timeout_s: float | None
+    loading: dict[str, Any]
+    models: ModelFlags
+    limits: dict[str, Any]
+
+
+def _start(request: _Request) -> int:
+    """Run a new conversation, and return the exit status. Whatever needs no model is checked first."""
+    question, paths = request.question, request.paths
+    if not question and not request.interactive:
+        raise InputError('The question is empty. Write: rlmenv ask "QUESTION" PATH..., or rlmenv ask --resume TRACE')
+    if request.interactive and os.path.exists(question):
+        question, paths = "", [question, *paths]
+    if not question and request.expect is not None:
+        raise InputError("--expect is the answer to the first question, so give that question before the paths.")
+    progress = choose_progress(request.limits, quiet=request.quiet)
+    schema = _read_schema(request.schema)
+    trace = None if request.trace is None else new_trace(request.trace, paths, request.loading, request.models)
+    context = _read_context(request, paths)
+    runner = LocalRLMRunner(**request.models.runner_options() | request.limits, on_event=progress)
+
+    with runner.conversation(context, trace=trace) as conversation:
+        session = _Session(request, conversation, progress, schema)
+        status = session.answer(partial(conversation.ask, question), request.expect) if question else 0
+        return session.take_follow_ups(status)
+
+
+def _resume(request: _Request, path: str) -> int:
+    """Go on with the conversation in a trace, and return the exit status."""
+    resumption = Resumption(path)
+    schema = _read_schema(request.schema)
+    context = resumption.context([request.question, *request.paths] if request.question else request.paths)
+    limits = resumption.limits(request.limits)
+    progress = choose_progress(limits, quiet=request.quiet)
+    models = resumption.models(request.models)
+    runner = LocalRLMRunner(**models.runner_options() | limits, on_event=progress)
+
+    with resumption.reopen(runner, context, models, copy_to=request.trace) as conversation:
+        session = _Session(request, conversation, progress, schema)
+        expect = resumption.question.expected_answer if request.expect is None else request.expect
+        return session.take_follow_ups(session.answer(conversation.resume, expect, resumption.spent))
+
+
+@dataclass(frozen=True)
+class _Session:
+    """An open conversation, with the way in which its questions and results are shown."""
+
+    request: _Request
+    conversation: Conversation
+    progress: Progress
+    schema: dict[str, Any] | None
+
+    def answer(self, ask: Callable[..., RLMRunResult], expect: Any, spent: Usage | None = None) -> int:
+        """Run one question, show its result, and return its exit status."""
+        request = self.request
+        try:
+            with self.progress:
+                self.progress.usage += spent or Usage()
+                result = ask(timeout_s=request.timeout_s, expected_answer=expect, output_type=self.schema)
+        except (ModelError, SandboxError, TraceWriteError, ConfigError) as error:
+            say_error(error)
+            if request.as_json:
+                usage = self.progress.usage
+                failed = RLMRunResult(None, [], 0, 0, stop_reason=StopReason.ERROR, usage=usage, error=describe(error))
+                print_json(_result_record(failed))
+            say_how_to_resume(self.conversation.trace_path)
+            return exit_status(error)
+        except KeyboardInterrupt:
+            if not request.interactive:
+                say_how_to_resume(self.conversation.trace_path)
+            raise
+        if result.final_answer is None:
+            say(f"rlmenv: no answer. {result.error}")
+            say_how_to_resume(result.trace_path, result.stop_reason)
+        _show_result(result, request, expect)
+        return FAILED if result.final_answer is None else 0
+
+    def take_follow_ups(self, status: int) -> int:
+        """With `--interactive`, answer more questions. Return the exit status of the last one."""
+        for question in _read_questions() if self.request.interactive else ():
+            try:
+                status = self.answer(partial(self.conversation.ask, question), None)
+            except KeyboardInterrupt:
+                say("Stopped. Ask another question, or press Ctrl-D to leave.")
+        return status
+
+
+def _show_result(result: RLMRunResult, request: _Request, expected: object) -> None:
+    if request.as_json:
+        print_json(_result_record(result))
+    elif result.final_answer is not None:
+        print_text(result.final_answer)
+    if result.stop_reason is StopReason.FORCED:
+        say("The model ran out of turns, and was asked for its best guess.")
+    if expected is not None and result.reward is not None:
+        say(f"Reward: {result.reward:g} (expected {one_line(str(expected))})")
+    if not request.quiet and result.final_answer is not None:
+        say(f"Turns: {result.iterations}. {describe_usage(result.usage)}")
+
+
+def _result_record(result: RLMRunResult) -> dict[str, Any]:
+    return {
+        "final_answer": result.final_answer,
+        "output": result.output,
+        "stop_reason": result.stop_reason,
+        "usage": usage_record(result.usage),
+        "reward": result.reward,
+        "iterations": result.iterations,
+        "error": result.error,
+    }
+
+
+def _read_context(request: _Request, paths: list[str]) -> Any:
+    if request.interactive and (not paths or "-" in paths):
+        raise InputError("--interactive reads questions from standard input, so give the input as a path.")
+    return load_context(*(paths or ["-"]), on_notice=say, **request.loading)
+
+
+def _read_schema(source: str | None) -> dict[str, Any] | None:
+    if source is None:
+        return None
+    text = source if source.lstrip().startswith("{") else load_context(source, on_notice=say)
+    try:
+        schema = json.loads(text) if isinstance(text, str) else None
+    except ValueError as error:
+        raise InputError(f"--schema is not valid JSON: {error}.") from None
+    if not isinstance(schema, dict):
+        raise InputError('--schema takes one JSON Schema object, such as {"type": "integer"}.')
+    AnswerType(schema)  # Refuses an invalid schema before the input is read.
+    return schema
+
+
+def _read_questions() -> Iterator[str]:
+    if hasattr(sys.stdin, "reconfigure"):
+        sys.stdin.reconfigure(errors="replace")
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  Importing it gives `input` line editing and history.
+        say("Ask a question, or press Ctrl-D to leave.")
+    while True:
+        try:
+            line = input("> " if sys.stdin.isatty() and sys.stdout.isatty() else "").strip()
+        except EOFError:
+            return
+        if line in ("exit", "quit"):
+            return
+        if line:
+            yield line

@@ -1,15 +1,42 @@
-"""`rlmenv eval`: its arguments."""
+"""`rlmenv eval` loads the tasks, runs them with a progress display, and shows the summary."""
 
+import contextlib
+import re
+import secrets
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich import progress as bars
+from rich.console import Console
 from typer.core import TyperCommand
 
 from rlmenv.cli import flags
+from rlmenv.cli.flags import default_of, option
+from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.output import FAILED, INTERRUPTED, print_json, print_text, say
+from rlmenv.errors import ConfigError, ModelAccessError, describe
+from rlmenv.eval import COMPARISON, EvalProgress, EvalStoppedError, EvalSummary, evaluate, formatting, read_summary
+from rlmenv.eval.evaluation import _DEFAULT_CONCURRENCY
+from rlmenv.eval.formatting import counted
+from rlmenv.eval.plan import plain_name
+from rlmenv.eval.results import REPORT
+from rlmenv.tasks import TaskSet, load_tasks, parse_size
+from rlmenv.tasks.families.catalogue import _DEFAULT_COUNT
+from rlmenv.text import printable
+
+_FOLDERS = "evals"
+_ADDRESS = re.compile(r"auto|local|ray://\S+|[\w.\[\]:-]+:[0-9]{1,5}")
+_LINE_EVERY_S = 10.0
+
+app = flags.subcommand()
 
 
-class EvalCommand(TyperCommand):
+class _EvalCommand(TyperCommand):
     """Reads `--ray=ADDRESS` as `--ray ADDRESS`. Typer has no option whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -17,31 +44,36 @@ class EvalCommand(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-def evaluate(
+@app.command("eval", cls=_EvalCommand)
+def evaluate_command(
     tasks: Annotated[str, typer.Argument(help="A task file, or families such as 'needle,count?size=1MB&count=50'.")],
     address: Annotated[str | None, typer.Argument(help="After --ray: the cluster's address.")] = None,
     model: flags.Model = None,
     sub_model: flags.SubModel = None,
     base_url: flags.BaseUrl = None,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="The folder to write or resume. Default: a new one in evals/.")
+        Path | None, option("The folder to write or resume.", f"a new one in {_FOLDERS}/", metavar="DIR")
     ] = None,
-    concurrency: Annotated[int | None, typer.Option(help="Episodes at once. Default: 8, or 1 if local.")] = None,
+    concurrency: Annotated[int | None, option("Episodes at once.", f"{_DEFAULT_CONCURRENCY}, or 1 if local")] = None,
     ray: Annotated[bool, typer.Option("--ray", help="Run on a Ray cluster: --ray, or --ray ADDRESS.")] = False,
     as_json: flags.Json = False,
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")] = False,
-    compare: Annotated[bool, typer.Option("--compare", help="Run the methods plain, repl, depth1 and depth2.")] = False,
-    methods: Annotated[str | None, typer.Option(help="Some of rlm, plain, repl and depthN. Default: rlm.")] = None,
-    samples: Annotated[int | None, typer.Option(help="Episodes for each task and method. Default: 1.")] = None,
-    retries: Annotated[int | None, typer.Option(help="Further tries after an outage. Default: 2.")] = None,
-    truncate_to: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="The most context that plain shows. Default: all that fits.")
+    quiet: flags.Quiet = False,
+    compare: Annotated[bool, typer.Option("--compare", help=f"Run the methods {', '.join(COMPARISON)}.")] = False,
+    methods: Annotated[
+        str | None, option("Some of rlm, plain, repl and depthN.", default_of(evaluate, "methods"))
     ] = None,
-    traces: Annotated[bool, typer.Option(help="Record each episode.")] = True,
-    count: Annotated[int | None, typer.Option(help="How many tasks. Default: 100 of a family, all of a file.")] = None,
+    samples: Annotated[
+        int | None, option("Episodes for each task and method.", default_of(evaluate, "samples"))
+    ] = None,
+    retries: Annotated[int | None, option("Further tries after an outage.", default_of(evaluate, "retries"))] = None,
+    truncate_to: Annotated[
+        str | None, option("The most context that plain shows.", "all that fits", metavar="SIZE")
+    ] = None,
+    traces: Annotated[bool, typer.Option(help="Record each episode.")] = default_of(evaluate, "traces"),
+    count: Annotated[int | None, option("How many tasks.", f"{_DEFAULT_COUNT} of a family, all of a file")] = None,
     sizes: Annotated[str | None, typer.Option("--size", "--sizes", help="A family's sizes, like 10KB,1MB.")] = None,
-    split: Annotated[str | None, typer.Option(help="A family's train, test or unseen. Default: test.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Seeds a family's tasks and each REPL. Default: 0.")] = None,
+    split: Annotated[str | None, option("A family's train, test or unseen.", default_of(load_tasks, "split"))] = None,
+    seed: Annotated[int | None, option("Seeds a family's tasks and each REPL.", default_of(evaluate, "seed"))] = None,
     csv: Annotated[Path | None, typer.Option(help="Labelled texts, for the families labels and pairs.")] = None,
     columns: Annotated[
         list[str] | None, typer.Option("--column", metavar="FIELD=COLUMN", help="The column that holds a field.")
@@ -67,38 +99,129 @@ def evaluate(
     readable_paths: flags.ReadablePaths = None,
 ) -> None:
     """Run a model on many tasks, and report its rewards and costs. Each limit holds for one episode."""
-    from rlmenv.cli.evaluating import Request, run_request
-    from rlmenv.cli.models import ModelFlags
+    arguments = locals()
+    source, cluster = _source_and_cluster(tasks, address, ray=ray)
+    options = flags.given(arguments, ("concurrency", "methods", "samples", "retries", "seed", "traces", "timeout_s"))
+    if compare:
+        if methods is not None:
+            raise ConfigError(f"--compare is short for --methods {','.join(COMPARISON)}. Give only one of the two.")
+        options["methods"] = COMPARISON
+    if truncate_to is not None:
+        options["truncate_to"] = parse_size(truncate_to)
+    loading = flags.given(arguments, ("count", "sizes", "split", "seed", "csv", "metric"))
+    task_set = load_tasks(source, columns=_parse_columns(columns or []), **loading)
 
-    request = Request(
-        tasks=tasks,
-        loading=flags.given(count=count, sizes=sizes, split=split, seed=seed, csv=csv, metric=metric),
-        columns=columns or [],
-        out=out,
-        ray=ray,
-        address=address,
-        compare=compare,
-        methods=methods,
-        truncate_to=truncate_to,
-        as_json=as_json,
-        quiet=quiet,
-        models=ModelFlags(model, sub_model, base_url, price, sub_price, context_window, sub_context_window, max_tokens),
-        options=flags.given(
-            concurrency=concurrency, samples=samples, retries=retries, seed=seed, traces=traces, timeout_s=timeout_s
-        ),
-        limits=flags.given(
-            max_iterations=max_iterations,
-            max_depth=max_depth,
-            max_llm_calls=max_llm_calls,
-            max_total_tokens=max_total_tokens,
-            max_cost_usd=max_cost_usd,
-            max_children_total=max_children_total,
-            max_batch_workers=max_batch_workers,
-            per_child_timeout_s=per_child_timeout_s,
-            step_timeout_s=step_timeout_s,
-            memory_limit_mb=memory_limit_mb,
-            isolation=isolation,
-            readable_paths=tuple(readable_paths) if readable_paths else None,
-        ),
-    )
-    raise typer.Exit(run_request(request))
+    # The model comes last, so that whatever needs none is checked first.
+    options |= ModelFlags(**flags.given(arguments, flags.MODELS)).runner_options()
+    options |= flags.given(arguments, flags.RUN_LIMITS)
+    options |= {"model": options.pop("llm_chat_fn"), "ray": cluster}
+    raise typer.Exit(_run(task_set, out, options, as_json=as_json, quiet=quiet))
+
+
+def _run(tasks: TaskSet, out: Path | None, options: dict[str, Any], *, as_json: bool, quiet: bool) -> int:
+    """Evaluate with `options`, show the outcome, and return the exit status."""
+    folder = out or Path(_FOLDERS, f"{time.strftime('%Y%m%d-%H%M')}-{plain_name(tasks.name)}-{secrets.token_hex(2)}")
+    resume = f"To resume, run the same command{'' if out else f' with --out {shlex.quote(str(folder))}'}."
+    try:
+        with _progress_display(folder, quiet=quiet) as on_progress:
+            summary = evaluate(tasks, out=folder, on_progress=on_progress, **options)
+    except KeyboardInterrupt:
+        say(f"Stopped. {resume}")
+        return INTERRUPTED
+    except (EvalStoppedError, ModelAccessError) as error:
+        say(f"rlmenv: {describe(error)} {resume}")
+        if as_json and (folder / REPORT).exists():
+            print_json(read_summary(folder).to_dict() | {"stopped": describe(error)})
+        return FAILED
+    _show_summary(summary, as_json=as_json)
+    say(f"Report: {folder / REPORT}")
+    return FAILED if summary.errors or not summary.scored else 0
+
+
+def _source_and_cluster(source: str, address: str | None, *, ray: bool) -> tuple[str, str | bool]:
+    """Tell the tasks from the address of `--ray ADDRESS`, which arrive as two arguments in either order."""
+    if address is None:
+        return source, ray
+    if not _ADDRESS.fullmatch(address):
+        source, address = address, source
+    if not ray or not _ADDRESS.fullmatch(address):
+        raise ConfigError(
+            "eval takes one TASKS: put commas between families, or quote a glob. "
+            "A cluster's address follows --ray, as in --ray 10.0.0.1:6379."
+        )
+    return source, address
+
+
+def _parse_columns(pairs: list[str]) -> dict[str, str]:
+    columns = {field: column for field, _, column in (pair.partition("=") for pair in pairs)}
+    if not all(columns.values()):
+        raise ConfigError("--column takes FIELD=COLUMN, such as task_prompt=question.")
+    return columns
+
+
+def _show_summary(summary: EvalSummary, *, as_json: bool) -> None:
+    if as_json:
+        print_json(summary.to_dict())
+        for line in formatting.warnings(summary):
+            say(line)
+    else:
+        rows = [[printable(cell) for cell in row] for row in formatting.table_by_method(summary)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        print_text("\n".join([*lines, "", formatting.totals(summary), *formatting.warnings(summary)]))
+
+
+@contextlib.contextmanager
+def _progress_display(out: Path, *, quiet: bool) -> Iterator[Callable[[EvalProgress], None] | None]:
+    """Give an `on_progress` callback: a bar on a terminal, and otherwise a line now and then."""
+    console = Console(stderr=True)
+    if quiet:
+        yield None
+    elif sys.stderr.isatty() and console.is_interactive:
+        with contextlib.closing(_ProgressBar(console, out)) as bar:
+            yield bar
+    else:
+        yield _ProgressLines(out)
+
+
+def _first_line(progress: EvalProgress, out: Path) -> str:
+    if progress.done:
+        return f"Resuming {out}: {progress.done:,} of {counted(progress.total, 'episode')} already done."
+    return f"Running {counted(progress.total, 'episode')} into {out}."
+
+
+def _reward_and_errors(progress: EvalProgress) -> str:
+    reward = f"{progress.reward_sum / progress.scored:.3f}" if progress.scored else "none yet"
+    return f"reward {reward}, {counted(progress.errors, 'error')}"
+
+
+class _ProgressLines:
+    def __init__(self, out: Path) -> None:
+        self._out = out
+        self._last = time.monotonic()
+
+    def __call__(self, progress: EvalProgress) -> None:
+        if progress.latest is None:
+            say(_first_line(progress, self._out))
+        elif time.monotonic() - self._last >= _LINE_EVERY_S:
+            self._last = time.monotonic()
+            say(f"{progress.done:,} of {progress.total:,}: {_reward_and_errors(progress)}")
+
+
+class _ProgressBar:
+    def __init__(self, console: Console, out: Path) -> None:
+        self._out = out
+        columns = (bars.BarColumn(), bars.MofNCompleteColumn(), bars.TimeRemainingColumn(), "{task.description}")
+        self._bar = bars.Progress(*columns, console=console, transient=True, refresh_per_second=4)
+        self._task = self._bar.add_task("", start=False)
+
+    def __call__(self, progress: EvalProgress) -> None:
+        if progress.latest is None:
+            say(_first_line(progress, self._out))
+            self._bar.reset(self._task, total=progress.total, completed=progress.done)
+            self._bar.start()
+        self._bar.update(self._task, completed=progress.done, description=_reward_and_errors(progress))
+
+    def close(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -1,34 +1,67 @@
-"""The `rlmenv` command. Each subcommand imports its machinery only when it runs, so `--help` is quick."""
+"""The `rlmenv` command's entry point and its list of subcommands."""
 
+import importlib
 import sys
-from typing import Annotated
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from rlmenv import __version__
-from rlmenv.cli.ask import ask
-from rlmenv.cli.audit import audit
-from rlmenv.cli.doctor import doctor
-from rlmenv.cli.eval import EvalCommand, evaluate
-from rlmenv.cli.export import export
-from rlmenv.cli.failures import exit_status, report
-from rlmenv.cli.mcp import mcp
-from rlmenv.cli.replay import replay
-from rlmenv.cli.serve import serve
-from rlmenv.cli.train import train
-from rlmenv.cli.view import view
+from rlmenv.cli.output import exit_status, say_error
 from rlmenv.errors import RLMEnvError
 
+# Each is the `app` of the module with its name.
+SUBCOMMANDS = {
+    "ask": "Answer a question about files of any size.",
+    "serve": "Serve the REPL environment to OpenEnv clients.",
+    "mcp": "Give an agent a sandboxed Python REPL, over MCP.",
+    "eval": "Run a model on many tasks, and report its rewards and costs.",
+    "replay": "Run a trace's code again with no model, or score it again.",
+    "view": "Write a trace as one HTML page.",
+    "export": "Write traces as chats for supervised training.",
+    "train": "Train a local model with a warm start and GRPO.",
+    "audit": "Check a rubric for ways in which it can be gamed.",
+    "doctor": "Show which of the sandbox's guards hold on this machine.",
+}
+
+
+class _Subcommands(Mapping[str, Any]):
+    """Imports a subcommand when it is looked up, so that none waits for the libraries of the others."""
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in SUBCOMMANDS:
+            raise KeyError(name)
+        return typer.main.get_command(importlib.import_module(f"rlmenv.cli.{name}").app)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(SUBCOMMANDS)
+
+    def __len__(self) -> int:
+        return len(SUBCOMMANDS)
+
+
+class _LazyGroup(TyperGroup):
+    """Lists the subcommands in `rlmenv --help` without importing any."""
+
+    def __init__(self, **settings: Any) -> None:
+        settings["commands"] = _Subcommands()
+        super().__init__(**settings)
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(SUBCOMMANDS.items()))
+
+
 app = typer.Typer(
+    cls=_LazyGroup,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"default_map": {"help": False}},  # With no default, typer imports pydantic to check this flag.
 )
-
-for command in (ask, serve, mcp, evaluate, replay, view, export, train, audit, doctor):
-    app.command(command.__module__.rpartition(".")[2], cls=EvalCommand if command is evaluate else None)(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,11 +78,12 @@ def _root(
 
 
 def main() -> None:
+    """Run the command line. An error of ours becomes one line on stderr and an exit status."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="rlmenv")
     except RLMEnvError as error:
-        report(error)
+        say_error(error)
         sys.exit(exit_status(error))

@@ -1,4 +1,4 @@
-"""`rlmenv replay`: run a trace's code again with no model, or score it again."""
+"""`rlmenv replay` runs a trace's code again with no model, or scores it again."""
 
 import dataclasses
 from typing import Annotated
@@ -6,10 +6,19 @@ from typing import Annotated
 import typer
 
 from rlmenv.cli import flags
-from rlmenv.cli.failures import FAILED, say
-from rlmenv.text import excerpt, printable
+from rlmenv.cli.output import FAILED, print_json, print_text, say, usage_record
+from rlmenv.cli.resume import say_looser_sandbox_flags
+from rlmenv.replay import replay_trace, rescore_trace
+from rlmenv.replay.running import as_recorded
+from rlmenv.rlm.recorded import FROM_TRACE, Recorded
+from rlmenv.rubrics.loading import load_rubric
+from rlmenv.text import excerpt
+from rlmenv.trace.reader import read_trace
+
+app = flags.subcommand()
 
 
+@app.command()
 def replay(
     trace: Annotated[str, typer.Argument(help="A file written by --trace.")],
     paths: Annotated[list[str] | None, typer.Argument(help="The input, if it has moved.")] = None,
@@ -23,27 +32,14 @@ def replay(
     readable_paths: flags.ReadablePaths = None,
 ) -> None:
     """Run a trace's code again with no model, and report the first place where it diverges."""
-    from rlmenv.cli.results import print_json, usage_record
-    from rlmenv.cli.resuming import say_what_is_withheld
-    from rlmenv.replay import replay_trace, rescore_trace
-    from rlmenv.replay.running import as_recorded
-    from rlmenv.rlm.recorded import FROM_TRACE, Recorded
-    from rlmenv.rubrics.loading import load_rubric
-    from rlmenv.trace.reader import read_trace
-
+    sandbox = flags.given(locals(), flags.SANDBOX)
     opened = read_trace(trace)
     recorded = Recorded.of(opened)
     scorer = None if rubric is None else load_rubric(rubric)
     if score_only:
         found = as_recorded(opened)
     else:
-        sandbox = flags.given(
-            step_timeout_s=step_timeout_s,
-            memory_limit_mb=memory_limit_mb,
-            isolation=isolation,
-            readable_paths=readable_paths or None,
-        )
-        say_what_is_withheld(recorded, sandbox)
+        say_looser_sandbox_flags(recorded, sandbox)
         found = replay_trace(opened, context=recorded.load(*paths) if paths else FROM_TRACE, **sandbox)
         if found.divergence is None:
             say(f"The replay matches the trace. Cells run: {found.cells:,}. Model calls: 0.")
@@ -61,5 +57,5 @@ def replay(
     if as_json:
         print_json(dataclasses.asdict(found) | {"usage": usage_record(found.usage), "matches": found.matches})
     elif found.final_answer is not None:
-        print(printable(found.final_answer))
+        print_text(found.final_answer)
     raise typer.Exit(FAILED if found.final_answer is None else 0)

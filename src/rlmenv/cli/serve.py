@@ -1,4 +1,4 @@
-"""`rlmenv serve`: its arguments."""
+"""`rlmenv serve` serves the REPL environment to OpenEnv clients."""
 
 import os
 from typing import Annotated, Any
@@ -6,21 +6,41 @@ from typing import Annotated, Any
 import typer
 
 from rlmenv.cli import flags
+from rlmenv.cli.flags import DEFAULTS, default_of, option
+from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.output import say
+from rlmenv.env.models import DEFAULT_HOSTED_MODEL
+from rlmenv.env.options import EnvOptions
+from rlmenv.env.wire import is_loopback
+from rlmenv.errors import ConfigError
+from rlmenv.llm.endpoints import HUGGING_FACE
+from rlmenv.llm.model_strings import provider_of
+from rlmenv.server import Server, ServerOptions, create_repl_app, listen, run
+from rlmenv.server.options import DEFAULT_MAX_SESSIONS
+
+_HOST, _PORT = default_of(run, "host"), default_of(run, "port")
+_DRAIN_TIMEOUT_S = default_of(Server, "drain_timeout_s")
+_APP_OPTIONS = (
+    *("token", "no_auth", "allowed_origins", "max_sessions", "idle_timeout_s", "context_cache_mb"),
+    *("tasks", "files", "allowed_models"),
+    *("max_iterations", "max_output_length", "context_preview_length", "rlm_max_depth", "rlm_max_iterations"),
+    *flags.TREE_LIMITS,
+    *flags.SANDBOX,
+)
 
 _NO_MODEL = "Sub-calls need a client's hf_token. For a model of its own, set HF_TOKEN or --model PROVIDER:NAME."
 _NO_PRICE = (
     "--max-cost-usd needs a price. Unless the provider states one, resets or sub-calls will fail: set --price IN,OUT."
 )
 
-
-def _setting(variable: str, text: str) -> Any:
-    return typer.Option(envvar=variable, help=text)
+app = flags.subcommand()
 
 
+@app.command()
 def serve(
-    host: Annotated[str, typer.Option(help="Any address but loopback needs --token or --no-auth.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
-    token: Annotated[str | None, _setting("RLMENV_TOKEN", "The secret that clients must show.")] = None,
+    host: Annotated[str, typer.Option(help="Any address but loopback needs --token or --no-auth.")] = _HOST,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = _PORT,
+    token: Annotated[str | None, typer.Option(envvar="RLMENV_TOKEN", help="The secret that clients must show.")] = None,
     no_auth: Annotated[
         bool, typer.Option("--no-auth", envvar="RLMENV_NO_AUTH", help="Let anyone who can connect run code.")
     ] = False,
@@ -28,43 +48,70 @@ def serve(
         list[str] | None,
         typer.Option(envvar=["RLMENV_ALLOW_HOST", "SPACE_HOST"], help="A name by which a tokenless server is reached."),
     ] = None,
-    allow_origin: Annotated[list[str] | None, typer.Option(help="A web origin whose pages may connect.")] = None,
-    max_sessions: Annotated[int | None, _setting("MAX_CONCURRENT_ENVS", "Sessions at once. Default: 128.")] = None,
-    idle_timeout: Annotated[float | None, typer.Option(help="Seconds a session may be silent. Default: 3600.")] = None,
-    drain_timeout: Annotated[float, typer.Option(help="Seconds that episodes get to finish after SIGTERM.")] = 20.0,
-    context_cache_mb: Annotated[int | None, typer.Option(help="Megabytes of uploads kept. Default: 2048.")] = None,
+    allowed_origins: Annotated[
+        list[str] | None, typer.Option("--allow-origin", help="A web origin whose pages may connect.")
+    ] = None,
+    max_sessions: Annotated[
+        int | None, option("Sessions at once.", DEFAULT_MAX_SESSIONS, envvar="MAX_CONCURRENT_ENVS")
+    ] = None,
+    idle_timeout_s: Annotated[
+        float | None, option("Seconds a session may be silent.", ServerOptions.idle_timeout_s, "--idle-timeout")
+    ] = None,
+    drain_timeout: Annotated[
+        float, typer.Option(help="Seconds that episodes get to finish after SIGTERM.")
+    ] = _DRAIN_TIMEOUT_S,
+    context_cache_mb: Annotated[
+        int | None, option("Megabytes of uploads kept.", ServerOptions.context_cache_mb)
+    ] = None,
     tasks: Annotated[
         str | None, typer.Option(help="A task file, or a family such as 'needle?size=1MB', for reset(task_id=...).")
     ] = None,
     files: Annotated[list[str] | None, typer.Option(help="A file, folder or glob for agents at /mcp.")] = None,
     model: Annotated[
         str | None,
-        _setting("LLM_MODEL", "The model for sub-calls, as for ask. A bare name with no --base-url means hf:NAME."),
+        typer.Option(
+            envvar="LLM_MODEL",
+            help="The model for sub-calls, as for ask. A bare name with no --base-url means hf:NAME.",
+        ),
     ] = None,
-    allow_model: Annotated[
-        list[str] | None, typer.Option(help="Another model at the same endpoint that clients may name.")
+    allowed_models: Annotated[
+        list[str] | None,
+        typer.Option("--allow-model", help="Another model at the same endpoint that clients may name."),
     ] = None,
     base_url: flags.BaseUrl = None,
     price: flags.Price = None,
     context_window: flags.ContextWindow = None,
     max_tokens: flags.MaxTokens = None,
     max_iterations: Annotated[
-        int | None, _setting("REPL_MAX_ITERATIONS", "Steps per episode. Default: 30, and clients may ask for more.")
+        int | None,
+        option(
+            "Steps per episode.",
+            f"{EnvOptions.max_iterations}, and clients may ask for more",
+            envvar="REPL_MAX_ITERATIONS",
+        ),
     ] = None,
     max_output_length: Annotated[
-        int | None, _setting("REPL_MAX_OUTPUT_LENGTH", "Characters kept of a step's output. Default: 8192.")
+        int | None,
+        option("Characters kept of a step's output.", DEFAULTS["max_output_length"], envvar="REPL_MAX_OUTPUT_LENGTH"),
     ] = None,
     context_preview_length: Annotated[
-        int | None, _setting("REPL_CONTEXT_PREVIEW_LENGTH", "Characters of the context shown. Default: 500.")
+        int | None,
+        option(
+            "Characters of the context shown.", DEFAULTS["context_preview_length"], envvar="REPL_CONTEXT_PREVIEW_LENGTH"
+        ),
     ] = None,
     rlm_max_depth: Annotated[
         int | None,
-        typer.Option(
-            "--rlm-max-depth", "--max-depth", envvar="REPL_RLM_MAX_DEPTH", help="Default: 1, which starts no children."
+        option(
+            "Levels of recursion; 1 starts no children.",
+            EnvOptions.rlm_max_depth,
+            "--rlm-max-depth",
+            "--max-depth",
+            envvar="REPL_RLM_MAX_DEPTH",
         ),
     ] = None,
     rlm_max_iterations: Annotated[
-        int | None, _setting("REPL_RLM_MAX_ITERATIONS", "Model turns per child. Default: the episode's steps.")
+        int | None, option("Model turns per child.", "the episode's steps", envvar="REPL_RLM_MAX_ITERATIONS")
     ] = None,
     max_llm_calls: flags.MaxLlmCalls = None,
     max_total_tokens: flags.MaxTotalTokens = None,
@@ -78,11 +125,7 @@ def serve(
     readable_paths: flags.ReadablePaths = None,
 ) -> None:
     """Serve the REPL environment to OpenEnv clients. Limits hold for each episode, and no client can raise them."""
-    from rlmenv.cli.failures import say
-    from rlmenv.env.wire import is_loopback
-    from rlmenv.errors import ConfigError
-    from rlmenv.server import Server, create_repl_app, listen
-
+    options = flags.given(locals(), _APP_OPTIONS)
     if not (is_loopback(host) or token or no_auth):
         raise ConfigError(
             f"Anyone who can reach {host} could run code here. Set --token (or RLMENV_TOKEN), or pass --no-auth."
@@ -90,37 +133,10 @@ def serve(
     if model:
         os.environ["LLM_MODEL"] = model  # It is also what a client's token alone selects.
     sub_model = _operators_model(model, base_url, price, context_window, max_tokens)
-    app = create_repl_app(
-        **flags.given(
-            token=token,
-            no_auth=no_auth,
-            allowed_hosts=[name.strip() for names in allow_host or () for name in names.split(",")],
-            allowed_origins=allow_origin,
-            max_sessions=max_sessions,
-            idle_timeout_s=idle_timeout,
-            context_cache_mb=context_cache_mb,
-            tasks=tasks,
-            files=files,
-            sub_model=sub_model,
-            allowed_models=allow_model,
-            max_iterations=max_iterations,
-            max_output_length=max_output_length,
-            context_preview_length=context_preview_length,
-            rlm_max_depth=rlm_max_depth,
-            rlm_max_iterations=rlm_max_iterations,
-            max_llm_calls=max_llm_calls,
-            max_total_tokens=max_total_tokens,
-            max_cost_usd=max_cost_usd,
-            max_children_total=max_children_total,
-            max_batch_workers=max_batch_workers,
-            per_child_timeout_s=per_child_timeout_s,
-            step_timeout_s=step_timeout_s,
-            memory_limit_mb=memory_limit_mb,
-            isolation=isolation,
-            readable_paths=tuple(readable_paths) if readable_paths else None,
-        )
-    )
-    server = Server(app, drain_timeout)
+    if sub_model:
+        options["sub_model"] = sub_model
+    allowed_hosts = [name.strip() for names in allow_host or () for name in names.split(",")]
+    server = Server(create_repl_app(allowed_hosts=allowed_hosts, **options), drain_timeout)
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")
@@ -133,12 +149,7 @@ def serve(
 def _operators_model(
     spec: str | None, base_url: str | None, price: str | None, context_window: int | None, max_tokens: int | None
 ) -> Any:
-    """With no model named, HF_TOKEN alone means the default hosted one."""
-    from rlmenv.cli.models import ModelFlags
-    from rlmenv.env.models import DEFAULT_HOSTED_MODEL
-    from rlmenv.llm.address import HUGGING_FACE
-    from rlmenv.llm.factory import provider_of
-
+    """The server's own model for sub-calls, if it has one. HF_TOKEN alone selects the default hosted model."""
     if not base_url and not provider_of(spec or ""):
         if HUGGING_FACE.configured_key() is None:
             return None

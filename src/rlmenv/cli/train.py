@@ -1,21 +1,21 @@
-"""`rlmenv train`."""
+"""`rlmenv train` trains a local model, and shows how it did in the tests of each stage."""
 
 import contextlib
-import json
+import dataclasses
 import os
 import sys
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from rlmenv.cli import flags
-from rlmenv.cli.failures import say
-from rlmenv.text import printable
-
-if TYPE_CHECKING:
-    from rlmenv.train import TrainResult
+from rlmenv.cli.flags import option
+from rlmenv.cli.output import print_json, print_text, say
+from rlmenv.train import TrainOptions, TrainResult
+from rlmenv.train import train as run_training
+from rlmenv.train.trainers import keep_freed_memory
 
 _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "0",
@@ -24,48 +24,56 @@ _ENVIRONMENT = {
     "TRL_EXPERIMENTAL_SILENCE": "1",
 }
 
+app = flags.subcommand()
 
+
+@app.command()
 def train(
     out: Annotated[Path, typer.Option(help="The folder for the model. One that holds an unfinished run is resumed.")],
-    tasks: Annotated[str | None, typer.Argument(help="Task families or a task file. Default: needle,count.")] = None,
-    model: Annotated[str | None, typer.Option(help="A Hugging Face id or a folder. Default: SmolLM2-135M.")] = None,
+    tasks: Annotated[
+        str | None, typer.Argument(help=f"Task families or a task file. Default: {TrainOptions.tasks}.")
+    ] = None,
+    model: Annotated[str | None, option("A Hugging Face id or a folder.", TrainOptions.model)] = None,
     data: Annotated[str | None, typer.Option(help="Warm-start on this file, made by `rlmenv export`.")] = None,
-    warm_start_episodes: Annotated[int | None, typer.Option(help="Scripted episodes, or 0. Default: 80.")] = None,
-    warm_start_rate: Annotated[float | None, typer.Option(help="Its learning rate. Default: 2e-4.")] = None,
-    grpo_steps: Annotated[int | None, typer.Option(help="Updates, or 0. Default: 20.")] = None,
-    grpo_rate: Annotated[float | None, typer.Option(help="Their learning rate. Default: 2e-5.")] = None,
-    tasks_per_step: Annotated[int | None, typer.Option(help="Tasks in each update. Default: 8.")] = None,
-    group_size: Annotated[int | None, typer.Option(help="Episodes sampled for each task. Default: 4.")] = None,
-    train_size: Annotated[str | None, typer.Option(help="A family's contexts in training. Default: 20KB.")] = None,
-    test_tasks: Annotated[str | None, typer.Option(help="Default: the family's test and unseen splits.")] = None,
-    test_size: Annotated[str | None, typer.Option(help="A family's contexts in tests. Default: 1MB.")] = None,
-    test_count: Annotated[int | None, typer.Option(help="Tasks in each test, or 0. Default: 100.")] = None,
-    baseline_tokens: Annotated[int | None, typer.Option(help="The plain model's window, or 0. Default: 1024.")] = None,
-    max_iterations: Annotated[int | None, typer.Option(help="Model turns in an episode. Default: 2.")] = None,
-    max_tokens: Annotated[int | None, typer.Option(help="The longest reply, in tokens. Default: 64.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Seeds the tasks and the training. Default: 0.")] = None,
-    save_every: Annotated[int | None, typer.Option(help="Steps between checkpoints. Default: 10.")] = None,
+    warm_start_episodes: Annotated[
+        int | None, option("Scripted episodes, or 0.", TrainOptions.warm_start_episodes)
+    ] = None,
+    warm_start_rate: Annotated[float | None, option("Its learning rate.", TrainOptions.warm_start_rate)] = None,
+    grpo_steps: Annotated[int | None, option("Updates, or 0.", TrainOptions.grpo_steps)] = None,
+    grpo_rate: Annotated[float | None, option("Their learning rate.", TrainOptions.grpo_rate)] = None,
+    tasks_per_step: Annotated[int | None, option("Tasks in each update.", TrainOptions.tasks_per_step)] = None,
+    group_size: Annotated[int | None, option("Episodes sampled for each task.", TrainOptions.group_size)] = None,
+    train_size: Annotated[str | None, option("A family's contexts in training.", TrainOptions.train_size)] = None,
+    test_tasks: Annotated[str | None, option("Tasks to test on.", "the family's test and unseen splits")] = None,
+    test_size: Annotated[str | None, option("A family's contexts in tests.", TrainOptions.test_size)] = None,
+    test_count: Annotated[int | None, option("Tasks in each test, or 0.", TrainOptions.test_count)] = None,
+    baseline_tokens: Annotated[
+        int | None, option("The plain model's window, or 0.", TrainOptions.baseline_tokens)
+    ] = None,
+    max_iterations: Annotated[int | None, option("Model turns in an episode.", TrainOptions.max_iterations)] = None,
+    max_tokens: Annotated[int | None, option("The longest reply, in tokens.", TrainOptions.max_tokens)] = None,
+    seed: Annotated[int | None, option("Seeds the tasks and the training.", TrainOptions.seed)] = None,
+    save_every: Annotated[int | None, option("Steps between checkpoints.", TrainOptions.save_every)] = None,
     report_to: Annotated[list[str] | None, typer.Option(help="A tracker: wandb, tensorboard, trackio...")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Train a local model: a supervised warm start, then GRPO, with tests before and after each."""
-    given = flags.given(**locals())
-    from rlmenv.train import train as run_training
-    from rlmenv.train.models import keep_freed_memory
-
-    del given["as_json"]
+    options = flags.given(locals(), (field.name for field in dataclasses.fields(TrainOptions)))
     if model is not None:
-        given["model"] = model.removeprefix("local:")
+        options["model"] = model.removeprefix("local:")
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", category=FutureWarning)  # Between TRL and transformers; no user can act on them.
     keep_freed_memory()
     with contextlib.redirect_stdout(sys.stderr):  # What the libraries print must not spoil the result.
-        result = run_training(on_progress=say, **given)
-    print(json.dumps(result.to_dict()) if as_json else printable(_report(result)))
+        result = run_training(out, on_progress=say, **options)
+    if as_json:
+        print_json(result.to_dict())
+    else:
+        print_text(_describe(result))
 
 
-def _report(result: "TrainResult") -> str:
+def _describe(result: TrainResult) -> str:
     lines = []
     for test in result.tests:
         reward = "none" if test.mean_reward is None else f"{test.mean_reward:5.2f}"

@@ -1,21 +1,20 @@
 """A training run's folder: the finished model at the top, and all that led to it under `run/`."""
 
-import contextlib
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.plots import Chart, Point, draw_svg
-from rlmenv.run_folder import RunFolder as _RunFolder
+from rlmenv.run_folder import RunFolder
 
 _SETTINGS = "settings.json"
 _FREE_TO_CHANGE = {"save_every", "report_to"}
 
 
-class TrainingFolder(_RunFolder[dict[str, Any]]):
+class TrainingFolder(RunFolder[dict[str, Any]]):
     """A training run's folder. Its log has the metrics of each step."""
 
     kind = "training run"
@@ -85,12 +84,3 @@ def draw_curve(panels: Mapping[str, Sequence[tuple[int, float]]]) -> str:
         if points
     ]
     return draw_svg(*charts)
-
-
-class RunFolder(TrainingFolder):  # SHIM: write `with TrainingFolder.open(path) as folder: folder.adopt(settings)`.
-    @classmethod
-    @contextlib.contextmanager
-    def open(cls, path: Path, settings: dict[str, Any]) -> Iterator["RunFolder"]:  # type: ignore[override]
-        with super().open(path) as folder:
-            folder.adopt(settings)
-            yield folder

@@ -1,4 +1,7 @@
-"""`ask --trace` and `ask --resume`. A trace suggests an endpoint or a looser sandbox; only the user chooses one."""
+"""Recording and resuming from the command line, for `ask --trace` and `ask --resume`.
+
+A trace may come from anyone. It can suggest an endpoint or a looser sandbox, but only the user can choose one.
+"""
 
 import dataclasses
 import os
@@ -12,11 +15,10 @@ import typer
 from pydantic import TypeAdapter, ValidationError
 
 from rlmenv.budget import Ledger
-from rlmenv.cli.failures import say
 from rlmenv.cli.models import ModelFlags
-from rlmenv.cli.results import describe_usage
+from rlmenv.cli.output import describe_usage, say
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.llm.factory import provider_of
+from rlmenv.llm.model_strings import provider_of
 from rlmenv.options import with_options
 from rlmenv.rlm.conversation import Conversation
 from rlmenv.rlm.options import RunOptions
@@ -39,7 +41,7 @@ _SANDBOX_FLAGS = {
 
 
 def new_trace(path: str, paths: list[str], loading: dict[str, Any], models: ModelFlags) -> TraceFile:
-    """Files are referred to. What came through a pipe is stored, since it cannot be read again."""
+    """Describe a new trace. It refers to input files by path, and stores what came through a pipe."""
     named = paths if all(map(can_be_read_again, paths)) else []
     trace = TraceFile(path, paths=named, loading=loading, metadata=_metadata(models))
     new_path(trace)  # An existing file is refused before the input is read.
@@ -47,23 +49,25 @@ def new_trace(path: str, paths: list[str], loading: dict[str, Any], models: Mode
 
 
 def say_how_to_resume(trace: Path | None, reason: StopReason | None = None) -> None:
+    """Tell the user the command that resumes a run, if it was recorded."""
     if trace is not None:
         limit = " with a higher limit" if reason in (StopReason.BUDGET, StopReason.MAX_ITERATIONS) else ""
         say(f"To go on without paying again, run this{limit}: rlmenv ask --resume {shlex.quote(str(trace))}")
 
 
-def say_what_is_withheld(recorded: Recorded, given: dict[str, Any]) -> None:
+def say_looser_sandbox_flags(recorded: Recorded, given: dict[str, Any]) -> None:
     """Name the recorded sandbox options that apply only if the user repeats them."""
     words: list[str] = []
     for name, value in recorded.loose_options().items():
-        for item in (value if isinstance(value, list) else [value]) if name not in given else ():
-            words += [_SANDBOX_FLAGS[name], str(item)] if name in _SANDBOX_FLAGS else []
+        if name in _SANDBOX_FLAGS and name not in given:
+            for item in value if isinstance(value, list) else [value]:
+                words += [_SANDBOX_FLAGS[name], str(item)]
     if words:
         say(f"The recorded run had a looser sandbox. To allow that again, add: {one_line(shlex.join(words), 1000)}")
 
 
 class Resumption:
-    """Joins a trace's settings with the flags that the user gave, which come first."""
+    """A recorded run that is about to go on. The flags that the user gave override the trace's settings."""
 
     def __init__(self, path: str) -> None:
         self._trace = read_trace(path)
@@ -72,14 +76,15 @@ class Resumption:
         self.spent = self._trace.usage_of(self.question.id)
 
     def limits(self, given: dict[str, Any]) -> dict[str, Any]:
-        say_what_is_withheld(self._recorded, given)
+        """Return the runner's limits, and tell the user what is left of the budget."""
+        say_looser_sandbox_flags(self._recorded, given)
         limits = self._recorded.safe_options() | given
         left = Ledger(with_options(RunOptions(), limits).budget, self.spent).remaining()
         say(f"So far: {describe_usage(self.spent)} Left: {', '.join(left) or 'no limit'}.")
         return limits
 
     def context(self, arguments: list[str]) -> Any:
-        """`arguments` are paths to which the input has moved. The first command's question may stay before them."""
+        """Load the input, from `arguments` if it has moved. The first command's question may stay before them."""
         if arguments and any(arguments[0] == question.task_prompt for question in self._trace.questions):
             arguments = arguments[1:]
         elif arguments and " " in arguments[0] and not os.path.exists(arguments[0]):
@@ -90,7 +95,7 @@ class Resumption:
         return context
 
     def models(self, given: ModelFlags) -> ModelFlags:
-        """The recorded flags fill in for missing ones, once the user has seen and chosen where the input goes."""
+        """Fill in missing model flags from the trace, once the user has seen and chosen where the input goes."""
         try:
             recorded = TypeAdapter(ModelFlags).validate_python(self._recorded.metadata.get(_MODELS))
         except ValidationError:
@@ -105,11 +110,11 @@ class Resumption:
         if given.model and not given.model.startswith("local:") and not provider_of(flags.sub_model or ""):
             taken.discard("sub_model")  # It is at the endpoint that the user chose.
         if taken:
-            _confirm(flags)
+            _confirm_endpoint(flags)
         return flags
 
     def reopen(self, runner: LocalRLMRunner, context: Any, models: ModelFlags, copy_to: str | None) -> Conversation:
-        """With `copy_to`, the run goes on in a copy, and the trace stays as it is."""
+        """Open the recorded conversation. With `copy_to`, it goes on in a copy and the trace stays as it is."""
         trace = self._trace
         if copy_to is not None and os.path.realpath(copy_to) != os.path.realpath(trace.path):
             path = new_path(TraceFile(copy_to))
@@ -123,7 +128,7 @@ class Resumption:
         return runner.reopen(trace, context=context, metadata=self._recorded.metadata | _metadata(models))
 
 
-def _confirm(flags: ModelFlags) -> None:
+def _confirm_endpoint(flags: ModelFlags) -> None:
     chosen = [(f"--{name.replace('_', '-')}", value) for name in _ENDPOINT_FLAGS if (value := getattr(flags, name))]
     words = " ".join(shlex.join(word for pair in chosen for word in pair).split())
     if HIDDEN not in words and sys.stdin.isatty() and sys.stderr.isatty():
@@ -136,6 +141,7 @@ def _confirm(flags: ModelFlags) -> None:
 
 
 def _metadata(models: ModelFlags) -> dict[str, Any]:
+    """The model flags as a trace stores them, without any credential that the URL holds."""
     address, has_query, _ = (models.base_url or "").partition("#")[0].partition("?")
     base_url = address + (f"?{HIDDEN}" if has_query else "")
     return {_MODELS: vars(models) | {"base_url": base_url if base_url and "@" not in base_url else None}}

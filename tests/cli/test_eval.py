@@ -4,21 +4,22 @@ import subprocess
 import time
 
 import pytest
-import typer
 from typer.testing import CliRunner
 
-from rlmenv.cli.eval import EvalCommand, evaluate
+from rlmenv.cli.main import app
 from rlmenv.errors import ConfigError, InputError
 from tests.eval.support import SOLUTION, number_of, results_in, write_tasks
 from tests.support.command import COMMAND, clean_environment
 from tests.support.model_server import ModelServer, Response
 
-app = typer.Typer()
-app.command(cls=EvalCommand)(evaluate)
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
 
 
 def run(server, *arguments):
-    arguments = [*map(str, arguments), "--model", "m", "--base-url", server.base_url]
+    arguments = ["eval", *map(str, arguments), "--model", "m", "--base-url", server.base_url]
     return CliRunner().invoke(app, arguments, catch_exceptions=False)
 
 
@@ -71,7 +72,7 @@ def test_each_spelling_of_ray_gives_its_address(monkeypatch, out, arguments, ray
     def stop(tasks, **options):
         raise InputError(f"{tasks.name} on {options['ray']!r}")
 
-    monkeypatch.setattr("rlmenv.cli.evaluating.evaluate", stop)
+    monkeypatch.setattr("rlmenv.cli.eval.evaluate", stop)
     with ModelServer() as server, pytest.raises(InputError) as caught:
         run(server, *arguments, "--out", out)
     assert str(caught.value) == f"needle on {ray!r}"

@@ -1,0 +1,52 @@
+"""What the commands write: results on stdout, messages on stderr, and an exit status."""
+
+import dataclasses
+import json
+import sys
+from typing import TYPE_CHECKING, Any
+
+from rlmenv.errors import ConfigError, InputError, describe
+from rlmenv.text import printable
+
+if TYPE_CHECKING:
+    from rlmenv.types import Usage  # Importing it would slow `rlmenv --help` down.
+
+FAILED = 1
+BAD_USAGE = 2
+INTERRUPTED = 130
+
+
+def print_text(text: str) -> None:
+    """Write a result to stdout, with whatever a terminal would obey spelt out."""
+    print(printable(text), flush=True)
+
+
+def print_json(record: dict[str, Any]) -> None:
+    """Write a result to stdout as one line of JSON."""
+    print(json.dumps(record), flush=True)
+
+
+def say(text: str) -> None:
+    """Write a message to stderr, with whatever a terminal would obey spelt out."""
+    print(printable(text), file=sys.stderr, flush=True)
+
+
+def say_error(error: BaseException) -> None:
+    """Write an error to stderr as one line."""
+    say(f"rlmenv: {describe(error)}")
+
+
+def exit_status(error: BaseException) -> int:
+    """Return the status with which an error ends the command."""
+    return BAD_USAGE if isinstance(error, ConfigError | InputError) else FAILED
+
+
+def usage_record(usage: "Usage") -> dict[str, Any]:
+    """Return a run's usage as JSON data."""
+    return dataclasses.asdict(usage) | {"total_tokens": usage.total_tokens}
+
+
+def describe_usage(usage: "Usage") -> str:
+    """Return a run's usage in words."""
+    cost = "unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}"
+    return f"Model calls: {usage.calls:,}. Tokens: {usage.total_tokens:,}. Cost: {cost}."
