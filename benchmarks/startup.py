@@ -1,22 +1,29 @@
-"""Importing rlmenv beside importing OpenEnv's rubrics, and the command's help: `python benchmarks/startup.py`.
+"""Time importing rlmenv beside importing OpenEnv's rubrics, and `rlmenv --help` beside importing typer alone.
 
-Each is a whole fresh process with its bytecode compiled. They take turns. Exits with 1 if the import misses its target.
+    python benchmarks/startup.py [--rounds N]
+
+Each is a whole fresh process with its bytecode compiled, and they take turns. It exits with 1 if a process fails or a
+ratio misses its target.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
 import sys
 import time
 
-ROUNDS = 9
 TIMES_FASTER = 12
-OURS, PEER = "from rlmenv import Rubric, LocalREPLEnv", "import openenv.core.rubrics"
+TIMES_THE_FLOOR = 3
+
+IMPORT, PEER = "from rlmenv import Rubric, LocalREPLEnv", "import openenv.core.rubrics"
+HELP, FLOOR = "rlmenv --help", "import typer"
 COMMANDS = {
     "an empty script": ["-c", ""],
-    OURS: ["-c", OURS],
+    IMPORT: ["-c", IMPORT],
     PEER: ["-c", PEER],
-    "rlmenv --help": ["-m", "rlmenv", "--help"],
+    FLOOR: ["-c", FLOOR],
+    HELP: ["-m", "rlmenv", "--help"],
     "rlmenv ask --help": ["-m", "rlmenv", "ask", "--help"],
 }
 
@@ -29,14 +36,24 @@ def seconds(arguments):
 
 
 def main():
-    rounds = [{name: seconds(arguments) for name, arguments in COMMANDS.items()} for _ in range(ROUNDS + 1)][1:]
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--rounds", type=int, default=9)
+    count = parser.parse_args().rounds
+    # The first round compiles the bytecode, and does not count.
+    rounds = [{name: seconds(arguments) for name, arguments in COMMANDS.items()} for _ in range(count + 1)][1:]
     medians = {name: statistics.median(times[name] for times in rounds) for name in COMMANDS}
     for name, median in medians.items():
         print(f"{name:<42} {median:.2f} s")
-    ratio = medians[PEER] / medians[OURS]
-    print(f"{'met   ' if ratio >= TIMES_FASTER else 'MISSED'} import: {ratio:.1f}x faster, at least {TIMES_FASTER}x")
-    sys.exit(ratio < TIMES_FASTER)
+
+    faster, slower = medians[PEER] / medians[IMPORT], medians[HELP] / medians[FLOOR]
+    verdicts = {
+        f"import: {faster:.1f}x faster than OpenEnv, at least {TIMES_FASTER}x": faster >= TIMES_FASTER,
+        f"help: {slower:.1f}x typer's import, at most {TIMES_THE_FLOOR}x": slower <= TIMES_THE_FLOOR,
+    }
+    for text, is_met in verdicts.items():
+        print("met   " if is_met else "MISSED", text)
+    return 0 if all(verdicts.values()) else 1
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

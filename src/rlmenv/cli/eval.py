@@ -26,7 +26,7 @@ from rlmenv.eval.formatting import counted
 from rlmenv.eval.plan import plain_name
 from rlmenv.eval.results import REPORT
 from rlmenv.tasks import TaskSet, load_tasks, parse_size
-from rlmenv.tasks.families.catalogue import _DEFAULT_COUNT
+from rlmenv.tasks.families.registry import _DEFAULT_COUNT
 from rlmenv.text import printable
 
 _FOLDERS = "evals"

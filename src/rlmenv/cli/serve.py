@@ -11,12 +11,12 @@ from rlmenv.cli.models import ModelFlags
 from rlmenv.cli.output import say
 from rlmenv.env.models import DEFAULT_HOSTED_MODEL
 from rlmenv.env.options import EnvOptions
-from rlmenv.env.wire import is_loopback
 from rlmenv.errors import ConfigError
 from rlmenv.llm.endpoints import HUGGING_FACE
 from rlmenv.llm.model_strings import provider_of
+from rlmenv.protocol import is_loopback
 from rlmenv.server import Server, ServerOptions, create_repl_app, listen, run
-from rlmenv.server.options import DEFAULT_MAX_SESSIONS
+from rlmenv.server.served_environment import DEFAULT_MAX_SESSIONS
 
 _HOST, _PORT = default_of(run, "host"), default_of(run, "port")
 _DRAIN_TIMEOUT_S = default_of(Server, "drain_timeout_s")
