@@ -17,7 +17,7 @@ from pydantic import Field, PlainValidator
 
 from rlmenv.concurrency import Limiter, call_user
 from rlmenv.errors import ConfigError, describe
-from rlmenv.llm.factory import load_model
+from rlmenv.llm.model_strings import load_model
 from rlmenv.options import Count, CountOrZero, check
 from rlmenv.rubrics.answers import final_answer
 from rlmenv.rubrics.base import Rubric
