@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import traceback
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
@@ -41,7 +42,7 @@ class SamplerClient(LLMClient):
         self.system_prompt = system_prompt
         self.price = Price(0, 0)
         self._encoder: ChatEncoder | None = None
-        # Not a daemon thread: one that is still inside torch when Python exits aborts the process.
+        # Python waits for an executor's thread before it exits. A thread left inside torch would abort the process.
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="rlmenv-model")
 
     def count_tokens(self, messages: Sequence[Message]) -> int:
@@ -159,17 +160,27 @@ class LocalClient(SamplerClient):
 
     async def _load(self) -> Sampler:
         async with self._loading:
-            if self._sampler is None:
+            while self._sampler is None:
                 with loading_errors(self.model):
                     tokenizer = await in_thread(download_model, self._source)
-                    sampler = await asyncio.wrap_future(self._worker.submit(self._load_sampler, tokenizer))
-                self._attach(sampler)
-                self._sampler = sampler
+                    await asyncio.wrap_future(self._worker.submit(self._load_on_worker, tokenizer))
             return self._sampler
 
-    def _load_sampler(self, tokenizer: Any) -> Sampler:
+    def _load_on_worker(self, tokenizer: Any) -> None:
+        """Load the weights, and let no tensor reach the future, whether as its result or in a traceback.
+
+        After Ctrl-C the event loop's daemon thread would free it while Python exits, which aborts the process.
+        """
+        if self._sampler is not None:  # A call that was cancelled has loaded them.
+            return
         device = self._device or best_device()
-        return Sampler(load_weights(self._source, device, dtype=self._dtype or best_dtype(device)), tokenizer)
+        try:
+            sampler = Sampler(load_weights(self._source, device, dtype=self._dtype or best_dtype(device)), tokenizer)
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)
+            raise
+        self._attach(sampler)
+        self._sampler = sampler
 
     async def _generate(
         self, messages: Sequence[Message], max_tokens: int, temperature: float | None, stop: Sequence[str]
