@@ -18,10 +18,9 @@ from rlmenv.llm.generation import Sampler
 from rlmenv.llm.weights import BRIEFING_KEY, best_device, best_dtype, load_with_tokenizer, resolve_source
 from rlmenv.tasks import TaskSet
 from rlmenv.train import trainers
-from rlmenv.train.curve import draw_curve
 from rlmenv.train.dependencies import require_trackers, require_train_extra
 from rlmenv.train.distillation import write_chats
-from rlmenv.train.folder import TrainingFolder, has_model
+from rlmenv.train.folder import TrainingFolder, draw_curve, has_model
 from rlmenv.train.policy import Policy
 from rlmenv.train.recipe import TrainingData, TrainOptions
 from rlmenv.train.rollouts import RLMRollouts

@@ -5,11 +5,11 @@ from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field, StrictInt
 
+from rlmenv.context import digest
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm import prompts
 from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
-from rlmenv.tasks.digests import digest
 from rlmenv.train.distillation import read_chats
 from rlmenv.train.solvers import scripted_conversations
 from rlmenv.types import Message
