@@ -219,7 +219,7 @@ class _Batch:
 
     def _attends_to_past(self) -> bool:
         """A purely recurrent model, such as Mamba, does not. It takes a mask of the new tokens alone."""
-        from transformers import CacheLayerMixin
+        from transformers.cache_utils import CacheLayerMixin
 
         return any(isinstance(layer, CacheLayerMixin) for layer in self._cache_layers)
 
