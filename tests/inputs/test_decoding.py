@@ -84,7 +84,9 @@ def test_a_character_may_lie_across_the_end_of_the_sample(load, notices, encodin
         assert (load(io.BytesIO(text.encode(encoding))), notices) == (text, [])
 
 
-@pytest.mark.parametrize("text", ["café", "«\xa0café\xa0»\n", LOG + "Müller\n", "Hyvää päivää, mitä kuuluu?\n"], ids=range(4))
+@pytest.mark.parametrize(
+    "text", ["café", "«\xa0café\xa0»\n", LOG + "Müller\n", "Hyvää päivää, mitä kuuluu?\n"], ids=range(4)
+)
 def test_windows_1252_is_a_guess_that_is_announced(load, notices, text):
     assert load(io.BytesIO(text.encode("cp1252"))) == text
     assert "Windows-1252" in notices[0]

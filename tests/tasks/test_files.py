@@ -231,7 +231,10 @@ def test_a_bad_csv_row_is_refused_with_the_line_where_it_starts(save, bad, messa
         (as_jsonl([ROWS[0], row(context="x" * 5000)]).encode() + b"\xff\n", "line 3: this is not valid UTF-8"),
         (as_jsonl().encode("utf-8-sig") + b"\xff\n", "line 3: this is not valid UTF-8"),
         (as_jsonl().encode("utf-16")[:-1], "line 2: this is not valid UTF-16"),
-        (as_jsonl([row(context="Привет, это обычный текст. " * 4)]).encode("cp1251"), "line 1: this is not valid UTF-8"),
+        (
+            as_jsonl([row(context="Привет, это обычный текст. " * 4)]).encode("cp1251"),
+            "line 1: this is not valid UTF-8",
+        ),
         (json.dumps(ROWS, indent=1), "JSON array"),
     ],
     ids=range(11),

@@ -10,7 +10,7 @@ from typing import IO
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import any_specified_encoding, identify_sig_or_bom
 
-from rlmenv.inputs.messages import Notify, UnusableInput
+from rlmenv.inputs.notices import Notify, UnusableInput
 
 _SAMPLE_BYTES = 4096
 _WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]

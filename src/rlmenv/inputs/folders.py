@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rlmenv.inputs.decoding import decode
-from rlmenv.inputs.messages import Notices, UnusableInput, unreadable
+from rlmenv.inputs.notices import Notices, UnusableInput, unreadable
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

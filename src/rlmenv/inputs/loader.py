@@ -15,7 +15,7 @@ from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs.decoding import decode
 from rlmenv.inputs.folders import SECRET, has_secret_name, holds_private_key
 from rlmenv.inputs.html_text import html_to_text, looks_like_html
-from rlmenv.inputs.messages import Notices, Notify, UnusableInput, show_size, unreadable
+from rlmenv.inputs.notices import Notices, Notify, UnusableInput, show_size, unreadable
 from rlmenv.inputs.pdf_text import pdf_to_text
 from rlmenv.inputs.reading import HEAD_BYTES, ByteReader, is_pdf, refuse_binary
 from rlmenv.inputs.sources import Input, Source, label_of, resolve_sources

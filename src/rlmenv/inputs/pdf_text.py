@@ -5,7 +5,7 @@ import logging
 import unicodedata
 
 from rlmenv.errors import describe
-from rlmenv.inputs.messages import Notify, UnusableInput, show_name, too_large
+from rlmenv.inputs.notices import Notify, UnusableInput, show_name, too_large
 
 _INSTALL = '`pip install ".[pdf]"` in the rlmenv folder'
 # Typeset PDFs hold "fi" as one character, which a search for the word would miss.

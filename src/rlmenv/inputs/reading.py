@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from rlmenv.inputs.decoding import find_encoding
-from rlmenv.inputs.messages import UnusableInput, too_large
+from rlmenv.inputs.notices import UnusableInput, too_large
 
 HEAD_BYTES = 8192
 """How much of an input's start decides its format."""

@@ -14,7 +14,7 @@ from typing import IO, BinaryIO
 
 from rlmenv.errors import InputError
 from rlmenv.inputs.folders import FolderWalk, relative_name
-from rlmenv.inputs.messages import Notices, show_name, unreadable
+from rlmenv.inputs.notices import Notices, show_name, unreadable
 
 Source = str | os.PathLike[str] | BinaryIO
 """A file, a folder, a glob, "-" for standard input, or a binary stream."""

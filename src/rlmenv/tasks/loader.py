@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.inputs.messages import show_name
+from rlmenv.inputs.notices import show_name
 from rlmenv.tasks.families import FAMILIES, FamilyTasks, TaskParams
 from rlmenv.tasks.files import read_tasks
 from rlmenv.tasks.load_options import LoadOptions, Sizes, parse_sizes

@@ -16,7 +16,7 @@ from rlmenv.rubrics import (
     SetF1Rubric,
     TokenF1Rubric,
 )
-from rlmenv.rubrics.text import fold, read_collection
+from rlmenv.rubrics.answers import fold, read_collection
 
 _COMPARISON = re.compile(r"more common|less common|same frequency")
 _BOXED = re.compile(r"\\boxed\{+(?:\\text\{)?([^}]*)\}")

@@ -3,7 +3,7 @@
 A family works out each answer from a small plan, and writes the context only when it is asked for.
 """
 
-from rlmenv.tasks.families.generation import SPLITS, TaskParams
+from rlmenv.tasks.families.building_blocks import SPLITS, TaskParams
 from rlmenv.tasks.families.registry import FAMILIES, FamilyTasks
 
 __all__ = ["FAMILIES", "SPLITS", "FamilyTasks", "TaskParams"]

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlmenv.context import digest
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.tasks.families.generation import Question, StableRandom, TaskParams, Templates
+from rlmenv.tasks.families.building_blocks import Question, StableRandom, TaskParams, Templates
 from rlmenv.tasks.files import LabelledFile
 from rlmenv.tasks.load_options import format_size
 

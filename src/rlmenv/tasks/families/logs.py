@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 
-from rlmenv.tasks.families.generation import Question, TaskParams, Templates, mix_with_filler
+from rlmenv.tasks.families.building_blocks import Question, TaskParams, Templates, mix_with_filler
 
 _SERVICES = {
     "train": "billing search gateway catalog mailer storage checkout ranking session upload invoice profile",

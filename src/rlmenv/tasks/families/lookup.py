@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection
 from functools import partial
 
-from rlmenv.tasks.families.generation import Question, StableRandom, TaskParams, Templates, mix_with_filler
+from rlmenv.tasks.families.building_blocks import Question, StableRandom, TaskParams, Templates, mix_with_filler
 
 # No word ends with another and numbers have one width, so no key is a part of another.
 _ADJECTIVES = {

@@ -12,7 +12,7 @@ from rlmenv.context import digest
 from rlmenv.errors import ConfigError
 from rlmenv.options import check
 from rlmenv.tasks.families import labelled, logs, lookup
-from rlmenv.tasks.families.generation import SPLITS, Question, TaskParams
+from rlmenv.tasks.families.building_blocks import SPLITS, Question, TaskParams
 from rlmenv.tasks.files import LabelledFile
 from rlmenv.tasks.load_options import LoadOptions, format_size
 from rlmenv.tasks.taskset import TaskSet, TaskSpec

@@ -18,7 +18,7 @@ from typing import IO, Any, cast
 
 from rlmenv.errors import ConfigError, InputError, describe
 from rlmenv.inputs.decoding import find_encoding, show_encoding
-from rlmenv.inputs.messages import UnusableInput, show_name, unreadable
+from rlmenv.inputs.notices import UnusableInput, show_name, unreadable
 from rlmenv.inputs.reading import HEAD_BYTES, is_gzip, refuse_binary
 from rlmenv.tasks.files.rows import ColumnFinder, Row, Table, is_blank, plain_name, quoted
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from rlmenv.context import digest
 from rlmenv.errors import InputError
-from rlmenv.inputs.messages import show_name
-from rlmenv.rubrics.text import fold
+from rlmenv.inputs.notices import show_name
+from rlmenv.rubrics.answers import fold
 from rlmenv.tasks.files.formats import open_table
 from rlmenv.tasks.files.rows import ColumnFinder, Row, changed_on_disk, is_blank, quoted
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.inputs.messages import show_name
+from rlmenv.inputs.notices import show_name
 from rlmenv.text import one_line
 
 

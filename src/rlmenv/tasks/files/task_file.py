@@ -12,8 +12,8 @@ from typing import Any
 from rlmenv.context import digest
 from rlmenv.errors import InputError
 from rlmenv.inputs import load_context
-from rlmenv.inputs.messages import show_name
-from rlmenv.rubrics.text import read_collection, read_number
+from rlmenv.inputs.notices import show_name
+from rlmenv.rubrics.answers import read_collection, read_number
 from rlmenv.tasks.files.formats import open_table
 from rlmenv.tasks.files.rows import ColumnFinder, Row, Table, changed_on_disk, is_blank, plain_name, quoted
 from rlmenv.tasks.load_options import LoadOptions
