@@ -3,6 +3,9 @@
 It times 1,000 of them beside `rlms`, each in a fresh process. With `--memory`, it compares our peak memory for 1,000
 and for 10,000 tasks; add `--systems plain` to leave out the sandboxes.
 Every task has its own context, and every answer is checked.
+
+It exits with 1 if one of our answers is wrong, if we are not twice as fast as `rlms`, or if the host's memory grows by
+more than a quarter.
 """
 
 import argparse
@@ -25,6 +28,7 @@ import psutil
 from tests.support.model_server import ModelServer, Request
 
 DELAY_S, WIDTH, LINES = 0.2, 128, 1000
+LEAST_SPEEDUP, MOST_GROWTH = 2.0, 1.25
 QUESTION = "What is the sum of the numbers?"
 CELLS = (
     "print(len(context), context[:40])",
@@ -138,28 +142,44 @@ def run_one(system: str, base_url: str, count: int) -> None:
     print(f"\n{json.dumps(figures)}", file=sys.__stdout__)  # The peer's threads leave `sys.stdout` replaced.
 
 
-def compare_times(base_url: str, count: int, systems: list[str]) -> None:
-    ideal = math.ceil(count / WIDTH) * len(CELLS) * DELAY_S
+def compare_times(base_url: str, count: int, systems: list[str]) -> bool:
+    ideal, results = math.ceil(count / WIDTH) * len(CELLS) * DELAY_S, {}
     for system in systems:
-        found = measure(system, base_url, count)
+        found = results[system] = measure(system, base_url, count)
         print(
             f"{system:<7} {found['correct']:,} of {count:,} correct in {found['seconds']:.1f} s, "
             f"{found['seconds'] / ideal:.1f}x the ideal {ideal:.1f} s; host CPU {found['host_cpu_s']:.1f} s",
             flush=True,
         )
+    met = verdict("Every answer is right", all(results[name]["correct"] == count for name in results.keys() - {"rlms"}))
+    if {"rlmenv", "rlms"} <= results.keys():
+        speedup = results["rlms"]["seconds"] / results["rlmenv"]["seconds"]
+        met &= verdict(f"{speedup:.1f}x as fast as rlms, against at least {LEAST_SPEEDUP:g}x", speedup >= LEAST_SPEEDUP)
+    return met
 
 
-def compare_memory(base_url: str, count: int, system: str) -> None:
+def verdict(target: str, met: bool) -> bool:
+    print(f"{target}: {'met' if met else 'MISSED'}")
+    return met
+
+
+def compare_memory(base_url: str, count: int, system: str) -> bool:
+    peaks, all_right = [], True
     for tasks in (count, 10 * count):
         found = measure(system, base_url, tasks, watch_memory=True)
+        peaks.append(found["host_mb"])
+        all_right &= found["correct"] == tasks
         print(
             f"{found['correct']:,} of {tasks:,} correct in {found['seconds']:.0f} s; "
             f"peak {found['host_mb']:.0f} MB in the host, {found['tree_mb']:.0f} MB with its sandboxes",
             flush=True,
         )
+    growth = peaks[1] / peaks[0]
+    is_flat = verdict(f"The host takes {growth:.2f}x the memory, against at most {MOST_GROWTH}x", growth <= MOST_GROWTH)
+    return verdict("Every answer is right", all_right) and is_flat
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--episodes", type=int, default=1000)
     parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=["rlmenv", "rlms"])
@@ -167,15 +187,17 @@ def main() -> None:
     parser.add_argument("--run", nargs=2, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.run:
-        return run_one(*arguments.run, arguments.episodes)
+        run_one(*arguments.run, arguments.episodes)
+        return 0
     here, there = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=serve, args=(there,), daemon=True).start()
     if arguments.memory:
-        compare_memory(here.recv(), arguments.episodes, arguments.systems[0])
+        met = compare_memory(here.recv(), arguments.episodes, arguments.systems[0])
     else:
-        compare_times(here.recv(), arguments.episodes, arguments.systems)
+        met = compare_times(here.recv(), arguments.episodes, arguments.systems)
     here.send("stop")
+    return int(not met)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -18,7 +18,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlmenv.inputs import load_context
+from rlmenv import load_context
 
 LIMIT = 2.0
 

@@ -1,12 +1,14 @@
 """1,000 sub-calls of 200 ms, 250 at a time, beside `rlms` and the ideal 0.8 s: `python -m benchmarks.subcalls`.
 
-The time is that of the cell which makes the batch, measured inside the sandbox.
+The time is that of the cell which makes the batch, measured inside the sandbox. It exits with 1 if any of our
+medians is over 1.5 times the ideal, or if a reply is wrong.
 """
 
 import asyncio
 import gc
 import multiprocessing
 import statistics
+import sys
 import time
 from multiprocessing.connection import Connection
 
@@ -14,6 +16,7 @@ from rlmenv import LocalRLMRunner, extract_code_blocks
 from tests.support.model_server import ModelServer
 
 CALLS, WIDTH, DELAY_S, REPEATS = 1000, 250, 0.2, 7
+LIMIT = 1.5
 IDEAL_S = CALLS / WIDTH * DELAY_S
 CELL = f"""```repl
 import time
@@ -41,9 +44,9 @@ def serve(pipe: Connection) -> None:
         pipe.recv()
 
 
-def measure(name: str, sub_model: object, base_url: str | None = None) -> None:
+def measure(name: str, sub_model: object, base_url: str | None = None) -> float:
     runner = LocalRLMRunner(lambda messages: CELL, sub_model=sub_model, base_url=base_url, max_batch_workers=WIDTH)
-    report(name, [float(runner.run("", "Time a batch.").final_answer or "nan") for _ in range(REPEATS)])
+    return report(name, [float(runner.run("", "Time a batch.").final_answer) for _ in range(REPEATS)])
 
 
 def measure_peer(base_url: str) -> None:
@@ -60,23 +63,28 @@ def measure_peer(base_url: str) -> None:
     report("rlms, the same SDK", times)
 
 
-def report(name: str, times: list[float]) -> None:
+def report(name: str, times: list[float]) -> float:
     median = statistics.median(times)
     print(
         f"{name:<26} {median:.2f} s  {median / IDEAL_S:.2f}x the ideal  (from {min(times):.2f} to {max(times):.2f} s)"
     )
+    return median / IDEAL_S
 
 
-def main() -> None:
+def main() -> int:
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True).start()
     base_url = ours.recv()
-    measure("async function", async_model)
-    measure("blocking function", blocking_model)
-    measure("OpenAI SDK over loopback", "any-model", base_url)
+    ratios = [
+        measure("async function", async_model),
+        measure("blocking function", blocking_model),
+        measure("OpenAI SDK over loopback", "any-model", base_url),
+    ]
     measure_peer(base_url)
     ours.send("stop")
+    print(f"At most {LIMIT}x the ideal: {'met' if max(ratios) <= LIMIT else 'MISSED'}")
+    return int(max(ratios) > LIMIT)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

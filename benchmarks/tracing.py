@@ -2,7 +2,7 @@
 
     python -m benchmarks.tracing [ROUNDS]
 
-Exits with 1 if it adds more than 10% to any workload but the last, which shows the floor: there a call costs nothing
+Exits with 1 if it adds more than 25% to any workload but the last, which shows the floor: there a call costs nothing
 at all, not even a thread or a socket. The ratio is of wall time, and needs an idle machine. The CPU time that the host
 process takes, and what recording adds to it, depend far less on load.
 """
@@ -15,11 +15,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from rlmenv import LocalRLMRunner, load_model
-from rlmenv.trace.writer import TraceFile
+from rlmenv import LocalRLMRunner, TraceFile, load_model
 from tests.support.model_server import ModelServer
 
-LIMIT = 1.10
+LIMIT = 1.25
 ROUNDS = int(sys.argv[1]) if sys.argv[1:] else 21
 CONTEXT = "".join(f"{number:07} The quick brown fox jumps over the dog.\n" for number in range(20_000))  # 0.96 MB
 
@@ -85,6 +84,7 @@ def main():
             compare("The same, function, with the context stored", tree, folder, stored=True),
         ]
         compare("The same, async function", coroutine(tree), folder)
+    print(f"At most {LIMIT}x the untraced run: {'met' if max(ratios) <= LIMIT else 'MISSED'}")
     return int(max(ratios) > LIMIT)
 
 

@@ -8,15 +8,8 @@ import threading
 
 import pytest
 
-from rlmenv.concurrency import (
-    BackgroundLoop,
-    Limiter,
-    WorkerThread,
-    call_user,
-    gather_or_cancel,
-    in_thread,
-    run_blocking,
-)
+from rlmenv import run_blocking
+from rlmenv.concurrency import BackgroundLoop, Limiter, WorkerThread, call_user, gather_or_cancel, in_thread
 
 
 def fail(error):

@@ -11,11 +11,12 @@ from rlmenv.context import context_sha256 as context_sha256
 from rlmenv.env.base import Environment as Environment
 from rlmenv.env.base import EnvironmentMetadata as EnvironmentMetadata
 from rlmenv.env.local import LocalREPLEnv as LocalREPLEnv
-from rlmenv.env.repl import REPLEnvironment as REPLEnvironment
+from rlmenv.env.repl_environment import REPLEnvironment as REPLEnvironment
 from rlmenv.errors import BudgetExceededError as BudgetExceededError
 from rlmenv.errors import ConfigError as ConfigError
 from rlmenv.errors import ContextWindowError as ContextWindowError
 from rlmenv.errors import EpisodeError as EpisodeError
+from rlmenv.errors import FailureKind as FailureKind
 from rlmenv.errors import InputError as InputError
 from rlmenv.errors import ModelAccessError as ModelAccessError
 from rlmenv.errors import ModelError as ModelError
@@ -24,6 +25,7 @@ from rlmenv.errors import ModelUnavailableError as ModelUnavailableError
 from rlmenv.errors import RLMEnvError as RLMEnvError
 from rlmenv.errors import SandboxError as SandboxError
 from rlmenv.errors import SubcallError as SubcallError
+from rlmenv.errors import TraceWriteError as TraceWriteError
 from rlmenv.eval import EvalSummary as EvalSummary
 from rlmenv.eval import evaluate as evaluate
 from rlmenv.eval import evaluate_async as evaluate_async
@@ -42,13 +44,6 @@ from rlmenv.replay import replay_trace as replay_trace
 from rlmenv.replay import replay_trace_async as replay_trace_async
 from rlmenv.replay import rescore_trace as rescore_trace
 from rlmenv.replay import rescore_trace_async as rescore_trace_async
-from rlmenv.rlm.backends import BackendLimits as BackendLimits
-from rlmenv.rlm.backends import DirectLMBackend as DirectLMBackend
-from rlmenv.rlm.backends import LocalChildRLMBackend as LocalChildRLMBackend
-from rlmenv.rlm.backends import RecursiveBackend as RecursiveBackend
-from rlmenv.rlm.backends import RecursiveController as RecursiveController
-from rlmenv.rlm.backends import create_server_recursive_controller as create_server_recursive_controller
-from rlmenv.rlm.conversation import Conversation as Conversation
 from rlmenv.rlm.messages import QueryMetadata as QueryMetadata
 from rlmenv.rlm.messages import build_rlm_system_prompt as build_rlm_system_prompt
 from rlmenv.rlm.messages import build_user_prompt as build_user_prompt
@@ -58,9 +53,8 @@ from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE as RLM_SYSTEM_PROMPT_BARE
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_COMPACT as RLM_SYSTEM_PROMPT_COMPACT
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_QWEN as RLM_SYSTEM_PROMPT_QWEN
 from rlmenv.rlm.replies import extract_code_blocks as extract_code_blocks
-from rlmenv.rlm.result import ChildTrace as ChildTrace
-from rlmenv.rlm.result import RLMRunResult as RLMRunResult
-from rlmenv.rlm.runner import LocalRLMRunner as LocalRLMRunner
+from rlmenv.rlm.run import ChildTrace as ChildTrace
+from rlmenv.rlm.run import RLMRunResult as RLMRunResult
 from rlmenv.rubrics import CodeExecutionRubric as CodeExecutionRubric
 from rlmenv.rubrics import CustomMetricRubric as CustomMetricRubric
 from rlmenv.rubrics import ExactMatchRubric as ExactMatchRubric
@@ -84,6 +78,14 @@ from rlmenv.rubrics import TokenF1Rubric as TokenF1Rubric
 from rlmenv.rubrics import TrajectoryRubric as TrajectoryRubric
 from rlmenv.rubrics import WeightedSum as WeightedSum
 from rlmenv.rubrics.audit import audit_rubric as audit_rubric
+from rlmenv.runner.backends import BackendLimits as BackendLimits
+from rlmenv.runner.backends import DirectLMBackend as DirectLMBackend
+from rlmenv.runner.backends import LocalChildRLMBackend as LocalChildRLMBackend
+from rlmenv.runner.backends import RecursiveBackend as RecursiveBackend
+from rlmenv.runner.backends import RecursiveController as RecursiveController
+from rlmenv.runner.backends import create_server_recursive_controller as create_server_recursive_controller
+from rlmenv.runner.conversation import Conversation as Conversation
+from rlmenv.runner.runner import LocalRLMRunner as LocalRLMRunner
 from rlmenv.sandbox.limits import IsolationWarning as IsolationWarning
 from rlmenv.sandbox.limits import SandboxOptions as SandboxOptions
 from rlmenv.sandbox.results import CellResult as CellResult
@@ -97,7 +99,6 @@ from rlmenv.tasks import load_tasks as load_tasks
 from rlmenv.trace.reader import Trace as Trace
 from rlmenv.trace.reader import read_trace as read_trace
 from rlmenv.trace.writer import TraceFile as TraceFile
-from rlmenv.trace.writer import TraceWriteError as TraceWriteError
 from rlmenv.types import Action as Action
 from rlmenv.types import CodeBlockResult as CodeBlockResult
 from rlmenv.types import Observation as Observation
@@ -112,4 +113,4 @@ from rlmenv.types import Usage as Usage
 
 __version__: str
 from rlmenv.concurrency import run_blocking as run_blocking
-from rlmenv.env.options import ClientLimits as ClientLimits
+from rlmenv.env.repl_environment import ClientLimits as ClientLimits

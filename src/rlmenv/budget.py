@@ -1,33 +1,27 @@
-"""One ledger for a whole recursion tree. Every call reserves its worst case before it is sent."""
+"""The budget of a whole tree of runs, and the ledger in which each call reserves its worst case before it is sent."""
 
 import asyncio
 import contextlib
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
-from rlmenv.checks import require_amount, require_count
 from rlmenv.errors import BudgetExceededError
+from rlmenv.options import AmountOrZero, Checked, Count, CountOrZero
 from rlmenv.types import Price, Usage
 
 _FREE = Price(0.0, 0.0)
 
 
 @dataclass(frozen=True)
-class Budget:
-    """What a run and all its descendants may spend together. `None` lifts a bound."""
+class Budget(Checked):
+    """The most that a run and all its descendants may spend together. `None` lifts a bound."""
 
-    max_llm_calls: int | None = 2000
-    max_total_tokens: int | None = 20_000_000
-    max_cost_usd: float | None = None
-    max_children_total: int | None = 128
-    max_batch_workers: int = 8
-
-    def __post_init__(self) -> None:
-        require_count("max_llm_calls", self.max_llm_calls, minimum=0, optional=True)
-        require_count("max_total_tokens", self.max_total_tokens, minimum=0, optional=True)
-        require_amount("max_cost_usd", self.max_cost_usd, allow_zero=True, optional=True)
-        require_count("max_children_total", self.max_children_total, minimum=0, optional=True)
-        require_count("max_batch_workers", self.max_batch_workers)
+    max_llm_calls: CountOrZero | None = 2000
+    max_total_tokens: CountOrZero | None = 20_000_000
+    max_cost_usd: AmountOrZero | None = None
+    max_children_total: CountOrZero | None = 128
+    max_batch_workers: Count = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,11 +38,18 @@ class Claim:
 
 
 class Ledger:
-    """Admits a call only if it fits beside all that is spent and in flight. Safe across threads and loops."""
+    """A tree's spending. It admits a call only if that fits beside all that is spent and in flight.
+
+    Any thread and any event loop may use it.
+
+    Attributes:
+        spent: What counts against the budget. A call whose price is unknown adds no dollars to it.
+    """
 
     def __init__(self, budget: Budget, spent: Usage | None = None) -> None:
         self.budget = budget
         self.spent = spent or Usage()
+        self._usage: dict[str, Usage] = {}
         self._in_flight = Usage()
         self._kept_for_root = Usage()
         self._waiters: list[asyncio.Future[None]] = []
@@ -59,7 +60,7 @@ class Ledger:
         self._kept_for_root = claim.worst_case(claim.least_output_tokens)
 
     async def reserve(self, claim: Claim, *, for_root: bool = False) -> Usage:
-        """Reserve one call, waiting while calls in flight may yet free enough. Pass the result to `settle`."""
+        """Reserve one call, waiting while calls in flight may yet free enough. `release` ends the reservation."""
         while True:
             with self._lock:
                 taken = self.spent if for_root else self.spent + self._kept_for_root
@@ -75,10 +76,20 @@ class Ledger:
                 self._waiters.append(waiter)
             await waiter
 
-    def settle(self, reservation: Usage, used: Usage) -> None:
-        """Replace a reservation with what the call really used."""
+    def charge(self, used: Usage, accounts: Iterable[str]) -> None:
+        """Count what a call used against the budget, and add it to each of `accounts`, which are ids."""
         with self._lock:
-            self.spent += used
+            self.spent += replace(used, cost_usd=used.cost_usd or 0.0)
+            for account in accounts:
+                self._usage[account] = self.usage_of(account) + used
+
+    def usage_of(self, account: str) -> Usage:
+        """Give all that was charged to the run with this id, which includes its descendants."""
+        return self._usage.get(account) or Usage()
+
+    def release(self, reservation: Usage) -> None:
+        """End a reservation, once its call has been charged."""
+        with self._lock:
             self._in_flight = self._in_flight - reservation if self._in_flight.calls > 1 else Usage()
             waiters, self._waiters = self._waiters, []
         for waiter in waiters:
@@ -96,7 +107,7 @@ class Ledger:
             self.spent += Usage(calls=1)
 
     def remaining(self) -> list[str]:
-        """What is left of each bound, in words."""
+        """Say in words what is left of each bound."""
         budget, spent = self.budget, self.spent
         parts = []
         if budget.max_llm_calls is not None:
@@ -144,32 +155,16 @@ def _wake(waiter: asyncio.Future[None]) -> None:
 
 
 class ChildQuota:
-    """Counts the child runs of a tree against `max_children_total`."""
+    """The ids of the child runs that a tree has started, which count against `max_children_total`."""
 
-    def __init__(self, limit: int | None, started: int = 0) -> None:
+    def __init__(self, limit: int | None, started: Iterable[str] = ()) -> None:
         self.limit = limit
-        self.started = started
+        self.started = set(started)
         self._lock = threading.Lock()
 
-    def take(self) -> None:
+    def take(self, child: str) -> None:
+        """Count one more child, or raise if the limit is reached."""
         with self._lock:
-            if self.limit is not None and self.started >= self.limit:
+            if self.limit is not None and len(self.started) >= self.limit:
                 raise BudgetExceededError(f"max_children_total exceeded: all {self.limit:,} child runs are used.")
-            self.started += 1
-
-
-class Account:
-    """The usage of one run, its descendants included."""
-
-    _lock = threading.Lock()
-
-    def __init__(self, parent: "Account | None" = None, spent: Usage | None = None) -> None:
-        self.usage = spent or Usage()
-        self._parent = parent
-
-    def charge(self, used: Usage) -> None:
-        with self._lock:
-            account: Account | None = self
-            while account is not None:
-                account.usage += used
-                account = account._parent
+            self.started.add(child)

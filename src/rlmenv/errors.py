@@ -1,8 +1,86 @@
-"""Errors, named for the boundary that failed. Workers import this module, so it imports nothing."""
+"""The errors that rlmenv raises, and the kinds of failure that its events and traces carry.
+
+Sandbox workers import this module, so it imports nothing else of ours.
+"""
+
+from enum import StrEnum
+
+
+class FailureKind(StrEnum):
+    """The kind of a failure. Code decides by this, and never by a failure's message.
+
+    The kinds for which `is_outage` is true are the infrastructure's, and leave an episode with no reward. The others
+    are the policy's own doing, and are scored.
+
+    Attributes:
+        EXCEPTION: A cell or a tool raised an exception.
+        RESOURCE: A cell raised because it lacked a file, a package, a permission, memory or time.
+        STEP_TIMEOUT: The sandbox stopped a cell at its time limit.
+        MEMORY: The sandbox stopped a cell at its memory limit.
+        CRASH: A cell ended its own process.
+        WRONG_TYPE: An answer or a reply did not fit its `output_type`.
+        NO_ANSWER: A run used up its turns.
+        TIMEOUT: A run or a child reached its deadline.
+        BUDGET: The tree's calls, tokens, dollars or children ran out.
+        BATCH_LIMIT: A batch asked for more children than one batch may start.
+        CONTEXT_WINDOW: A prompt did not fit the model's window.
+        REFUSED: A sub-call got no usable reply, although its model was reached.
+        UNKNOWN_MODEL: A cell named a model that cannot be used.
+        INPUT: A context cannot be used.
+        CANCELLED: Whoever was waiting gave up.
+        MODEL_UNAVAILABLE: An outage: a model could not be reached, or did not reply in time.
+        MODEL_ACCESS: An outage: the key or the model's name was rejected.
+        CONFIG: An outage: an option is invalid, or something that it needs is missing.
+        SANDBOX: An outage: the sandbox itself failed.
+        RUBRIC: An outage: the rubric raised, or one of its components gave only a fallback.
+        STORAGE: An outage: the trace could not be written.
+        UNEXPECTED: An outage: any other exception, such as one from a user's own function.
+        UNKNOWN: A trace recorded no kind, or one from a later release.
+    """
+
+    EXCEPTION = "exception"
+    RESOURCE = "resource"
+    STEP_TIMEOUT = "step_timeout"
+    MEMORY = "memory"
+    CRASH = "crash"
+    WRONG_TYPE = "wrong_type"
+    NO_ANSWER = "no_answer"
+    TIMEOUT = "timeout"
+    BUDGET = "budget"
+    BATCH_LIMIT = "batch_limit"
+    CONTEXT_WINDOW = "context_window"
+    REFUSED = "refused"
+    UNKNOWN_MODEL = "unknown_model"
+    INPUT = "input"
+    CANCELLED = "cancelled"
+
+    MODEL_UNAVAILABLE = "model_unavailable"
+    MODEL_ACCESS = "model_access"
+    CONFIG = "config"
+    SANDBOX = "sandbox"
+    RUBRIC = "rubric"
+    STORAGE = "storage"
+    UNEXPECTED = "unexpected"
+
+    UNKNOWN = "unknown"
+
+    @property
+    def is_outage(self) -> bool:
+        """Whether the infrastructure failed, and not the policy."""
+        return self.is_permanent or self in (self.MODEL_UNAVAILABLE, self.SANDBOX, self.RUBRIC, self.UNEXPECTED)
+
+    @property
+    def is_permanent(self) -> bool:
+        """Whether every other episode would fail in the same way, so that an evaluation or a training run stops."""
+        return self in (self.MODEL_ACCESS, self.CONFIG, self.STORAGE)
+
+    @classmethod
+    def _missing_(cls, value: object) -> "FailureKind":
+        return cls.UNKNOWN
 
 
 class RLMEnvError(Exception):
-    """Base of every error that rlmenv raises on purpose. Its message names the cause and the fix."""
+    """The base of every error that rlmenv raises on purpose. Its message names the cause and the fix."""
 
 
 class ConfigError(RLMEnvError, ValueError):
@@ -18,11 +96,11 @@ class ModelError(RLMEnvError):
 
 
 class ModelUnavailableError(ModelError):
-    """A passing failure that outlasted the retries: no connection, a rate limit, an overloaded server."""
+    """A model call failed for a passing reason that outlasted the retries: no connection, a rate limit, overload."""
 
 
 class ModelTimeoutError(ModelUnavailableError):
-    """No reply came in time. The provider may still bill for the call."""
+    """A model gave no reply in time. The provider may still bill for the call."""
 
 
 class ModelAccessError(ModelError):
@@ -45,23 +123,35 @@ class EpisodeError(RLMEnvError, RuntimeError):
     """An episode was used before it began or after it ended."""
 
 
+class TraceWriteError(RLMEnvError):
+    """The trace cannot take another event, so the run stops rather than pay for calls that would be lost."""
+
+
+class WrongAnswerTypeError(ValueError):
+    """An answer does not have the wanted type. The message is for the model."""
+
+
 class SubcallError(str):
-    """What a failed or refused sub-call returns in place of a reply: text that starts with `Error: `.
+    """The text that a failed or refused sub-call returns in place of a reply. It starts with `Error: `.
+
+    A cell sees only the text.
 
     Attributes:
-        outage: The infrastructure's failure, if that was the cause. A cell never sees it.
+        outage: The infrastructure's exception, if that was the cause.
+        kind: The kind of the failure. In an error that you make, it is `None`, and follows from `outage`.
     """
 
     outage: Exception | None
+    kind: FailureKind | None
 
-    def __new__(cls, reason: str, outage: Exception | None = None) -> "SubcallError":
-        self = super().__new__(cls, reason if reason.startswith("Error: ") else f"Error: {reason}")
-        self.outage = outage
+    def __new__(cls, reason: str, outage: Exception | None = None, kind: FailureKind | None = None) -> "SubcallError":
+        self = super().__new__(cls, "Error: " + reason.removeprefix("Error: "))
+        self.outage, self.kind = outage, kind
         return self
 
 
 def describe(error: BaseException) -> str:
-    """One line for an error. Ours explain themselves; others need their type."""
+    """Describe an error on one line. Ours explain themselves, and others need their type."""
     message = " ".join(str(error).split())
     if isinstance(error, RLMEnvError):
         return message

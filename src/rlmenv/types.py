@@ -6,14 +6,14 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from rlmenv.checks import require_amount
+from rlmenv.options import AmountOrZero, check
 
 Message: TypeAlias = dict[str, str]
 """One chat message: `{"role": "system" | "user" | "assistant", "content": text}`."""
 
 
 class StopReason(StrEnum):
-    """Why an episode or a run ended. Only `FINAL` and `FORCED` come with an answer."""
+    """The reason for which an episode or a run ended. Only `FINAL` and `FORCED` come with an answer."""
 
     FINAL = "final"
     FORCED = "forced"
@@ -27,7 +27,7 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Usage:
-    """What model calls consumed. `cost_usd` is `None` once any call's price is unknown."""
+    """The calls, tokens and dollars that models consumed. `cost_usd` is `None` once any call's price is unknown."""
 
     calls: int = 0
     input_tokens: int = 0
@@ -55,14 +55,14 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Price:
-    """US dollars per million tokens."""
+    """A model's price, in US dollars per million tokens."""
 
     input: float
     output: float
 
     def __post_init__(self) -> None:
-        require_amount("An input price", self.input, allow_zero=True)
-        require_amount("An output price", self.output, allow_zero=True)
+        check("An input price", self.input, AmountOrZero)
+        check("An output price", self.output, AmountOrZero)
 
     def cost(self, input_tokens: int, output_tokens: int) -> float:
         """What so many tokens cost, in US dollars."""
@@ -70,7 +70,7 @@ class Price:
 
 
 class Action(BaseModel):
-    """What an agent sends to an environment."""
+    """The base of the actions that an agent sends to an environment."""
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, arbitrary_types_allowed=True)
 
@@ -78,7 +78,7 @@ class Action(BaseModel):
 
 
 class Observation(BaseModel):
-    """What an environment sends back."""
+    """The base of the observations that an environment sends back."""
 
     model_config = ConfigDict(extra="forbid", validate_assignment=True, arbitrary_types_allowed=True)
 
@@ -88,7 +88,7 @@ class Observation(BaseModel):
 
 
 class State(BaseModel):
-    """An environment's own account of its episode."""
+    """The base of the states in which an environment describes its episode."""
 
     model_config = ConfigDict(extra="allow", validate_assignment=True, arbitrary_types_allowed=True)
 
@@ -115,7 +115,7 @@ class StepResult(Generic[Obs]):
 
 
 class REPLAction(Action):
-    """Run `code`; with `is_final`, then end the episode with `final_answer`."""
+    """An action in the REPL. It runs `code`, and with `is_final` it then ends the episode with `final_answer`."""
 
     code: str = ""
     is_final: bool = False
@@ -135,7 +135,7 @@ class REPLAction(Action):
 
 
 class CodeBlockResult(BaseModel):
-    """What one cell did. `locals_snapshot` maps each variable to a short description of its value."""
+    """The result of running one cell. `locals_snapshot` maps each variable to a short description of its value."""
 
     stdout: str = ""
     stderr: str = ""
@@ -146,7 +146,7 @@ class CodeBlockResult(BaseModel):
 
 
 class REPLObservation(Observation):
-    """One step's outcome. `metadata` has `task_prompt`, `final_answer`, `stop_reason` and `scores`."""
+    """The outcome of one step in the REPL. `metadata` has `task_prompt`, `final_answer`, `stop_reason` and `scores`."""
 
     result: CodeBlockResult = Field(default_factory=CodeBlockResult)
     context_preview: str | None = None
@@ -157,7 +157,7 @@ class REPLObservation(Observation):
 
 
 class REPLState(State):
-    """A REPL episode so far. It never holds the expected answer or a credential.
+    """The state of a REPL episode so far. It never holds the expected answer or a credential.
 
     A server leaves a large `context` out, and sets `context_omitted`.
     """

@@ -6,8 +6,8 @@ import time
 import pytest
 from typer.testing import CliRunner
 
+from rlmenv import ConfigError, InputError
 from rlmenv.cli.main import app
-from rlmenv.errors import ConfigError, InputError
 from tests.eval.support import SOLUTION, number_of, results_in, write_tasks
 from tests.support.command import COMMAND, clean_environment
 from tests.support.model_server import ModelServer, Response

@@ -15,8 +15,18 @@ import numpy
 import pydantic
 import pytest
 
-from rlmenv import ConfigError, EnvClient, EpisodeError, LocalREPLEnv, REPLEnv, create_app, create_repl_app
-from rlmenv.client import ServerError, SessionLostError, session_socket
+from rlmenv import (
+    ConfigError,
+    EnvClient,
+    EpisodeError,
+    LocalREPLEnv,
+    REPLEnv,
+    ServerError,
+    SessionLostError,
+    create_app,
+    create_repl_app,
+)
+from rlmenv.client import session_socket
 from tests.server.support import Add, Counter, Total, metric
 from tests.support.serving import serving, wait_until
 

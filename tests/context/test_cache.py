@@ -7,8 +7,7 @@ from functools import partial
 
 import pytest
 
-from rlmenv import context_sha256
-from rlmenv.concurrency import run_blocking
+from rlmenv import context_sha256, run_blocking
 from rlmenv.context import ContextCache, LoadedContext
 
 

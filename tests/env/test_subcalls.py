@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from rlmenv.env.options import ClientLimits
+from rlmenv import ClientLimits
 from tests.support.scripts import repl
 
 

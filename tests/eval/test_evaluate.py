@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from rlmenv.errors import ConfigError, InputError
+from rlmenv import ConfigError, InputError, read_trace
 from rlmenv.eval import Status, evaluate, evaluate_async
 from rlmenv.tasks import TaskSpec, load_tasks
-from rlmenv.trace.reader import read_trace
 from tests.eval.support import SOLUTION, number_of, results_in, solver, solves_even_tasks, write_tasks
 from tests.support.model_server import ModelServer, Response
 from tests.support.scripts import repl

@@ -3,9 +3,8 @@ from collections import Counter
 
 import pytest
 
-from rlmenv.errors import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError, SandboxError
-from rlmenv.eval import EvalStoppedError, Status, evaluate, read_summary, wording
-from rlmenv.rlm.loop import Workspace
+from rlmenv import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError, Sandbox, SandboxError
+from rlmenv.eval import EvalStoppedError, Status, evaluate, formatting, read_summary
 from rlmenv.rubrics.score import failed
 from rlmenv.tasks import load_tasks
 from tests.eval.support import SOLUTION, number_of, results_in, solver, write_tasks
@@ -42,7 +41,7 @@ def test_a_lasting_outage_is_shown_apart_and_a_resume_makes_it_good(tmp_path, ou
     tasks = write_tasks(tmp_path, 2)
     summary = evaluate(tasks, model, out=out, methods=method)
     assert (summary.mean_reward, summary.scored, summary.errors, calls) == (1, 1, 1, {0: 1, 1: 3})
-    assert "1 x ConnectionError: reset by peer" in wording.warnings(summary)
+    assert "1 x ConnectionError: reset by peer" in formatting.warnings(summary)
     assert results_in(out)[1].reward is None
 
     down = False
@@ -69,14 +68,14 @@ def test_an_outage_in_a_subcall_is_not_marked_wrong(tmp_path, helper):
 
 
 def test_a_childs_sandbox_that_fails_is_not_marked_wrong(tmp_path, monkeypatch):
-    open_workspace = Workspace.open
+    open_sandbox = Sandbox.open
 
-    async def only_for_the_root(context, scope):
-        if scope.parent is not None:
+    async def only_for_the_root(options, *, context, **settings):
+        if context == "Sum?":
             raise SandboxError("out of processes")
-        return await open_workspace(context, scope)
+        return await open_sandbox(options, context=context, **settings)
 
-    monkeypatch.setattr(Workspace, "open", only_for_the_root)
+    monkeypatch.setattr(Sandbox, "open", only_for_the_root)
     summary = evaluate(write_tasks(tmp_path, 1), lambda messages: repl("FINAL(rlm_query('Sum?'))"), retries=0)
     assert (summary.mean_reward, summary.error_messages) == (None, {"out of processes": 1})
 
@@ -106,7 +105,7 @@ def test_a_time_out_has_no_reward_and_is_not_tried_again(tmp_path, out, method):
 
     summary = evaluate(write_tasks(tmp_path, 1), hangs, out=out, timeout_s=0.05, methods=method)
     assert (summary.mean_reward, summary.interval, summary.unscored, summary.failed_attempts) == (None, None, 1, 0)
-    assert summary.stop_reasons == {"timeout": 1} and "timed out" in wording.warnings(summary)[0]
+    assert summary.stop_reasons == {"timeout": 1} and "timed out" in formatting.warnings(summary)[0]
 
 
 def test_a_rubrics_fallback_is_an_error_and_not_a_score(tmp_path):

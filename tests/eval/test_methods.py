@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rlmenv.errors import ContextWindowError
+from rlmenv import ContextWindowError, rescore_trace
 from rlmenv.eval import COMPARISON, evaluate
 from rlmenv.llm.function import FunctionClient
 from rlmenv.tasks import load_tasks
@@ -88,3 +88,17 @@ def test_a_small_model_keeps_its_own_prompt_without_subcalls(tmp_path, trait):
     vars(client).update(trait)
     evaluate(write_tasks(tmp_path, 1), client, methods="repl,depth1")
     assert prompts[0] == prompts[1]
+
+
+def test_plain_is_watched_traced_and_scored_again_like_any_run(tmp_path, out):
+    events = []
+    evaluate(write_tasks(tmp_path, 1), lambda messages: "FINAL(110)", out=out, methods="plain", on_event=events.append)
+    [result] = results_in(out)
+    assert [type(event).__name__ for event in events] == [
+        "RunStarted",
+        "CallStarted",
+        "CallFinished",
+        "StepFinished",
+        "RunFinished",
+    ]
+    assert (result.reward, result.iterations, rescore_trace(out / result.trace).reward) == (1, 1, 1)

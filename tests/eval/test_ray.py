@@ -13,11 +13,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rlmenv.errors import ConfigError, ModelAccessError
+from rlmenv import ConfigError, ModelAccessError, read_trace
 from rlmenv.eval import evaluate
-from rlmenv.eval.cluster.connection import loopback_only
+from rlmenv.eval.ray_connection import loopback_only
 from rlmenv.tasks import TaskSpec
-from rlmenv.trace.reader import read_trace
 from tests.eval.support import SOLUTION, number_of, results_in, write_tasks
 from tests.support.command import rlmenv
 from tests.support.model_server import ModelServer, Response

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv import load_model
-from rlmenv.errors import ConfigError, InputError, ModelUnavailableError, RLMEnvError
+from rlmenv import ConfigError, InputError, ModelUnavailableError, RLMEnvError, load_model
 from rlmenv.eval import evaluate, evaluate_async, read_summary
 from rlmenv.eval.report import render_report
 from rlmenv.rubrics import NumericRubric

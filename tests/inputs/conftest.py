@@ -1,7 +1,6 @@
 import pytest
 
-from rlmenv.errors import InputError
-from rlmenv.inputs import load_context
+from rlmenv import InputError, load_context
 
 
 @pytest.fixture

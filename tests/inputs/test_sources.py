@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv.inputs import load_context
+from rlmenv import load_context
 
 
 def test_one_file_is_a_string_and_anything_else_a_sorted_mapping(write, load):

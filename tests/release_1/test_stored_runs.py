@@ -7,7 +7,7 @@ from rlmenv import read_trace, replay_trace, rescore_trace
 from rlmenv.eval import read_results, read_summary
 from rlmenv.viewer import write_view
 from tests.release_1.runs import ANSWER, CELLS, CONTEXT, Guesser, evaluation, runner
-from tests.trace.support import Plan, read_whole
+from tests.support.traces import Plan, read_whole
 
 HERE = Path(__file__).parent
 
@@ -26,6 +26,7 @@ def test_a_finished_trace_resumes_for_nothing(tmp_path):
     result = runner(model, measured).resume(shutil.copy(HERE / "finished.jsonl", tmp_path))
     assert (result.final_answer, result.reward, result.usage.calls) == (ANSWER, 1.0, 11)
     assert (model.answered, measured) == ([], [])
+    assert [child.prompt_preview for child in result.child_traces] == ["kid one"]
 
 
 def test_an_unfinished_trace_pays_only_for_what_it_lacks(tmp_path):
@@ -37,6 +38,18 @@ def test_an_unfinished_trace_pays_only_for_what_it_lacks(tmp_path):
     assert (model.answered, measured) == (["c", "root:4"], [])
     assert read_whole(path).usage == result.usage
     assert replay_trace(path).matches
+
+
+def test_failures_get_the_kinds_that_a_resume_needs():
+    trace = read_trace(HERE / "unfinished.jsonl")
+    kinds = [(type(event).__name__, event.failure) for event in trace.events if getattr(event, "failure", None)]
+    assert kinds == [
+        ("CellFinished", "unknown"),
+        ("StepFinished", "step_timeout"),
+        ("SubcallFailed", "batch_limit"),
+        ("CallFinished", "unknown"),
+        ("SubcallFailed", "unknown"),
+    ]
 
 
 def test_a_half_done_evaluation_runs_only_its_other_half(tmp_path):

@@ -11,8 +11,7 @@ from decimal import Decimal
 import numpy
 import pytest
 
-from rlmenv import CustomMetricRubric, Gate, REPLRubric, Rubric, RubricDict, Sequential, WeightedSum
-from rlmenv.concurrency import run_blocking
+from rlmenv import CustomMetricRubric, Gate, REPLRubric, Rubric, RubricDict, Sequential, WeightedSum, run_blocking
 from rlmenv.rubrics import as_rubric, explain_blocking, failed
 from tests.rubrics.parts import AsyncFixed, Fixed, call, ending
 

@@ -7,8 +7,7 @@ import socket as sockets
 import psutil
 import pytest
 
-from rlmenv import REPLEnv
-from rlmenv.client import SessionLostError
+from rlmenv import REPLEnv, SessionLostError
 from tests.server.support import ask, http, is_running, metric, socket_to
 from tests.support.command import rlmenv
 from tests.support.model_server import ModelServer

@@ -9,8 +9,18 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv import EnvClient, REPLAction, REPLEnv, REPLEnvironment, REPLObservation, REPLRubric, __version__, create_app
-from rlmenv.client import CapacityError, ServerError
+from rlmenv import (
+    CapacityError,
+    EnvClient,
+    REPLAction,
+    REPLEnv,
+    REPLEnvironment,
+    REPLObservation,
+    REPLRubric,
+    ServerError,
+    __version__,
+    create_app,
+)
 from tests.server.support import Add, Counter, Total, ask, http, say, socket_to
 from tests.support.serving import serve_command
 

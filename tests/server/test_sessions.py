@@ -9,8 +9,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from rlmenv import EnvClient, REPLAction, REPLEnv, REPLEnvironment, REPLObservation, create_app
-from rlmenv.client import CapacityError, SessionLostError
+from rlmenv import (
+    CapacityError,
+    EnvClient,
+    REPLAction,
+    REPLEnv,
+    REPLEnvironment,
+    REPLObservation,
+    SessionLostError,
+    create_app,
+)
 from rlmenv.server import Server, create_repl_app, listen, sessions
 from tests.server.support import Add, Counter, Total, agent_at, ask, http, metric, socket_to
 from tests.support.serving import wait_until

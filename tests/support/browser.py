@@ -12,7 +12,7 @@ import os
 import shutil
 from pathlib import Path
 
-from rlmenv.concurrency import run_blocking
+from rlmenv import run_blocking
 
 NAMES = ("chromium", "chromium-browser", "google-chrome", "google-chrome-stable")
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -1,4 +1,4 @@
-from rlmenv.types import REPLAction, REPLObservation
+from rlmenv import REPLAction, REPLObservation
 
 
 def score(task, answer):

@@ -12,7 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rlmenv.errors import ConfigError, InputError
+from rlmenv import ConfigError, InputError
 from rlmenv.tasks import load_tasks
 from tests.tasks.scoring import score
 

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from rlmenv.errors import ConfigError, InputError
+from rlmenv import ConfigError, InputError
 from rlmenv.tasks import load_tasks
 
 ROWS = [f"{label} text {number},{label}" for label in ("good", "bad") for number in range(6)]

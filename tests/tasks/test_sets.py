@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.errors import ConfigError, InputError
+from rlmenv import ConfigError, InputError
 from rlmenv.tasks import TaskSet, format_size, load_tasks, parse_size, task_from_id
 
 

@@ -6,9 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from examples import remote_rollouts
-from rlmenv import ContextWindowError, EpisodeError, InputError, ModelAccessError, ModelUnavailableError, REPLRubric
+from rlmenv import (
+    ContextWindowError,
+    EpisodeError,
+    InputError,
+    ModelAccessError,
+    ModelUnavailableError,
+    REPLRubric,
+    create_repl_app,
+)
 from rlmenv.rubrics import Sequential, skipped
-from rlmenv.server.app import create_repl_app
 from rlmenv.tasks import TaskSpec, load_tasks
 from rlmenv.train import REPLTools, REPLToolsFactory
 from tests.support.serving import serving, wait_until

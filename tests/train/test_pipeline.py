@@ -10,10 +10,17 @@ from inspect import signature
 
 import pytest
 
-from rlmenv import RLM_SYSTEM_PROMPT, ConfigError, InputError, LLMClient, LocalRLMRunner
+from rlmenv import (
+    RLM_SYSTEM_PROMPT,
+    RLM_SYSTEM_PROMPT_BARE,
+    RLM_SYSTEM_PROMPT_COMPACT,
+    ConfigError,
+    InputError,
+    LLMClient,
+    LocalRLMRunner,
+)
 from rlmenv.cli.train import train as train_command
 from rlmenv.llm.weights import declared_briefing
-from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE, RLM_SYSTEM_PROMPT_COMPACT
 from rlmenv.tasks import load_tasks
 from rlmenv.train import TrainOptions, train
 from rlmenv.train.folder import TrainingFolder

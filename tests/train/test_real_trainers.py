@@ -9,10 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from rlmenv import ConfigError, LocalRLMRunner, REPLRubric, load_model
+from rlmenv import RLM_SYSTEM_PROMPT_BARE, ConfigError, LocalRLMRunner, REPLRubric, create_repl_app, load_model
 from rlmenv.llm.generation import Draw, Sampler
-from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE
-from rlmenv.server.app import create_repl_app
 from rlmenv.tasks import load_tasks
 from rlmenv.train import REPLToolsFactory, RLMRollouts, train
 from rlmenv.train.environments import SYSTEM_PROMPT

@@ -7,7 +7,7 @@ from rlmenv import ConfigError, InputError, LLMClient, LocalRLMRunner, ModelUnav
 from rlmenv.tasks import TaskSpec
 from rlmenv.train import RLMRollouts
 from rlmenv.train.policy import Policy
-from rlmenv.train.rollouts import _columns
+from rlmenv.train.rollouts import RolloutPlayer, trl_columns
 from tests.train.fakes import COUNT, END, NEEDLE, SILENT, TASKS, Metrics, ScriptedSampler, block, solve
 
 
@@ -16,13 +16,17 @@ def _short_waits(monkeypatch):
     monkeypatch.setattr("rlmenv.train.policy._QUIET_S", 0.005)
 
 
+def player(max_tokens=256, **options):
+    return RolloutPlayer(TASKS, {"max_iterations": 4} | options, max_tokens=max_tokens, batch_size=32)
+
+
 def own_ids(transcript):
     return [token for token, own in zip(transcript.completion_ids, transcript.mask, strict=True) if own]
 
 
 def test_the_sequence_is_what_ask_shows_the_model_with_only_its_replies_unmasked():
     sampler = ScriptedSampler(solve)
-    [rollout] = RLMRollouts(TASKS)._play_batch([NEEDLE.id], sampler)
+    [rollout] = player().play([NEEDLE.id], sampler)
     transcript, (first, second) = rollout.transcript, sampler.draws
     assert rollout.outcome.reward == 1.0 and rollout.outcome.turns == 2
     assert own_ids(transcript) == first.ids + second.ids
@@ -37,13 +41,13 @@ def test_the_sequence_is_what_ask_shows_the_model_with_only_its_replies_unmasked
 
 def test_ids_that_encoding_would_not_give_back_are_kept():
     sampler = ScriptedSampler(lambda messages: chr(SILENT) + solve(messages))
-    [rollout] = RLMRollouts(TASKS)._play_batch([NEEDLE.id], sampler)
+    [rollout] = player().play([NEEDLE.id], sampler)
     assert own_ids(rollout.transcript).count(SILENT) == 2 and SILENT in sampler.draws[1].prompt
 
 
 def test_a_reply_that_was_cut_off_is_closed_by_a_masked_token():
     sampler = ScriptedSampler(lambda messages: "word " * 50)
-    [rollout] = RLMRollouts(TASKS, max_tokens=10, max_iterations=1)._play_batch([COUNT.id], sampler)
+    [rollout] = player(max_tokens=10, max_iterations=1).play([COUNT.id], sampler)
     transcript = rollout.transcript
     assert (transcript.completion_ids[10], transcript.mask[9:11]) == (END, [1, 0])
     assert (rollout.outcome.reward, rollout.outcome.answered) == (-0.1, False)
@@ -51,14 +55,14 @@ def test_a_reply_that_was_cut_off_is_closed_by_a_masked_token():
 
 def test_an_episode_stays_within_max_completion_length():
     sampler = ScriptedSampler(lambda messages: block("print('x' * 150)"))
-    [rollout] = RLMRollouts(TASKS, max_iterations=9)._play_batch([COUNT.id], sampler, max_completion_length=300)
+    [rollout] = player(max_iterations=9).play([COUNT.id], sampler, max_completion_length=300)
     assert 200 < len(rollout.transcript.completion_ids) <= 300 and rollout.outcome.reward == -0.1
 
 
 def test_a_group_loads_its_context_once(monkeypatch):
     loads, load = [], TaskSpec.load_context
     monkeypatch.setattr(TaskSpec, "load_context", lambda task: loads.append(task.id) or load(task))
-    rollouts = RLMRollouts(TASKS)._play_batch([COUNT.id] * 3, ScriptedSampler(solve))
+    rollouts = player().play([COUNT.id] * 3, ScriptedSampler(solve))
     assert [rollout.outcome.reward for rollout in rollouts] == [1.0] * 3 and loads == [COUNT.id]
 
 
@@ -75,7 +79,7 @@ def test_subcalls_go_to_the_policy_and_are_not_trained_on():
 
     sampler = ScriptedSampler(reply)
     rubric = REPLRubric(outcome=lambda action, observation: observation.metadata["final_answer"] == "hello")
-    [rollout] = RLMRollouts(TASKS, rubric=rubric)._play_batch([COUNT.id], sampler)
+    [rollout] = player(rubric=rubric).play([COUNT.id], sampler)
     assert rollout.outcome.reward == 1.0 and rollout.transcript.completion_ids == sampler.draws[0].ids
 
 
@@ -98,15 +102,15 @@ def ask_on_needles(messages):
 
 @pytest.mark.parametrize("options", [{"sub_model": Down()}, {"rubric": REPLRubric(judge_that_is_down_for_needles)}])
 def test_an_outage_is_no_reward_and_a_step_of_nothing_else_raises(options, caplog):
-    rollouts, metrics = RLMRollouts(TASKS, **options), Metrics()
-    played = rollouts._play_batch([NEEDLE.id, COUNT.id], ScriptedSampler(ask_on_needles))
+    rollouts, metrics = RLMRollouts(TASKS), Metrics()
+    played = player(**options).play([NEEDLE.id, COUNT.id], ScriptedSampler(ask_on_needles))
     assert rollouts.reward(outcome=[rollout.outcome for rollout in played], log_metric=metrics) == [None, 1.0]
     assert "is down" in caplog.text
-    assert [any(mask) for mask in _columns(played, END)["env_mask"]] == [False, True]
+    assert [any(mask) for mask in trl_columns(played, END)["env_mask"]] == [False, True]
     assert math.isnan(metrics.pop("rubric/process"))
     assert metrics == {"rubric/outcome": 1, "episodes/answered": 1, "episodes/turns": 1, "episodes/unscored": 0.5}
     with pytest.raises(Exception, match="is down"):
-        rollouts._play_batch([NEEDLE.id], ScriptedSampler(ask_on_needles))
+        player(**options).play([NEEDLE.id], ScriptedSampler(ask_on_needles))
 
 
 def test_a_model_that_fails_raises():
@@ -114,7 +118,7 @@ def test_a_model_that_fails_raises():
         raise MemoryError
 
     with pytest.raises(ModelUnavailableError, match="MemoryError"):
-        RLMRollouts(TASKS)._play_batch([COUNT.id] * 2, ScriptedSampler(out_of_memory))
+        player().play([COUNT.id] * 2, ScriptedSampler(out_of_memory))
 
 
 def test_mistakes_are_named():
@@ -123,4 +127,4 @@ def test_mistakes_are_named():
     with pytest.raises(ConfigError, match="on_event"):
         RLMRollouts(TASKS, trace="traces")
     with pytest.raises(InputError, match=r"rollouts\.dataset"):
-        RLMRollouts(TASKS)._play_batch([[{"role": "user", "content": "Hi"}]], ScriptedSampler(solve))
+        player().play([[{"role": "user", "content": "Hi"}]], ScriptedSampler(solve))

@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from rlmenv.trace.reader import read_trace
+from rlmenv import read_trace
 from rlmenv.viewer import write_view
 from tests.support.browser import HOSTILE_TEXT, expect, open_page
 from tests.viewer.runs import QUESTION, WIDTH, record_batches, record_tour

@@ -9,11 +9,8 @@ from dataclasses import asdict
 
 import pytest
 
-from rlmenv import LocalRLMRunner
-from rlmenv.errors import InputError
+from rlmenv import InputError, LocalRLMRunner, Usage, read_trace
 from rlmenv.trace import events as ev
-from rlmenv.trace.reader import read_trace
-from rlmenv.types import Usage
 from rlmenv.viewer import write_view
 from rlmenv.viewer.tree import build_tree, depth_first
 from tests.support.browser import HOSTILE_TEXT

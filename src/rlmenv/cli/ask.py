@@ -17,14 +17,13 @@ from rlmenv.cli.models import ModelFlags
 from rlmenv.cli.output import FAILED, describe_usage, exit_status, print_json, print_text, say, say_error, usage_record
 from rlmenv.cli.progress import Progress, choose_progress
 from rlmenv.cli.resume import Resumption, new_trace, say_how_to_resume
-from rlmenv.episode.schema import AnswerType
-from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, describe
+from rlmenv.episode.answer_types import AnswerType
+from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, TraceWriteError
 from rlmenv.inputs import load_context
-from rlmenv.rlm.conversation import Conversation
-from rlmenv.rlm.result import RLMRunResult
-from rlmenv.rlm.runner import LocalRLMRunner
+from rlmenv.rlm.run import RLMRunResult, result_of_error
+from rlmenv.runner.conversation import Conversation
+from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.text import one_line
-from rlmenv.trace.writer import TraceWriteError
 from rlmenv.types import StopReason, Usage
 
 app = flags.subcommand()
@@ -163,9 +162,7 @@ class _Session:
         except (ModelError, SandboxError, TraceWriteError, ConfigError) as error:
             say_error(error)
             if request.as_json:
-                usage = self.progress.usage
-                failed = RLMRunResult(None, [], 0, 0, stop_reason=StopReason.ERROR, usage=usage, error=describe(error))
-                print_json(_result_record(failed))
+                print_json(_result_record(result_of_error(error, self.progress.usage)))
             say_how_to_resume(self.conversation.trace_path)
             return exit_status(error)
         except KeyboardInterrupt:
@@ -195,6 +192,9 @@ def _show_result(result: RLMRunResult, request: _Request, expected: object) -> N
         print_text(result.final_answer)
     if result.stop_reason is StopReason.FORCED:
         say("The model ran out of turns, and was asked for its best guess.")
+    if result.outage is not None:
+        lacks = "may rest on missing replies" if expected is None else "has no reward"
+        say(f"The run met an outage, so it {lacks}: {result.outage}")
     if expected is not None and result.reward is not None:
         say(f"Reward: {result.reward:g} (expected {one_line(str(expected))})")
     if not request.quiet and result.final_answer is not None:
@@ -210,6 +210,8 @@ def _result_record(result: RLMRunResult) -> dict[str, Any]:
         "reward": result.reward,
         "iterations": result.iterations,
         "error": result.error,
+        "outage": result.outage,
+        "failure": result.failure,
     }
 
 

@@ -21,12 +21,12 @@ from rlmenv.cli.models import ModelFlags
 from rlmenv.cli.output import FAILED, INTERRUPTED, print_json, print_text, say
 from rlmenv.errors import ConfigError, ModelAccessError, describe
 from rlmenv.eval import COMPARISON, EvalProgress, EvalStoppedError, EvalSummary, evaluate, formatting, read_summary
-from rlmenv.eval.evaluation import _DEFAULT_CONCURRENCY
+from rlmenv.eval.evaluation import DEFAULT_CONCURRENCY
 from rlmenv.eval.formatting import counted
 from rlmenv.eval.plan import plain_name
 from rlmenv.eval.results import REPORT
 from rlmenv.tasks import TaskSet, load_tasks, parse_size
-from rlmenv.tasks.families.registry import _DEFAULT_COUNT
+from rlmenv.tasks.families.registry import DEFAULT_COUNT
 from rlmenv.text import printable
 
 _FOLDERS = "evals"
@@ -54,7 +54,7 @@ def evaluate_command(
     out: Annotated[
         Path | None, option("The folder to write or resume.", f"a new one in {_FOLDERS}/", metavar="DIR")
     ] = None,
-    concurrency: Annotated[int | None, option("Episodes at once.", f"{_DEFAULT_CONCURRENCY}, or 1 if local")] = None,
+    concurrency: Annotated[int | None, option("Episodes at once.", f"{DEFAULT_CONCURRENCY}, or 1 if local")] = None,
     ray: Annotated[bool, typer.Option("--ray", help="Run on a Ray cluster: --ray, or --ray ADDRESS.")] = False,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
@@ -70,7 +70,7 @@ def evaluate_command(
         str | None, option("The most context that plain shows.", "all that fits", metavar="SIZE")
     ] = None,
     traces: Annotated[bool, typer.Option(help="Record each episode.")] = default_of(evaluate, "traces"),
-    count: Annotated[int | None, option("How many tasks.", f"{_DEFAULT_COUNT} of a family, all of a file")] = None,
+    count: Annotated[int | None, option("How many tasks.", f"{DEFAULT_COUNT} of a family, all of a file")] = None,
     sizes: Annotated[str | None, typer.Option("--size", "--sizes", help="A family's sizes, like 10KB,1MB.")] = None,
     split: Annotated[str | None, option("A family's train, test or unseen.", default_of(load_tasks, "split"))] = None,
     seed: Annotated[int | None, option("Seeds a family's tasks and each REPL.", default_of(evaluate, "seed"))] = None,

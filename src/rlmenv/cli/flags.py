@@ -14,7 +14,7 @@ import typer
 
 from rlmenv.cli.models import EMBEDDED_MODEL_TURNS, ModelFlags
 from rlmenv.options import flatten_options
-from rlmenv.rlm.options import RunOptions
+from rlmenv.rlm.scope import RunOptions
 
 DEFAULTS = flatten_options(RunOptions())
 

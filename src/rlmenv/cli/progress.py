@@ -15,11 +15,11 @@ from rich.tree import Tree
 
 from rlmenv.budget import Budget
 from rlmenv.options import with_options
-from rlmenv.rlm.options import RunOptions
+from rlmenv.rlm.scope import RunOptions
 from rlmenv.text import excerpt, one_line, printable
 from rlmenv.trace import events as ev
-from rlmenv.trace.ids import without_attempt
-from rlmenv.trace.plain import PlainLog
+from rlmenv.trace.events import without_attempt
+from rlmenv.trace.log import PlainLog
 from rlmenv.types import Usage
 
 _SHOWN_CHARACTERS = 1500

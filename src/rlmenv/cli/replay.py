@@ -9,8 +9,8 @@ from rlmenv.cli import flags
 from rlmenv.cli.output import FAILED, print_json, print_text, say, usage_record
 from rlmenv.cli.resume import say_looser_sandbox_flags
 from rlmenv.replay import replay_trace, rescore_trace
-from rlmenv.replay.running import as_recorded
-from rlmenv.rlm.recorded import FROM_TRACE, Recorded
+from rlmenv.replay.header import FROM_TRACE, Header
+from rlmenv.replay.replaying import as_recorded
 from rlmenv.rubrics.loading import load_rubric
 from rlmenv.text import excerpt
 from rlmenv.trace.reader import read_trace
@@ -34,7 +34,7 @@ def replay(
     """Run a trace's code again with no model, and report the first place where it diverges."""
     sandbox = flags.given(locals(), flags.SANDBOX)
     opened = read_trace(trace)
-    recorded = Recorded.of(opened)
+    recorded = Header.of(opened)
     scorer = None if rubric is None else load_rubric(rubric)
     if score_only:
         found = as_recorded(opened)
@@ -51,6 +51,8 @@ def replay(
         rescored = rescore_trace(opened, scorer, expected_answer=expect)
         found = dataclasses.replace(found, reward=rescored.reward)
         say(str(rescored.score or "The run was stopped before its last step, so it has no reward."))
+        if rescored.outage is not None:
+            say(f"The run met an outage, so it has no reward: {rescored.outage}")
     if found.matches and found.final_answer is None:
         say(f"The recorded run has no answer ({found.stop_reason or 'the trace is cut off'}).")
 

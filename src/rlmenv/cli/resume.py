@@ -20,10 +20,10 @@ from rlmenv.cli.output import describe_usage, say
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.llm.model_strings import provider_of
 from rlmenv.options import with_options
-from rlmenv.rlm.conversation import Conversation
-from rlmenv.rlm.options import RunOptions
-from rlmenv.rlm.recorded import FROM_TRACE, Recorded, can_be_read_again, recorded_context
-from rlmenv.rlm.runner import LocalRLMRunner
+from rlmenv.replay.header import FROM_TRACE, Header, can_be_read_again, recorded_context
+from rlmenv.rlm.scope import RunOptions
+from rlmenv.runner.conversation import Conversation
+from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.text import one_line
 from rlmenv.trace.credentials import HIDDEN
 from rlmenv.trace.reader import read_trace
@@ -55,7 +55,7 @@ def say_how_to_resume(trace: Path | None, reason: StopReason | None = None) -> N
         say(f"To go on without paying again, run this{limit}: rlmenv ask --resume {shlex.quote(str(trace))}")
 
 
-def say_looser_sandbox_flags(recorded: Recorded, given: dict[str, Any]) -> None:
+def say_looser_sandbox_flags(recorded: Header, given: dict[str, Any]) -> None:
     """Name the recorded sandbox options that apply only if the user repeats them."""
     words: list[str] = []
     for name, value in recorded.loose_options().items():
@@ -71,7 +71,7 @@ class Resumption:
 
     def __init__(self, path: str) -> None:
         self._trace = read_trace(path)
-        self._recorded = Recorded.of(self._trace)
+        self._recorded = Header.of(self._trace)
         self.question = self._trace.questions[-1]
         self.spent = self._trace.usage_of(self.question.id)
 

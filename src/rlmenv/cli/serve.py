@@ -9,8 +9,8 @@ from rlmenv.cli import flags
 from rlmenv.cli.flags import DEFAULTS, default_of, option
 from rlmenv.cli.models import ModelFlags
 from rlmenv.cli.output import say
-from rlmenv.env.models import DEFAULT_HOSTED_MODEL
-from rlmenv.env.options import EnvOptions
+from rlmenv.env.repl_environment import EnvOptions
+from rlmenv.env.subcall_source import DEFAULT_HOSTED_MODEL
 from rlmenv.errors import ConfigError
 from rlmenv.llm.endpoints import HUGGING_FACE
 from rlmenv.llm.model_strings import provider_of

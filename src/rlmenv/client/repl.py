@@ -12,7 +12,7 @@ from rlmenv.client.env_client import EnvClient, SyncEnvClient
 from rlmenv.client.session_socket import SessionSocket
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.context import WIRE_JSON, Fingerprint, fingerprint, text_pieces
-from rlmenv.episode.schema import AnswerType
+from rlmenv.episode.answer_types import AnswerType
 from rlmenv.errors import ConfigError
 from rlmenv.protocol import Feature, is_large
 from rlmenv.types import REPLAction, REPLObservation, REPLState, StepResult

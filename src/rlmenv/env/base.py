@@ -8,8 +8,8 @@ from pydantic import BaseModel
 
 from rlmenv.concurrency import in_thread
 from rlmenv.rubrics import Rubric, Score, as_rubric
-from rlmenv.rubrics.evaluation import explain, explain_blocking
-from rlmenv.rubrics.recursion import reset_async
+from rlmenv.rubrics.propagation import reset_async
+from rlmenv.rubrics.scoring import explain, explain_blocking
 
 Act = TypeVar("Act")
 Obs = TypeVar("Obs")
@@ -17,7 +17,7 @@ St = TypeVar("St")
 
 
 class EnvironmentMetadata(BaseModel):
-    """How an environment describes itself to its clients."""
+    """The description that an environment gives its clients."""
 
     name: str
     description: str
@@ -28,7 +28,9 @@ class EnvironmentMetadata(BaseModel):
 
 
 class Environment(ABC, Generic[Act, Obs, St]):
-    """Write `reset`, `step` and `state`. Call `_reset_rubric` in the first and `_apply_rubric` in the second.
+    """The base class of environments.
+
+    Write `reset`, `step` and `state`. Call `_reset_rubric` in the first and `_apply_rubric` in the second.
 
     Attributes:
         transform: What `_apply_transform` passes an observation through.
@@ -61,33 +63,33 @@ class Environment(ABC, Generic[Act, Obs, St]):
         """The episode so far."""
 
     async def reset_async(self, seed: int | None = None, episode_id: str | None = None, **kwargs: Any) -> Obs:
-        """`reset` on a thread, so that it does not block the event loop."""
+        """Run `reset` on a thread, so that it does not block the event loop."""
         return await in_thread(self.reset, **_given(seed=seed, episode_id=episode_id), **kwargs)
 
     async def step_async(self, action: Act, timeout_s: float | None = None, **kwargs: Any) -> Obs:
-        """`step` on a thread, so that it does not block the event loop."""
+        """Run `step` on a thread, so that it does not block the event loop."""
         return await in_thread(self.step, action, **_given(timeout_s=timeout_s), **kwargs)
 
     def close(self) -> None:
         """Release what the environment holds."""
 
     def get_metadata(self) -> EnvironmentMetadata:
-        """What a server's `/metadata` route says of the environment."""
+        """Describe the environment for a server's `/metadata` route."""
         name = type(self).__name__
         return EnvironmentMetadata(name=name, description=f"{name} environment", version="1.0.0")
 
     def _apply_transform(self, observation: Obs) -> Obs:
-        """The observation after `transform`, if there is one."""
+        """Give the observation after `transform`, if there is one."""
         return observation if self.transform is None else self.transform(observation)
 
     def _apply_rubric(self, action: Act, observation: Obs) -> float:
-        """The rubric's reward, or 0.0 with no rubric. Adds each component's score to `observation.metadata`."""
+        """Give the rubric's reward, or 0.0 with no rubric, and add its components to `observation.metadata`."""
         if (rubric := self._scorer()) is None:
             return 0.0
         return _report(observation, *explain_blocking(rubric, action, observation))
 
     async def _apply_rubric_async(self, action: Act, observation: Obs) -> float:
-        """`_apply_rubric`, for async code."""
+        """Score as `_apply_rubric` does, for async code."""
         if (rubric := self._scorer()) is None:
             return 0.0
         return _report(observation, *await explain(rubric, action, observation))
@@ -98,7 +100,7 @@ class Environment(ABC, Generic[Act, Obs, St]):
             rubric.reset()
 
     async def _reset_rubric_async(self) -> None:
-        """`_reset_rubric`, for async code. It awaits a rubric's `reset_async` if there is one."""
+        """Reset the rubric as `_reset_rubric` does, but await its `reset_async` if it has one."""
         if (rubric := self._scorer()) is not None:
             await reset_async(rubric)
 

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from rlmenv.env.repl import REPLEnvironment
+from rlmenv.env.repl_environment import REPLEnvironment
 from rlmenv.types import REPLAction, REPLObservation, REPLState, StepResult
 
 
 class LocalREPLEnv:
-    """Takes the keyword options of `REPLEnvironment`, and needs no server."""
+    """The REPL environment with a client's methods and no server. It takes the keywords of `REPLEnvironment`."""
 
     def __init__(self, **options: Any) -> None:
         self._env = REPLEnvironment(**options)
@@ -40,11 +40,11 @@ class LocalREPLEnv:
         return self.step(REPLAction.showing(name))
 
     def state(self) -> REPLState:
-        """The episode so far, without taking a step."""
+        """Describe the episode so far, without taking a step."""
         return self._env.state
 
     def list_variables(self) -> list[str]:
-        """The names in the REPL, helpers included, without taking a step."""
+        """List the names in the REPL, helpers included, without taking a step."""
         return self.state().namespace_keys
 
     def fork(self) -> "LocalREPLEnv":

@@ -1,16 +1,28 @@
-"""What an episode needs from whoever answers its sub-calls."""
+"""The calls that a cell makes to the host, and the results that need not be paid for again."""
 
-from collections.abc import Sequence
+import hashlib
+import json
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
-from rlmenv.episode.context import as_text
-from rlmenv.episode.schema import AnswerType
+from rlmenv.context import as_text
+from rlmenv.episode.answer_types import AnswerType
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, slots=True)
 class Subcall:
-    """One prompt from a cell. `recursive` asks for a child run, which gets `context` unless that is `None`."""
+    """One prompt from a cell.
+
+    Attributes:
+        id: Its place in the tree, under the cell `parent`.
+        model: The model that the cell named, if it named one.
+        recursive: Whether it asks for a child run, which gets `context` unless that is `None`.
+        key: Its `content_key`, if a trace is to record that.
+    """
 
     id: str
     parent: str
@@ -19,9 +31,10 @@ class Subcall:
     recursive: bool = False
     context: Any = None
     answer_type: AnswerType | None = None
+    key: str | None = None
 
     def as_plain_prompt(self, *, with_context: bool = True) -> str:
-        """The whole request, for a model that has no REPL."""
+        """Give the whole request as one text, for a model that has no REPL."""
         parts = [self.prompt]
         if with_context and self.context is not None:
             parts.append(as_text(self.context))
@@ -29,13 +42,72 @@ class Subcall:
             parts.append(f"{self.answer_type.instruction()} Reply with that JSON value alone.")
         return "\n\n".join(parts)
 
+    def content_key(self) -> str:
+        """Give the hash that is equal for equal requests."""
+        if self.model is None and not self.recursive and self.context is None and self.answer_type is None:
+            return content_key(self.prompt)
+        schema = self.answer_type and self.answer_type.json_schema
+        return content_key(self.prompt, self.model, self.recursive, self.context, schema)
 
-class CutReply(str):
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """One call of a user's tool from a cell."""
+
+    id: str
+    parent: str
+    name: str
+    args: list[Any]
+    kwargs: dict[str, Any]
+
+
+class TruncatedReply(str):
     """A sub-call's reply that the token limit ended."""
 
     __slots__ = ()
 
 
 class SubcallHandler(Protocol):
+    """What answers sub-calls."""
+
     async def __call__(self, calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
-        """One result for each call, in order: text, a typed JSON value, or a `SubcallError`."""
+        """Give one result for each call, in order: text, a typed JSON value, or a `SubcallError`."""
+
+
+class PaidResults(Generic[T]):
+    """Results that were paid for already, by the content of their requests.
+
+    Each is handed out once, so that a cell which asks the same thing twice gets its two replies.
+    """
+
+    def __init__(self, results: Iterable[tuple[str, T]] = ()) -> None:
+        self._queues: defaultdict[str, deque[T]] = defaultdict(deque)
+        for key, result in results:
+            self.add(key, result)
+
+    def add(self, key: str, result: T) -> None:
+        """Keep a result, after any others for the same request."""
+        self._queues[key].append(result)
+
+    def take(self, key: str) -> T:
+        """Hand out the oldest result for a request that is `in` here."""
+        result = self._queues[key].popleft()
+        if not self._queues[key]:
+            del self._queues[key]
+        return result
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._queues
+
+    def __bool__(self) -> bool:
+        return bool(self._queues)
+
+    def __iter__(self) -> Iterator[tuple[str, T]]:
+        return ((key, result) for key, queue in self._queues.items() for result in queue)
+
+
+def content_key(text: str, *details: Any) -> str:
+    """Hash a request. Traces store this value, so it must not change."""
+    digest = hashlib.sha256(json.dumps(details).encode() if details else b"[]")
+    digest.update(text.encode("utf-8", "surrogatepass"))
+    return digest.hexdigest()[:32]

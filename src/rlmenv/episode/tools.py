@@ -16,12 +16,14 @@ from rlmenv.errors import ConfigError
 
 @dataclass(frozen=True)
 class Tool:
+    """A user's function, with the name and the description that the model sees."""
+
     name: str
     function: Callable[..., Any]
     description: str
 
     async def call(self, args: list[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The reply for the cell: a JSON value, or the exception to raise there."""
+        """Run the function, and give the reply for the cell: a JSON value, or the exception to raise there."""
         try:
             result = await call_user(self.function, *args, **kwargs)
         except (Exception, SystemExit) as error:
@@ -37,7 +39,7 @@ Tools: TypeAlias = Iterable[Callable[..., Any] | Tool] | Mapping[str, Callable[.
 
 
 def as_tools(tools: Tools | None) -> tuple[Tool, ...]:
-    """Functions go by their own names; a mapping names them."""
+    """Check and describe a user's tools. Functions go by their own names, unless a mapping names them."""
     if callable(tools):
         raise ConfigError("tools takes a list of functions: write tools=[fn].")
     named = tools.items() if isinstance(tools, Mapping) else [(None, tool) for tool in tools or ()]
@@ -81,7 +83,7 @@ def _hide_default(parameter: inspect.Parameter) -> inspect.Parameter:
 
 
 def raise_in_cell(error: BaseException) -> dict[str, Any]:
-    """The reply that makes a helper raise `error` in the cell."""
+    """Give the reply that makes a helper raise `error` in the cell."""
     base = next(
         (
             kind

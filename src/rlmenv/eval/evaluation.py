@@ -1,4 +1,4 @@
-"""`evaluate`: from tasks and a model to a summary."""
+"""`evaluate`, which plays many tasks with a model and sums up their rewards."""
 
 import contextlib
 import functools
@@ -10,29 +10,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ParamSpec, TypeAlias, TypeVar
 
-from rlmenv.checks import require_count
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.errors import ConfigError, InputError, ModelAccessError
-from rlmenv.eval.cluster import Cluster
-from rlmenv.eval.contexts import Context
-from rlmenv.eval.folder import REPORT, SUMMARY, Folder
 from rlmenv.eval.methods import RLM, parse_methods
-from rlmenv.eval.plan import Job, Plan, Rules
-from rlmenv.eval.player import Player
-from rlmenv.eval.records import EpisodeResult
+from rlmenv.eval.plan import Job, Plan, Rules, describe_settings
+from rlmenv.eval.player import Player, load_for
+from rlmenv.eval.ray_cluster import Cluster
 from rlmenv.eval.report import render_report
+from rlmenv.eval.results import REPORT, SUMMARY, EpisodeResult, ResultsFolder
 from rlmenv.eval.schedule import EvalProgress, EvalStoppedError, Schedule
-from rlmenv.eval.settings import describe_settings
 from rlmenv.eval.summary import EvalSummary, read_summary
 from rlmenv.llm.local import LocalClient
-from rlmenv.rlm.conversation import Setup
-from rlmenv.rlm.model import ModelLike
-from rlmenv.rlm.runner import make_setup
+from rlmenv.options import Count, check
+from rlmenv.rlm.models import ModelLike
+from rlmenv.runner.conversation import Setup
+from rlmenv.runner.runner import make_setup
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 
 Tasks: TypeAlias = str | os.PathLike[str] | Iterable[TaskSpec]
 
-_DEFAULT_CONCURRENCY = 8
+DEFAULT_CONCURRENCY = 8
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -79,16 +76,16 @@ async def evaluate_async(
         ConfigError: An option is invalid, or `out` has other settings or is in use.
     """
     rules = Rules(parse_methods(methods), samples, seed, timeout_s, truncate_to, retries, rubric)
-    require_count("concurrency", concurrency, optional=True)
+    check("concurrency", concurrency, Count | None)
     if "trace" in runner_options:
         raise ConfigError("An evaluation names its own traces. Give it a folder as `out`, in place of `trace`.")
     task_set = await in_thread(_as_task_set, tasks)
     setup = make_setup(model, runner_options)
-    concurrency = concurrency or (1 if isinstance(setup.model.client, LocalClient) else _DEFAULT_CONCURRENCY)
+    concurrency = concurrency or (1 if isinstance(setup.model.client, LocalClient) else DEFAULT_CONCURRENCY)
 
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlmenv-eval-")) if out is None else out
-        folder = stack.enter_context(Folder.open(Path(path).expanduser()))
+        folder = stack.enter_context(ResultsFolder.open(Path(path).expanduser()))
         await _prepare(setup, on_cluster=bool(ray))
         await in_thread(lambda: folder.adopt(describe_settings(task_set, setup, rules)))
         plan = Plan(task_set, rules)
@@ -144,10 +141,10 @@ async def _prepare(setup: Setup, *, on_cluster: bool) -> None:
 
 
 async def _play_here(player: Player, job: Job) -> EpisodeResult:
-    return await player.play(job, lambda: in_thread(Context.of, job.task))
+    return await player.play(job, lambda: in_thread(load_for, job))
 
 
-def _publish(folder: Folder) -> EvalSummary:
+def _publish(folder: ResultsFolder) -> EvalSummary:
     summary = read_summary(folder.path)
     folder.write(SUMMARY, json.dumps(summary.to_dict(), indent=2).encode() + b"\n")
     folder.write(REPORT, render_report(folder.path, summary).encode())

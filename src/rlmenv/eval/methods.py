@@ -1,4 +1,4 @@
-"""The ways to put a task to a model."""
+"""The methods that an evaluation compares. Each is a change to the runner's setup."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -6,9 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from rlmenv.episode.subcalls import Subcall
-from rlmenv.errors import ConfigError, SubcallError
-from rlmenv.rlm.conversation import Setup
+from rlmenv.errors import ConfigError, FailureKind, SubcallError
+from rlmenv.rlm.plain import PlainPrompt
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_NO_SUBCALLS
+from rlmenv.runner.conversation import Setup
 
 RLM, PLAIN, REPL = "rlm", "plain", "repl"
 COMPARISON = (PLAIN, REPL, "depth1", "depth2")
@@ -18,7 +19,7 @@ _DEPTH = re.compile(r"depth([1-9][0-9]?)")
 
 
 def parse_methods(methods: str | Iterable[str]) -> tuple[str, ...]:
-    """Names, as a list or with commas between them."""
+    """Check the names of methods, given as a list or with commas between them."""
     names = [str(name).strip() for name in (methods.split(",") if isinstance(methods, str) else methods)]
     for name in names or [""]:
         if name not in (RLM, PLAIN, REPL) and not _DEPTH.fullmatch(name):
@@ -26,8 +27,10 @@ def parse_methods(methods: str | Iterable[str]) -> tuple[str, ...]:
     return tuple(dict.fromkeys(names))
 
 
-def setup_for(method: str, base: Setup) -> Setup:
-    """`base`, changed only in what sets `method` apart. The model must have been prepared, to know its size."""
+def setup_for(method: str, base: Setup, truncate_to: int | None) -> Setup:
+    """Change `base` for one episode of `method`. The model must have been prepared, so that its size is known."""
+    if method == PLAIN:
+        return replace(base, strategy=PlainPrompt(truncate_to))
     if depth := _DEPTH.fullmatch(method):
         return replace(base, options=replace(base.options, max_depth=int(depth[1])))
     if method != REPL:
@@ -40,4 +43,5 @@ def setup_for(method: str, base: Setup) -> Setup:
 
 
 async def _refuse(calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
-    return [SubcallError("Sub-calls are switched off in this run. Use code, and read its output.")] * len(calls)
+    reason = "Sub-calls are switched off in this run. Use code, and read its output."
+    return [SubcallError(reason, kind=FailureKind.REFUSED)] * len(calls)

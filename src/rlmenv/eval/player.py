@@ -1,4 +1,4 @@
-"""Play one episode to a result, trying again where the infrastructure failed."""
+"""Play one episode of an evaluation to its stored result, trying again after an outage."""
 
 import asyncio
 import time
@@ -7,17 +7,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlmenv.errors import InputError, describe
-from rlmenv.eval.contexts import Context, ContextCache
-from rlmenv.eval.engine import credentials_of
-from rlmenv.eval.methods import PLAIN, setup_for
-from rlmenv.eval.outages import PERMANENT, Attempt, require_scored
-from rlmenv.eval.plain import PlainRun
+from rlmenv.context import ContextCache, LoadedContext
+from rlmenv.episode.episode import Task
+from rlmenv.errors import FailureKind
+from rlmenv.eval.methods import setup_for
 from rlmenv.eval.plan import Job, Rules
-from rlmenv.eval.records import EpisodeResult, Status
-from rlmenv.rlm.conversation import Conversation, Setup
+from rlmenv.eval.results import EpisodeResult, Status
+from rlmenv.failures import Failure
+from rlmenv.rlm.plain import PlainPrompt
+from rlmenv.rlm.run import RLMRunResult
 from rlmenv.rubrics import as_rubric
+from rlmenv.runner.conversation import Setup, play_for_reward
 from rlmenv.text import excerpt
+from rlmenv.trace.credentials import Credentials
 from rlmenv.trace.writer import TraceFile
 from rlmenv.types import StopReason, Usage
 
@@ -27,61 +29,52 @@ _KEPT_CHARACTERS = 2000
 
 
 class Player:
-    """Plays any number of episodes at once, on one machine. Traces go under `folder`, if there is one."""
+    """The player of any number of episodes at once, on one machine. Traces go under `folder`, if there is one."""
 
     def __init__(self, setup: Setup, rules: Rules, folder: Path | None) -> None:
         self._setup = setup
         self._rules = rules
         self._folder = folder
         self._contexts = ContextCache()
-        self._credentials = credentials_of(setup)
+        self._credentials = Credentials(setup.secrets())
 
-    async def play(self, job: Job, load: Callable[[], Awaitable[Context]]) -> EpisodeResult:
-        """Raises only an error that would fail every other episode too."""
-        wasted, failures, size = Usage(), 0, 0
-        while True:
-            attempt = Attempt(self._setup)
-            try:
-                async with self._contexts.holding(job.task.context_key, load) as context:
-                    size = context.length
-                    result = await self._attempt(job, context, attempt)
+    async def play(self, job: Job, load: Callable[[], Awaitable[LoadedContext]]) -> EpisodeResult:
+        """Give the episode's result. This raises only an error that would fail every other episode too."""
+        wasted, failures = Usage(), 0
+        while (result := await self._attempt(job, load)).status is Status.ERROR:
+            wasted, failures = wasted + result.usage, failures + 1
+            if failures > self._rules.retries or result.failure is FailureKind.INPUT:
+                result = replace(result, usage=Usage())
                 break
-            except PERMANENT:
-                raise
-            except Exception as error:
-                wasted, failures = wasted + attempt.usage, failures + 1
-                if failures > self._rules.retries or isinstance(error, InputError):
-                    result = failed(job, self._credentials.clean_error(describe(error)))
-                    break
             await asyncio.sleep(min(FIRST_WAIT_S * 2 ** min(failures - 1, 10), _LONGEST_WAIT_S))
         has_trace = self._folder is not None and (self._folder / job.trace_name).exists()
-        return replace(
-            result,
-            context_size=result.context_size or size,
-            failed_attempts=failures,
-            wasted=wasted,
-            trace=job.trace_name if has_trace else None,
-        )
+        return replace(result, failed_attempts=failures, wasted=wasted, trace=job.trace_name if has_trace else None)
 
-    async def _attempt(self, job: Job, context: Context, attempt: Attempt) -> EpisodeResult:
-        task, rules, shown = job.task, self._rules, None
-        await self._setup.model.client.prepare()
-        setup = replace(
-            attempt.attached_to(setup_for(job.method, self._setup)),
-            rubric=task.rubric() if rules.rubric is None else as_rubric(rules.rubric),
-        )
-        trace, started = self._new_trace(job, context), time.monotonic()
-        async with attempt.watching():
-            if job.method == PLAIN:
-                plain = PlainRun(setup, task, context.value, rules.truncate_to)
-                run = await plain.finish(trace, rules.timeout_s)
-                shown = plain.shown
-            else:
-                with Conversation(setup, context.value, job.seed(rules.seed), trace) as conversation:
-                    run = await conversation.ask_async(
-                        task.task_prompt, timeout_s=rules.timeout_s, expected_answer=task.expected_answer
-                    )
-        require_scored(run.score)
+    async def _attempt(self, job: Job, load: Callable[[], Awaitable[LoadedContext]]) -> EpisodeResult:
+        task, rules = job.task, self._rules
+        try:
+            async with self._contexts.holding(task.context_key, load) as context:
+                await self._setup.model.client.prepare()
+                rubric = task.rubric() if rules.rubric is None else as_rubric(rules.rubric)
+                setup = replace(setup_for(job.method, self._setup, rules.truncate_to), rubric=rubric)
+                started = time.monotonic()
+                run = await play_for_reward(
+                    setup,
+                    Task(context.value, task.task_prompt, task.expected_answer),
+                    seed=job.seed(rules.seed),
+                    trace=self._new_trace(job, context),
+                    timeout_s=rules.timeout_s,
+                )
+        except Exception as error:
+            if (failure := Failure.of(error)).kind.is_permanent:
+                raise
+            return failed(job, failure.kind, self._credentials.clean_error(failure.message))
+        result = self._result(job, run, setup, time.monotonic() - started)
+        return replace(result, context_size=result.context_size or context.length)
+
+    def _result(self, job: Job, run: RLMRunResult, setup: Setup, duration_s: float) -> EpisodeResult:
+        if run.outage is not None:
+            return replace(failed(job, run.failure, self._credentials.clean_error(run.outage)), usage=run.usage)
         parts = run.score.walk() if run.score else ()
         return EpisodeResult(
             **_about(job),
@@ -91,13 +84,14 @@ class Player:
             scores={name: part.value for name, part in parts if part.value is not None},
             final_answer=_kept(self._credentials.clean(run.final_answer)),
             error=run.error and self._credentials.clean_error(run.error),
+            failure=run.failure,
             iterations=run.iterations,
-            context_shown=shown,
+            context_shown=setup.strategy.shown if isinstance(setup.strategy, PlainPrompt) else None,
             usage=run.usage,
-            duration_s=round(time.monotonic() - started, 4),
+            duration_s=round(duration_s, 4),
         )
 
-    def _new_trace(self, job: Job, context: Context) -> TraceFile | None:
+    def _new_trace(self, job: Job, context: LoadedContext) -> TraceFile | None:
         if self._folder is None:
             return None
         path = self._folder / job.trace_name
@@ -106,9 +100,16 @@ class Player:
         return TraceFile(path, source=job.task.id, sha256=context.sha256, metadata=facts)
 
 
-def failed(job: Job, error: str) -> EpisodeResult:
-    """The result of an episode that could not be played."""
-    return EpisodeResult(**_about(job), status=Status.ERROR, stop_reason=StopReason.ERROR, error=_kept(error))
+def load_for(job: Job) -> LoadedContext:
+    """Load, measure and hash an episode's context. This blocks."""
+    return LoadedContext.of(job.task.load_context())
+
+
+def failed(job: Job, kind: FailureKind | None, error: str) -> EpisodeResult:
+    """Give the result of an episode that could not be played."""
+    return EpisodeResult(
+        **_about(job), status=Status.ERROR, stop_reason=StopReason.ERROR, error=_kept(error), failure=kind
+    )
 
 
 def _about(job: Job) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from pydantic import TypeAdapter
 
 from rlmenv import __version__
-from rlmenv.errors import ConfigError, InputError
+from rlmenv.errors import ConfigError, FailureKind, InputError
 from rlmenv.run_folder import RunFolder
 from rlmenv.types import StopReason, Usage
 
@@ -45,6 +45,7 @@ class EpisodeResult:
         context_shown: For the plain method, how many characters of the context the model saw.
         usage: What the attempt that counts consumed. `wasted` is what the failed attempts did.
         trace: The last attempt's trace, relative to the folder.
+        failure: The kind of `error`.
     """
 
     task_id: str
@@ -66,6 +67,7 @@ class EpisodeResult:
     failed_attempts: int = 0
     wasted: Usage = field(default_factory=Usage)
     trace: str | None = None
+    failure: FailureKind | None = None
 
     @property
     def key(self) -> tuple[int, str, int]:
@@ -131,8 +133,6 @@ class ResultsFolder(RunFolder[EpisodeResult]):
                 errors.pop(result.key, None)
                 yield result
         yield from errors.values()
-
-    results = RunFolder.records  # SHIM
 
     def _refuse_foreign_files(self) -> None:
         if (self.path / HEADER).exists():

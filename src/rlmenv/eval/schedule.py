@@ -5,20 +5,19 @@ from dataclasses import dataclass, replace
 
 from rlmenv.concurrency import gather_or_cancel
 from rlmenv.errors import RLMEnvError
-from rlmenv.eval.folder import Folder
 from rlmenv.eval.plan import Job, Plan
-from rlmenv.eval.records import EpisodeResult, Status
+from rlmenv.eval.results import EpisodeResult, ResultsFolder, Status
 
 _MOST_ERRORS_IN_A_ROW = 10
 
 
 class EvalStoppedError(RLMEnvError):
-    """The rest were not started, because ten episodes failed in a row or the cluster had no node."""
+    """An evaluation stopped early, because ten episodes failed in a row or the cluster had no node."""
 
 
 @dataclass(frozen=True, slots=True)
 class EvalProgress:
-    """Counts over the whole evaluation, earlier runs included. `latest` is `None` in the first report."""
+    """The progress of a whole evaluation, earlier runs included. `latest` is `None` in the first report."""
 
     total: int
     done: int = 0
@@ -39,16 +38,16 @@ class EvalProgress:
 
 
 class Schedule:
-    """What the folder lacks of the plan. Episodes that ended in an error count as lacking."""
+    """The episodes of a plan that its folder lacks. Episodes that ended in an error count as lacking."""
 
-    def __init__(self, plan: Plan, folder: Folder, on_progress: Callable[[EvalProgress], object] | None) -> None:
+    def __init__(self, plan: Plan, folder: ResultsFolder, on_progress: Callable[[EvalProgress], object] | None) -> None:
         self._plan = plan
         self._folder = folder
         self._on_progress = on_progress or (lambda progress: None)
         self._failed_before: set[tuple[int, str, int]] = set()
         self._errors_in_a_row = 0
         progress = EvalProgress(len(plan))
-        for result in folder.results():
+        for result in folder.records():
             if result.status is Status.ERROR:
                 self._failed_before.add(result.key)
             else:
@@ -58,9 +57,11 @@ class Schedule:
 
     @property
     def remaining(self) -> int:
+        """The number of episodes that have yet to end."""
         return self._progress.total - self._progress.done
 
     async def run(self, play: Callable[[Job], Awaitable[EpisodeResult]], concurrency: int) -> None:
+        """Play the episodes, and store each result."""
         jobs = self._plan.missing()
 
         async def work() -> None:

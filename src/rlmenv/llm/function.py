@@ -1,4 +1,4 @@
-"""Users' own functions, as clients."""
+"""Users' own functions, as callbacks and as model clients."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -45,11 +45,11 @@ class Callback:
 
 
 class FunctionClient(LLMClient):
-    """A function of the messages or, with `takes_prompt`, of one prompt. Its tokens are estimated."""
+    """A client for a function of the messages or, with `takes_prompt`, of one prompt. Its tokens are estimated."""
 
     def __init__(self, function: Callable[..., Any], option: str, *, takes_prompt: bool = False) -> None:
         super().__init__()
-        self._callback = Callback(function, option)
+        self.callback = Callback(function, option)
         self._takes_prompt = takes_prompt
 
     async def complete(self, prompt: str, **kwargs: Any) -> str:
@@ -64,11 +64,11 @@ class FunctionClient(LLMClient):
         stop: Sequence[str] = (),
     ) -> Reply:
         value = flatten(messages) if self._takes_prompt else [dict(message) for message in messages]
-        reply = await self._callback(value, model)
+        reply = await self.callback(value, model)
         if isinstance(reply, Reply):
             return reply
         if isinstance(reply, SubcallError):
             raise reply.outage or ModelError(reply.removeprefix("Error: "))
         if not isinstance(reply, str | None):
-            raise ModelError(f"{self._callback.option} must return the reply's text, not a {type(reply).__name__}.")
+            raise ModelError(f"{self.callback.option} must return the reply's text, not a {type(reply).__name__}.")
         return Reply(reply or "", self.count_tokens(messages), estimate_tokens(reply or ""))

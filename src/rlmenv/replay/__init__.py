@@ -1,8 +1,10 @@
-"""Check a recorded run without a model: run its code again, or score it again."""
+"""All that goes over a recorded run again: resuming it, replaying its code, and scoring it anew.
 
-from rlmenv.replay.running import Replay, replay_trace, replay_trace_async
-from rlmenv.replay.scoring import Rescored, rescore_trace, rescore_trace_async
-from rlmenv.rlm.rerun import Divergence
+The engine knows nothing of these. A resume wraps its model caller, its cells' host and its event sink.
+"""
+
+from rlmenv.replay.replaying import Divergence, Replay, replay_trace, replay_trace_async
+from rlmenv.replay.rescoring import Rescored, rescore_trace, rescore_trace_async
 
 __all__ = [
     "Divergence",

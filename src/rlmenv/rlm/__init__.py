@@ -1,1 +1,1 @@
-"""The model loop and its recursion."""
+"""The engine: one run of a task, its strategies, its model calls and its children."""

@@ -1,18 +1,29 @@
-"""What the loop tells the model, at the length that the model can use."""
+"""The briefings: what the loop tells a model, in three forms for models of three kinds."""
 
 from rlmenv.episode.episode import Episode
 from rlmenv.errors import ConfigError
+from rlmenv.llm.base import Reply
 from rlmenv.rlm import prompts
-from rlmenv.rlm.messages import OUT_OF_TURNS, describe_context
+from rlmenv.rlm.messages import describe_context, format_observations
+from rlmenv.rlm.replies import has_open_block
 from rlmenv.rlm.scope import Scope
 from rlmenv.text import excerpt
-from rlmenv.types import Message
+from rlmenv.types import Message, REPLObservation
 
 _FEW_TURNS = 2
+_SHOWN_TO_SMALL_MODELS = 2400
+
+_NOTHING_TO_RUN = "Your reply had no code to run. Write a ```repl block, or give your answer with FINAL(value)."
+_BLOCK_LEFT_OPEN = "Your last code block was never closed, so it did not run. Send it again, shorter if it was cut off."
+_REPLY_CUT_OFF = "Your reply was cut off at the token limit. Think less, and write a shorter one."
+_OUT_OF_TURNS = (
+    "You have run out of REPL iterations. Give your best answer now, from what you have seen: "
+    "write FINAL(the answer), or FINAL_VAR(name) if a variable holds it."
+)
 
 
 class Briefing:
-    """The full form. Only new messages carry what changes, so the prompt's prefix stays stable for caches."""
+    """The full briefing. Only new messages carry what changes, so the prompt's prefix stays stable for caches."""
 
     stop: tuple[str, ...] = ()
 
@@ -21,16 +32,17 @@ class Briefing:
         self._episode = episode
 
     def preamble(self) -> list[Message]:
+        """Write the messages that come before the first question."""
         return [self._system(self._scope.options.system_prompt or prompts.RLM_SYSTEM_PROMPT)]
 
     def question(self, *, first: bool) -> str:
-        """The message that poses the task. Later questions leave out what the model was already told."""
+        """Write the message that poses the task. Later questions leave out what the model was already told."""
         parts = self._setting() if first else ["A new task follows. Your variables are as you left them."]
         return "\n\n".join([*parts, self._task(), self._left(self._scope.options.max_iterations)])
 
-    def feedback(self, outcome: str, turns_left: int) -> str:
-        """The message after a turn that gave no answer."""
-        return f"{outcome}\n\n{self._left(turns_left) if turns_left else OUT_OF_TURNS}"
+    def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
+        """Write the message after a turn that gave no answer."""
+        return f"{_outcome(reply, observations)}\n\n{self._left(turns_left) if turns_left else _OUT_OF_TURNS}"
 
     def _system(self, prompt: str) -> Message:
         if tools := self._scope.options.episode.tools:
@@ -39,7 +51,7 @@ class Briefing:
         return {"role": "system", "content": prompt}
 
     def _setting(self) -> list[str]:
-        shape, scope = self._episode.cells.shape, self._scope
+        shape, scope = self._episode.repl.shape, self._scope
         facts = [describe_context(shape)]
         if scope.options.system_prompt == prompts.RLM_SYSTEM_PROMPT_NO_SUBCALLS:
             return facts
@@ -57,12 +69,12 @@ class Briefing:
         scope = self._scope
         parts = [f"{turns} turns", *scope.ledger.remaining()]
         if scope.may_recurse and scope.children.limit is not None:
-            parts.append(f"{scope.children.limit - scope.children.started:,} children")
+            parts.append(f"{scope.children.limit - len(scope.children.started):,} children")
         return f"[Left: {', '.join(parts)}.]"
 
 
 class CompactBriefing(Briefing):
-    """The form for small models, which copy the worked examples and are thrown by anything else."""
+    """The briefing for small models, which copy the worked examples and are thrown by anything else."""
 
     stop = ("\n```\n",)
 
@@ -70,26 +82,28 @@ class CompactBriefing(Briefing):
         return [self._system(prompts.RLM_SYSTEM_PROMPT_COMPACT), *prompts.COMPACT_EXAMPLES]
 
     def question(self, *, first: bool) -> str:
-        shape = self._episode.cells.shape
+        shape = self._episode.repl.shape
         setting = [] if shape.type_name == "str" else [describe_context(shape, listed=5)]
         return "\n".join([*setting, self._task("Question")])
 
-    def feedback(self, outcome: str, turns_left: int) -> str:
-        went_well = outcome.startswith("Output") and "Error" not in outcome.rpartition("\n")[2]
+    def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
+        went_well = bool(observations) and observations[-1].result.success
         label = prompts.COMPACT_READ_OUTPUT if went_well else "Try another way. Question"
-        ending = self._task(label) if turns_left else OUT_OF_TURNS
+        ending = self._task(label) if turns_left else _OUT_OF_TURNS
         warning = f"{self._left(turns_left)}\n" if 0 < turns_left <= _FEW_TURNS else ""
-        return f"{excerpt(outcome, 2400)}\n\n{warning}{ending}"
+        outcome = excerpt(_outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
+        return f"{outcome}\n\n{warning}{ending}"
 
 
 class BareBriefing(CompactBriefing):
-    """The form for models that were trained on the protocol: no examples and no reminders."""
+    """The briefing for models that were trained on the protocol: no examples and no reminders."""
 
     def preamble(self) -> list[Message]:
         return [self._system(prompts.RLM_SYSTEM_PROMPT_BARE)]
 
-    def feedback(self, outcome: str, turns_left: int) -> str:
-        return excerpt(outcome, 2400) + ("" if turns_left else f"\n\n{OUT_OF_TURNS}")
+    def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
+        outcome = excerpt(_outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
+        return outcome + ("" if turns_left else f"\n\n{_OUT_OF_TURNS}")
 
 
 BRIEFINGS = {"full": Briefing, "compact": CompactBriefing, "bare": BareBriefing}
@@ -98,7 +112,7 @@ _BY_PROMPT = {prompts.RLM_SYSTEM_PROMPT_COMPACT: CompactBriefing, prompts.RLM_SY
 
 
 def briefing_for(scope: Scope, episode: Episode) -> Briefing:
-    """The form that the user's system prompt belongs to, or that the model declares, or that suits its size."""
+    """Choose the briefing of the user's system prompt, or the one that the model declares or that suits its size."""
     if (prompt := scope.options.system_prompt) is not None:
         return _BY_PROMPT.get(prompt, Briefing)(scope, episode)
     client = scope.model.client
@@ -109,3 +123,12 @@ def briefing_for(scope: Scope, episode: Episode) -> Briefing:
             f"to one of {', '.join(BRIEFINGS)}, or remove it."
         )
     return BRIEFINGS[name](scope, episode)
+
+
+def _outcome(reply: Reply, observations: list[REPLObservation]) -> str:
+    parts = [format_observations(observations)] if observations else []
+    if has_open_block(reply.text):
+        parts.append(_BLOCK_LEFT_OPEN)
+    elif not observations:
+        parts.append(_REPLY_CUT_OFF if reply.truncated else _NOTHING_TO_RUN)
+    return "\n\n".join(parts)

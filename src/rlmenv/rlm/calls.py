@@ -1,27 +1,34 @@
-"""The only place where a model is called: check, reserve, send, settle, report."""
+"""The only place where a model is called: check, reserve, send, charge, report."""
 
 import asyncio
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from rlmenv.budget import Claim
-from rlmenv.errors import ConfigError, ContextWindowError, ModelError, ModelTimeoutError, describe
+from rlmenv.budget import Claim, Ledger
+from rlmenv.concurrency import Limiter
+from rlmenv.errors import ConfigError, ContextWindowError, FailureKind, ModelTimeoutError, describe
+from rlmenv.failures import kind_of
 from rlmenv.llm.base import Reply
 from rlmenv.llm.reasoning import split_reasoning
-from rlmenv.rlm.model import Model
-from rlmenv.rlm.scope import Scope
-from rlmenv.trace.events import CallFinished, CallStarted, Purpose
+from rlmenv.rlm.models import Model
+from rlmenv.trace.events import CallFinished, CallStarted, EventSink, Purpose, lineage
 from rlmenv.types import Message, Price, Usage
 
 _LEAST_REPLY_TOKENS = 128
+_ASSUMED_REPLY_TOKENS = 256
+_FULL_AT = 0.8
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    """One request. Its first `kept_messages` are the run's previous exchange, which took `kept_tokens`.
+class ModelCall:
+    """One request to a model.
 
-    `kept_recorded` is false after a resume has rebuilt those messages, since they may then differ from the trace's.
+    Attributes:
+        kept_messages: How many of `messages` are the run's previous exchange, which took `kept_tokens`.
+        stop: Texts after which the reply may end.
+        for_root: Whether it is a turn of the root, which may use what the ledger keeps back for one.
+        forced: Whether it demands an answer from a run whose turns have run out.
     """
 
     id: str
@@ -32,50 +39,169 @@ class Call:
     kept_messages: int = 0
     kept_tokens: int = 0
     stop: Sequence[str] = ()
-    kept_recorded: bool = True
+    for_root: bool = False
+    forced: bool = False
+
+    def count_tokens(self) -> int:
+        """Count the prompt: by the provider's figure for what it has seen, and by ours for the rest."""
+        return self.kept_tokens + self.model.client.count_tokens(self.messages[self.kept_messages :])
 
 
-async def call_model(scope: Scope, call: Call) -> Reply:
-    """Send `call` within the tree's budget and its bound on calls in flight, unless a resumed trace has its reply."""
-    if (paid := scope.recall.reply(call.id)) is not None:
-        used = paid.usage
-        reply = Reply(paid.text, used.input_tokens, used.output_tokens, used.cost_usd, paid.truncated, paid.reasoning)
-        scope.rates.learn(call.model, reply)
-        return reply
-    await call.model.client.prepare()
-    _check_window(call)
-    require_price(scope, call.model)
-    if scope.ledger.budget.max_cost_usd is not None and scope.rates.price(call.model) is None:
-        async with scope.rates.first_call:  # Until a reply has shown the price, no call can be reserved.
-            if scope.rates.price(call.model) is None:
-                require_price(scope, call.model)
-                reply = await _reserve_and_send(scope, call)
-                require_price(scope, call.model)
+class Estimates:
+    """The prices and reply lengths that a tree has seen. They bound a call for which nobody stated them."""
+
+    def __init__(self) -> None:
+        self.first_call = Limiter(1)
+        self._prices: dict[tuple[int, str], Price] = {}
+        self._longest: dict[tuple[int, str], int] = {}
+
+    def learn(self, model: Model, reply: Reply) -> None:
+        """Take account of one reply."""
+        key = _key(model)
+        self._longest[key] = max(self.longest_reply(model), reply.output_tokens)
+        if reply.cost_usd is not None and model.price is None:
+            # Neither rate can be higher than if its tokens alone had run up the whole cost.
+            rates = [reply.cost_usd * 1e6 / max(1, tokens) for tokens in (reply.input_tokens, reply.output_tokens)]
+            known = self._prices.get(key) or Price(*rates)
+            self._prices[key] = Price(min(known.input, rates[0]) or rates[0], min(known.output, rates[1]) or rates[1])
+
+    def price(self, model: Model) -> Price | None:
+        """Give the model's price, or else the highest that its replies allow."""
+        return model.price or self._prices.get(_key(model))
+
+    def has_answered(self, model: Model) -> bool:
+        """Say whether the model has ever replied in this tree."""
+        return _key(model) in self._longest
+
+    def longest_reply(self, model: Model) -> int:
+        """Give the tokens to reserve for a reply that its client cannot bound."""
+        return self._longest.get(_key(model), _ASSUMED_REPLY_TOKENS)
+
+
+@dataclass(frozen=True)
+class ModelCaller:
+    """The sender of a tree's model calls. It keeps them within the budget, and within the bound on calls in flight."""
+
+    ledger: Ledger
+    in_flight: Limiter
+    timeout_s: float
+    emit: EventSink
+    estimates: Estimates = field(default_factory=Estimates)
+
+    async def call(self, call: ModelCall) -> Reply:
+        """Get the model's reply, without its thinking."""
+        await call.model.client.prepare()
+        _require_fit(call)
+        self.require_price(call.model)
+        if self._lacks_price(call.model):
+            async with self.estimates.first_call:  # Until a reply has shown the price, no call can be reserved.
+                if self._lacks_price(call.model):
+                    self.require_price(call.model)
+                    reply = await self._reserve_and_send(call)
+                    self.require_price(call.model)
+                    return reply
+        return await self._reserve_and_send(call)
+
+    def leaves_room(self, turn: ModelCall) -> bool:
+        """Say whether a turn's prompt leaves its window enough room for a reply and for more history."""
+        if (window := turn.model.window) is None:
+            return True
+        reply_room = min(turn.model.client.max_tokens or window, window // 4)
+        return turn.count_tokens() <= min(_FULL_AT * window, window - reply_room)
+
+    def keep_for_root(self, turn: ModelCall) -> None:
+        """Keep back enough of the budget for this turn, so that sub-calls cannot leave the root unable to answer."""
+        self.ledger.keep_for_root(self._claim(turn))
+
+    def require_price(self, model: Model) -> None:
+        """Under a cost cap, raise unless `model` has a price or its first reply may yet bring one."""
+        may_learn = model.client.may_report_cost and not (model.named_in_run or self.estimates.has_answered(model))
+        if self._lacks_price(model) and not may_learn:
+            raise ConfigError(
+                f"max_cost_usd needs a price for the model {model.label!r}, and its provider gives none. State dollars "
+                "per million input and output tokens: price=(IN, OUT) or --price IN,OUT (sub_price, --sub-price)."
+            )
+
+    def _lacks_price(self, model: Model) -> bool:
+        return self.ledger.budget.max_cost_usd is not None and self.estimates.price(model) is None
+
+    def _claim(self, call: ModelCall) -> Claim:
+        """The most that `call` can use."""
+        client = call.model.client
+        input_tokens = call.kept_tokens + client.token_ceiling(call.messages[call.kept_messages :])
+        longest = client.max_tokens or self.estimates.longest_reply(call.model)
+        least = min(longest, _LEAST_REPLY_TOKENS) if client.max_tokens else longest
+        return Claim(input_tokens, longest, least, self.estimates.price(call.model) or Price(0.0, 0.0))
+
+    async def _reserve_and_send(self, call: ModelCall) -> Reply:
+        async with self.in_flight:
+            reservation = await self.ledger.reserve(self._claim(call), for_root=call.for_root)
+            started = time.monotonic()
+            used, reply, problem, failure = Usage(calls=1), Reply("", 0, 0), None, None
+            try:
+                self._report_start(call)
+                reply = await self._send(call, reservation.output_tokens)
+                self.estimates.learn(call.model, reply)
+                used = self._usage(call.model, reply)
                 return reply
-    return await _reserve_and_send(scope, call)
+            except (Exception, asyncio.CancelledError) as error:
+                failure = kind_of(error)
+                problem = "The call was cancelled." if failure is FailureKind.CANCELLED else describe(error)
+                # The model may have read the prompt, if we stopped waiting or if it withheld its reply.
+                if failure in (FailureKind.CANCELLED, FailureKind.REFUSED) or isinstance(error, ModelTimeoutError):
+                    used = self._usage(call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
+                raise
+            finally:
+                self.ledger.charge(used, lineage(call.id))
+                self.ledger.release(reservation)
+                self.emit(
+                    CallFinished(
+                        id=call.id,
+                        parent=call.parent,
+                        purpose=call.purpose,
+                        usage=used,
+                        duration_s=time.monotonic() - started,
+                        text=reply.text,
+                        reasoning=reply.reasoning,
+                        truncated=reply.truncated,
+                        error=problem,
+                        failure=failure,
+                    )
+                )
 
-
-def require_price(scope: Scope, model: Model) -> None:
-    """Under a cost cap, raise unless `model` has a price or its first reply may yet bring one."""
-    if scope.ledger.budget.max_cost_usd is None or scope.rates.price(model) is not None:
-        return
-    if model.is_improvised or not model.client.may_report_cost or scope.rates.has_answered(model):
-        raise ConfigError(
-            f"max_cost_usd needs a price for the model {model.label!r}, and its provider gives none. State dollars "
-            "per million input and output tokens: price=(IN, OUT) or --price IN,OUT (sub_price, --sub-price)."
+    def _report_start(self, call: ModelCall) -> None:
+        self.emit(
+            CallStarted(
+                id=call.id,
+                parent=call.parent,
+                purpose=call.purpose,
+                model=call.model.label,
+                kept_messages=call.kept_messages,
+                new_messages=list(call.messages[call.kept_messages :]),
+            )
         )
 
+    async def _send(self, call: ModelCall, max_tokens: int) -> Reply:
+        client, limit = call.model.client, self.timeout_s
+        bound = max_tokens if client.max_tokens and max_tokens < client.max_tokens else None
+        try:
+            async with asyncio.timeout(limit) as deadline:
+                reply = await client.chat(call.messages, model=call.model.name, max_tokens=bound, stop=call.stop)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise ModelTimeoutError(f"{call.model.label} did not reply in {limit:g} s (call_timeout_s).") from None
+        reasoning, text = split_reasoning(reply.text)
+        return reply if text == reply.text else replace(reply, text=text, reasoning=reply.reasoning or reasoning)
 
-def claim_for(scope: Scope, call: Call) -> Claim:
-    """The most that `call` can use."""
-    client = call.model.client
-    input_tokens = call.kept_tokens + client.token_ceiling(call.messages[call.kept_messages :])
-    longest = client.max_tokens or scope.rates.longest_reply(call.model)
-    least = min(longest, _LEAST_REPLY_TOKENS) if client.max_tokens else longest
-    return Claim(input_tokens, longest, least, scope.rates.price(call.model) or Price(0.0, 0.0))
+    def _usage(self, model: Model, reply: Reply) -> Usage:
+        cost = reply.cost_usd
+        if cost is None and (price := self.estimates.price(model)) is not None:
+            cost = price.cost(reply.input_tokens, reply.output_tokens)
+        return Usage(1, reply.input_tokens, reply.output_tokens, cost)
 
 
-def _check_window(call: Call) -> None:
+def _require_fit(call: ModelCall) -> None:
     if (window := call.model.window) is not None and (size := call.model.client.count_tokens(call.messages)) >= window:
         raise ContextWindowError(
             f"The prompt has about {size:,} tokens, and the window of {call.model.label} holds {window:,}. "
@@ -83,72 +209,5 @@ def _check_window(call: Call) -> None:
         )
 
 
-async def _reserve_and_send(scope: Scope, call: Call) -> Reply:
-    async with scope.calls_in_flight:
-        for_root = scope.parent is None and call.purpose is not Purpose.SUBCALL
-        reservation = await scope.ledger.reserve(claim_for(scope, call), for_root=for_root)
-        started = time.monotonic()
-        used, reply, failure = Usage(calls=1), Reply("", 0, 0), None
-        kept = call.kept_messages if call.kept_recorded else 0
-        try:
-            scope.emit(
-                CallStarted(
-                    id=call.id,
-                    parent=call.parent,
-                    purpose=call.purpose,
-                    model=call.model.label,
-                    kept_messages=kept,
-                    new_messages=list(call.messages[kept:]),
-                )
-            )
-            reply = await _send(scope, call, reservation.output_tokens)
-            scope.rates.learn(call.model, reply)
-            used = _usage(scope, call.model, reply)
-            return reply
-        except (Exception, asyncio.CancelledError) as error:
-            failure = "The call was cancelled." if isinstance(error, asyncio.CancelledError) else describe(error)
-            if _may_be_billed(error):
-                used = _usage(scope, call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
-            raise
-        finally:
-            scope.ledger.settle(reservation, replace(used, cost_usd=used.cost_usd or 0.0))
-            scope.account.charge(used)
-            scope.emit(
-                CallFinished(
-                    id=call.id,
-                    parent=call.parent,
-                    purpose=call.purpose,
-                    usage=used,
-                    duration_s=time.monotonic() - started,
-                    text=reply.text,
-                    reasoning=reply.reasoning,
-                    truncated=reply.truncated,
-                    error=failure,
-                )
-            )
-
-
-async def _send(scope: Scope, call: Call, max_tokens: int) -> Reply:
-    client, limit = call.model.client, scope.options.episode.call_timeout_s
-    bound = max_tokens if client.max_tokens and max_tokens < client.max_tokens else None
-    try:
-        async with asyncio.timeout(limit) as deadline:
-            reply = await client.chat(call.messages, model=call.model.name, max_tokens=bound, stop=call.stop)
-    except TimeoutError:
-        if not deadline.expired():
-            raise
-        raise ModelTimeoutError(f"{call.model.label} did not reply in {limit:g} s (call_timeout_s).") from None
-    reasoning, text = split_reasoning(reply.text)
-    return reply if text == reply.text else replace(reply, text=text, reasoning=reply.reasoning or reasoning)
-
-
-def _may_be_billed(error: BaseException) -> bool:
-    """Whether the model may have read the prompt: we stopped waiting, or it withheld its reply."""
-    return isinstance(error, asyncio.CancelledError | ModelTimeoutError) or type(error) is ModelError
-
-
-def _usage(scope: Scope, model: Model, reply: Reply) -> Usage:
-    cost = reply.cost_usd
-    if cost is None and (price := scope.rates.price(model)) is not None:
-        cost = price.cost(reply.input_tokens, reply.output_tokens)
-    return Usage(1, reply.input_tokens, reply.output_tokens, cost)
+def _key(model: Model) -> tuple[int, str]:
+    return id(model.client), model.label

@@ -1,22 +1,28 @@
 """A run's messages: all of them for the record, and the part that the model still sees."""
 
-from collections.abc import Iterable
-
 from rlmenv.llm.base import Reply
+from rlmenv.rlm.calls import ModelCall
+from rlmenv.rlm.scope import Scope
 from rlmenv.text import excerpt
-from rlmenv.trace.events import CallFinished, CallStarted
+from rlmenv.trace.events import Purpose
 from rlmenv.types import Message
 
 _TEMPLATE_TOKENS = 8  # What a chat template may add around a reply when it is sent back.
 
 
 def assistant_message(text: str) -> Message:
-    """A reply as it is sent back. Some providers refuse an empty message."""
+    """Give a reply as it is sent back to the model. Some providers refuse an empty message."""
     return {"role": "assistant", "content": text if text.strip() else "(empty reply)"}
 
 
 class History:
-    """Roles always alternate, and no message is empty."""
+    """The messages of a conversation. Roles always alternate, and no message is empty.
+
+    Attributes:
+        transcript: Every message, whole.
+        visible: The messages that the model is sent. The first `preamble_length` are never shortened.
+        kept_messages: How many of those the model has seen as they are. They took `kept_tokens`.
+    """
 
     def __init__(self) -> None:
         self.transcript: list[Message] = []
@@ -26,20 +32,26 @@ class History:
         self.kept_tokens = 0
 
     def begin(self, preamble: list[Message]) -> None:
+        """Start with the system prompt and any worked examples."""
         self.transcript, self.visible, self.preamble_length = list(preamble), list(preamble), len(preamble)
 
-    def say(self, text: str) -> None:
+    def add_user(self, text: str) -> None:
         """Add a user message. It joins one that a failed or stopped turn left unanswered."""
         for messages in (self.transcript, self.visible):
             earlier = messages.pop()["content"] + "\n\n" if messages[-1]["role"] == "user" else ""
             messages.append({"role": "user", "content": earlier + text})
 
-    def hear(self, reply: Reply) -> None:
+    def add_reply(self, reply: Reply) -> None:
+        """Add the model's reply."""
         message = assistant_message(reply.text)
         self.transcript.append(message)
         self.visible.append(message)
         self.kept_messages = len(self.visible)
         self.kept_tokens = reply.input_tokens + reply.output_tokens + _TEMPLATE_TOKENS
+
+    def as_call(self, scope: Scope, id: str, purpose: Purpose) -> ModelCall:
+        """Give the call that sends the visible messages to the run's model."""
+        return ModelCall(id, scope.id, purpose, scope.model, list(self.visible), self.kept_messages, self.kept_tokens)
 
     def shorten_last(self, size: int) -> bool:
         """Show the model only `size` bytes of the last message. Returns whether it was any longer."""
@@ -49,19 +61,6 @@ class History:
             limit = limit * 3 // 4
         self.visible[-1] = {"role": "user", "content": shorter}
         return shorter != text
-
-    def restore(self, turns: Iterable[tuple[CallStarted, CallFinished | None]]) -> None:
-        """Add recorded turns, as the model saw them."""
-        for call, reply in turns:
-            self.visible = self.visible[: call.kept_messages] + call.new_messages
-            self.kept_messages, self.kept_tokens = 0, 0
-            if not self.transcript:
-                self.transcript, self.preamble_length = self.visible[:-1], len(self.visible) - 1
-            elif self.transcript[-1].get("role") == "user":
-                self.transcript.pop()
-            self.transcript += self.visible[-1:]
-            if reply is not None:
-                self.hear(Reply(reply.text, reply.usage.input_tokens, reply.usage.output_tokens))
 
     def replace_turns(self, messages: list[Message]) -> None:
         """Show the model `messages` in place of everything after the preamble."""

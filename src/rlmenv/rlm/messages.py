@@ -1,23 +1,14 @@
-"""Build the messages around the system prompt. The public functions serve users with a loop of their own."""
+"""The messages that show a context, a task or a cell's output. The public ones also serve a user's own loop."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rlmenv.episode.context import ContextShape
+from rlmenv.context import ContextShape
 from rlmenv.text import excerpt, one_line
 from rlmenv.types import Message, REPLObservation
 
 _LISTED_LENGTHS = 30
 _TASK_EXCERPT = 2000
-
-NOTHING_TO_RUN = "Your reply had no code to run. Write a ```repl block, or give your answer with FINAL(value)."
-BLOCK_LEFT_OPEN = "Your last code block was never closed, so it did not run. Send it again, shorter if it was cut off."
-REPLY_CUT_OFF = "Your reply was cut off at the token limit. Think less, and write a shorter one."
-HELD_IN_CONTEXT = "\n\n(This whole request is also your `context` variable"
-OUT_OF_TURNS = (
-    "You have run out of REPL iterations. Give your best answer now, from what you have seen: "
-    "write FINAL(the answer), or FINAL_VAR(name) if a variable holds it."
-)
 
 
 @dataclass
@@ -30,7 +21,7 @@ class QueryMetadata:
 
 
 def build_rlm_system_prompt(system_prompt: str, query_metadata: QueryMetadata) -> list[Message]:
-    """The opening of a conversation: one system message, which ends with the context's size."""
+    """Build the opening of a conversation: one system message, which ends with the context's size."""
     lengths = query_metadata.context_lengths
     size = f"`context` is a {query_metadata.context_type} of {query_metadata.context_total_length} characters"
     if len(lengths) > 1:
@@ -40,14 +31,14 @@ def build_rlm_system_prompt(system_prompt: str, query_metadata: QueryMetadata) -
 
 
 def build_user_prompt(root_prompt: str | None = None, iteration: int = 0) -> Message:
-    """The user message that asks for turn `iteration`, counted from 0."""
+    """Build the user message that asks for turn `iteration`, counted from 0."""
     task = f"Task: {root_prompt}\n\n" if root_prompt else ""
     step = "Start by looking at `context`." if iteration == 0 else "Go on, or call FINAL(value) if you have the answer."
     return {"role": "user", "content": task + step}
 
 
 def format_observations(observations: Sequence[REPLObservation], code_blocks: Sequence[str] | None = None) -> str:
-    """What a turn's cells printed, for the model. Given `code_blocks`, each output is shown under its code."""
+    """Format what a turn's cells printed, for the model. Given `code_blocks`, each output is shown under its code."""
     parts = []
     for number, observation in enumerate(observations, 1):
         result = observation.result
@@ -59,7 +50,7 @@ def format_observations(observations: Sequence[REPLObservation], code_blocks: Se
 
 
 def describe_context(shape: ContextShape, listed: int = _LISTED_LENGTHS) -> str:
-    """The context's type and size, and its first `listed` keys."""
+    """Describe the context's type and size, and its first `listed` keys."""
     if shape.part_count is None:
         return f"`context` is a {shape.type_name} of {shape.length:,} characters."
     size = f"`context` is a {shape.type_name} of {shape.part_count:,} entries, {shape.length:,} characters in all."
@@ -70,6 +61,6 @@ def describe_context(shape: ContextShape, listed: int = _LISTED_LENGTHS) -> str:
 
 
 def task_held_in_context(prompt: str) -> str:
-    """The task of a child that was given no context of its own."""
+    """Write the task of a child that was given no context of its own."""
     omitted = ", which has the part omitted here" if len(prompt) > _TASK_EXCERPT else ""
-    return f"{excerpt(prompt, _TASK_EXCERPT)}{HELD_IN_CONTEXT}{omitted}.)"
+    return f"{excerpt(prompt, _TASK_EXCERPT)}\n\n(This whole request is also your `context` variable{omitted}.)"

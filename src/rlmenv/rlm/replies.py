@@ -36,17 +36,17 @@ class Block:
 
 
 def extract_code_blocks(text: str | None) -> list[str]:
-    """The closed `repl` and `python` blocks of a reply, in order. Thinking is left out."""
+    """Extract the closed `repl` and `python` blocks of a reply, in order. Thinking is left out."""
     return [block.code for block in _blocks(_clean(text or "")) if block.closed and block.code]
 
 
 def has_open_block(text: str) -> bool:
-    """Whether the reply stops inside a block, which is then not run."""
+    """Say whether the reply stops inside a block, which is then not run."""
     return any(not block.closed for block in _blocks(_clean(text)))
 
 
 def actions_in(text: str, variables: Collection[str]) -> list[REPLAction]:
-    """What a turn's reply asks for. Prose gives the answer only in a reply with no code: it cannot know the output."""
+    """Give the actions in a reply. Prose gives the answer only in a reply with no code: it cannot know the output."""
     text = _clean(text)
     if blocks := [block for block in _blocks(text) if block.code or not block.closed]:
         return [REPLAction(code=block.code) for block in blocks if block.closed]
@@ -55,7 +55,7 @@ def actions_in(text: str, variables: Collection[str]) -> list[REPLAction]:
 
 
 def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
-    """The action for a forced reply: its last marker, wherever that stands, or else its code."""
+    """Give the action for a forced reply: its last marker, wherever that stands, or else its code."""
     text = _clean(text)
     markers = [marker for marker in find_markers(text) if not _is_placeholder(text, marker)]
     blocks = [block for block in _blocks(text) if not markers or block.start <= markers[-1].start]

@@ -1,40 +1,77 @@
-"""Where a run stands in its recursion tree, and what the whole tree shares."""
+"""A run's options, its place in its tree of runs, and what that whole tree shares."""
 
 import hashlib
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
-from rlmenv.budget import Account, ChildQuota, Ledger
+from rlmenv.budget import Budget, ChildQuota, Ledger
 from rlmenv.concurrency import Limiter
-from rlmenv.rlm.model import Model
-from rlmenv.rlm.options import RunOptions
-from rlmenv.rlm.outages import Outages
-from rlmenv.rlm.rates import Rates
+from rlmenv.episode.repl import EpisodeOptions, HostWrapper
+from rlmenv.failures import Outages
+from rlmenv.options import Amount, Checked, Count, CountOrZero
+from rlmenv.rlm.calls import ModelCaller
+from rlmenv.rlm.models import Model
 from rlmenv.trace.events import EventSink, discard
-from rlmenv.trace.recall import Recall
+
+
+@dataclass(frozen=True)
+class RunOptions(Checked):
+    """The options of a run, which its children inherit. `LocalRLMRunner` describes each of them."""
+
+    system_prompt: str | None = None
+    max_iterations: Count = 30
+    env_max_iterations_multiplier: Count = 5
+    max_depth: CountOrZero = 2
+    max_children_per_batch: CountOrZero | None = None
+    result_truncation_limit: CountOrZero | None = None
+    per_child_timeout_s: Amount | None = None
+    budget: Budget = field(default_factory=Budget)
+    episode: EpisodeOptions = field(default_factory=EpisodeOptions)
+
+    @property
+    def max_cells(self) -> int:
+        """The most cells that a run's turns may hold."""
+        return self.max_iterations * self.env_max_iterations_multiplier
+
+    @property
+    def max_steps(self) -> int:
+        """The most steps of a run's episode. The forced last turn has one of its own."""
+        return self.max_cells + 1
 
 
 @dataclass(frozen=True)
 class Scope:
-    """`model` takes this run's turns; `sub_model` answers its sub-calls and runs its children.
+    """A run's place in its tree, and all that the tree shares.
 
-    `recall` has what a resumed run bought before. The ledger and the accounts start from what that cost.
+    Attributes:
+        model: The model that takes this run's turns.
+        sub_model: The model that answers its sub-calls and runs its children.
+        id: The run's id. A child has the id of the sub-call that started it, under the cell `parent`.
+        seed: The seed of the run's REPL.
+        caller: The sender of the tree's model calls, which holds its ledger.
+        children: The tree's child runs so far.
+        outages: The tree's first outage.
+        stops_at_outage: Whether an outage in a sub-call ends the whole tree, as its reward cannot count anyway.
+        emit: The sink for the tree's events.
+        wrap_host: What stands between each cell and its live host, if anything does.
+        backend_calls: The numbers for calls that a user's backend makes, which belong to no cell.
     """
 
     options: RunOptions
     model: Model
     sub_model: Model
-    ledger: Ledger
+    caller: ModelCaller
     children: ChildQuota
-    calls_in_flight: Limiter
-    emit: EventSink = discard
-    rates: Rates = field(default_factory=Rates)
+    emit: EventSink
     id: str = "q1"
     parent: str | None = None
     depth: int = 0
-    account: Account = field(default_factory=Account)
     seed: int | None = None
-    recall: Recall = field(default_factory=Recall)
     outages: Outages = field(default_factory=Outages)
+    stops_at_outage: bool = False
+    wrap_host: HostWrapper | None = None
+    backend_calls: Iterator[int] = field(default_factory=lambda: itertools.count(1))
 
     @classmethod
     def root(
@@ -47,38 +84,49 @@ class Scope:
         id: str = "q1",
         depth: int = 0,
         seed: int | None = None,
-        recall: Recall | None = None,
+        stops_at_outage: bool = False,
     ) -> "Scope":
-        budget, recall = options.budget, recall or Recall()
-        spent = recall.spent(id)
+        """Begin a tree, with its whole budget."""
+        budget = options.budget
+        caller = ModelCaller(Ledger(budget), Limiter(budget.max_batch_workers), options.episode.call_timeout_s, emit)
         return cls(
             options,
             model,
             sub_model or model,
-            Ledger(budget, replace(spent, cost_usd=recall.known_cost(id))),
-            ChildQuota(budget.max_children_total, recall.children(id)),
-            Limiter(budget.max_batch_workers),
-            emit=emit,
+            caller,
+            ChildQuota(budget.max_children_total),
+            emit,
             id=id,
             depth=depth,
-            account=Account(spent=spent),
             seed=seed,
-            recall=recall,
+            stops_at_outage=stops_at_outage,
         )
 
-    def child(self, id: str, parent: str, model: Model) -> "Scope":
-        seed = None if self.seed is None else int.from_bytes(hashlib.sha256(f"{self.seed} {id}".encode()).digest()[:6])
-        account, depth = Account(self.account, self.recall.spent(id)), self.depth + 1
-        return replace(
-            self, id=id, parent=parent, depth=depth, account=account, model=model, sub_model=model, seed=seed
-        )
-
-    def branch(self) -> "Scope":
-        """A copy that has spent as much so far, and spends on its own from here."""
-        ledger = Ledger(self.ledger.budget, self.ledger.spent)
-        children = ChildQuota(self.children.limit, self.children.started)
-        return replace(self, ledger=ledger, children=children, outages=replace(self.outages))
+    @property
+    def ledger(self) -> Ledger:
+        """The tree's spending."""
+        return self.caller.ledger
 
     @property
     def may_recurse(self) -> bool:
+        """Whether this run may start children."""
         return self.depth + 1 < self.options.max_depth
+
+    def child(self, id: str, parent: str, model: Model) -> "Scope":
+        """Give the scope of a child that `model` runs."""
+        seed = None if self.seed is None else int.from_bytes(hashlib.sha256(f"{self.seed} {id}".encode()).digest()[:6])
+        return replace(self, id=id, parent=parent, depth=self.depth + 1, model=model, sub_model=model, seed=seed)
+
+    def with_ledger(self, ledger: Ledger) -> "Scope":
+        """Give a copy that charges its calls to another ledger."""
+        return replace(self, caller=replace(self.caller, ledger=ledger))
+
+    def branch(self) -> "Scope":
+        """Give a copy that has spent as much so far, and spends on its own from here."""
+        children = ChildQuota(self.children.limit, self.children.started)
+        branch = replace(self, children=children, outages=replace(self.outages))
+        return branch.with_ledger(Ledger(self.ledger.budget, self.ledger.spent))
+
+    def next_backend_id(self) -> str:
+        """Give the id for a backend's next call."""
+        return f"{self.id}.b{next(self.backend_calls)}"

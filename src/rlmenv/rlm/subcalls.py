@@ -1,99 +1,253 @@
-"""Answer a cell's sub-calls with model calls and child runs."""
+"""The one sub-call handler. It admits each call, has it answered, and gives the cell a result or an error."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Self, TypeAlias
 
-from rlmenv.concurrency import gather_or_cancel, in_thread
-from rlmenv.episode.schema import WrongAnswerTypeError
-from rlmenv.episode.subcalls import CutReply, Subcall
-from rlmenv.episode.task import Task
-from rlmenv.errors import ConfigError, ModelAccessError, ModelError, ModelUnavailableError, SubcallError, describe
-from rlmenv.rlm.calls import Call, call_model
+from rlmenv.concurrency import Limiter, gather_or_cancel, in_thread
+from rlmenv.episode.episode import Task
+from rlmenv.episode.subcalls import Subcall, TruncatedReply
+from rlmenv.errors import (
+    BudgetExceededError,
+    FailureKind,
+    ModelError,
+    ModelTimeoutError,
+    SubcallError,
+    WrongAnswerTypeError,
+)
+from rlmenv.failures import Failure
+from rlmenv.llm.function import Callback
+from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.messages import task_held_in_context
-from rlmenv.rlm.model import Model
-from rlmenv.rlm.result import RLMRunResult
+from rlmenv.rlm.models import Model
+from rlmenv.rlm.run import RLMRunResult
 from rlmenv.rlm.scope import Scope
-from rlmenv.trace.events import Purpose
-from rlmenv.trace.recall import BATCH_LIMIT
-from rlmenv.types import Message, StopReason
+from rlmenv.trace.events import PREVIEW_CHARACTERS, Purpose
+from rlmenv.types import Message
 
 RunChild: TypeAlias = Callable[[Scope, Task], Awaitable[RLMRunResult]]
 
 _TYPED_ATTEMPTS = 3
+_DOWN = (FailureKind.MODEL_ACCESS, FailureKind.MODEL_UNAVAILABLE)
+
+
+@dataclass(frozen=True)
+class Callbacks:
+    """A user's function for one prompt and their function for many. Either stands in for the other."""
+
+    single: Callback | None = None
+    batch: Callback | None = None
+
+    @classmethod
+    def of(cls, **functions: Any) -> Self:
+        """Check the two functions. The keywords are the names of their options, the single one first."""
+        return cls(*(None if function is None else Callback(function, name) for name, function in functions.items()))
+
+    def __bool__(self) -> bool:
+        return bool(self.single or self.batch)
+
+
+@dataclass(frozen=True)
+class _Answerer:
+    """A function that answers prompts, with a value, a `SubcallError` or an exception for each.
+
+    Attributes:
+        takes_batch: Whether it gets a whole batch at once, and not one call at a time.
+        starts_children: Whether the limits on children apply.
+        is_metered: Whether it charges the ledger and the child quota itself. A user's function cannot.
+    """
+
+    answer: Callable[[Sequence[Subcall], Model], Awaitable[list[Any]]]
+    takes_batch: bool = False
+    starts_children: bool = False
+    is_metered: bool = True
 
 
 class Subcalls:
-    """The engine's `SubcallHandler`. With `strict`, a sub-model that has never worked ends the run.
+    """The `SubcallHandler` of every run, environment and backend.
 
-    That is a wrong key or address rather than an outage, and a root that went on without it could only guess.
+    Args:
+        scope: The run whose cells make the calls.
+        run_child: What plays a child. With `None`, the scope has no model and the callbacks answer everything.
+        plain: A user's functions for `llm_query`.
+        recursive: A user's functions for `rlm_query`.
+        needs_sub_model: Whether a sub-model that has never worked ends the run. That is a wrong key or address, and a
+            root that went on without it could only guess.
     """
 
-    def __init__(self, scope: Scope, run_child: RunChild, *, strict: bool = False) -> None:
+    def __init__(
+        self,
+        scope: Scope,
+        run_child: RunChild | None,
+        plain: Callbacks | None = None,
+        recursive: Callbacks | None = None,
+        *,
+        needs_sub_model: bool = False,
+    ) -> None:
         self._scope = scope
         self._run_child = run_child
-        self._strict = strict
+        self._plain = plain or Callbacks()
+        self._recursive = recursive or Callbacks()
+        self._needs_sub_model = needs_sub_model
+        # Not the tree's own bound: a callback may call back into the tree and wait for it.
+        self._callbacks_in_flight = Limiter(scope.caller.in_flight.limit)
 
     async def __call__(self, calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
-        scope = self._scope
-        limit = scope.options.max_children_per_batch if batched and scope.may_recurse else None
-        admitted = calls if limit is None or not calls or not calls[0].recursive else calls[:limit]
-        refusal = SubcallError(f"{BATCH_LIMIT}: a batch may start {limit} children.")
+        if not calls:
+            return []
+        try:
+            model = self._scope.sub_model.choose(calls[0].model)
+        except ModelError as error:
+            return [Failure.of(error, cell_named_model=True).as_reply()] * len(calls)
+        answerer = self._answerer_for(calls[0], batched)
+        admitted, refusal = self._admit(calls, answerer, batched)
         results: list[Any] = [refusal] * len(calls)
-        queue = enumerate(admitted)
+        size = max(1, admitted) if answerer.takes_batch else 1
+        starts = iter(range(0, admitted, size))
 
         async def work() -> None:
-            for index, call in queue:
-                results[index] = await self._answer(call)
+            for start in starts:
+                results[start : start + size] = await self._answer(calls[start : start + size], answerer, model)
 
         # Twice the bound, so that children busy in their own cells leave no model slot idle.
-        await gather_or_cancel(work() for _ in range(min(len(admitted), 2 * scope.calls_in_flight.limit)))
+        await gather_or_cancel(work() for _ in range(min(admitted, 2 * self._scope.caller.in_flight.limit)))
         return results
 
-    async def _answer(self, call: Subcall) -> Any:
-        scope = self._scope
-        model = scope.sub_model.named(call.model)
-        try:
-            result = await (self._child if call.recursive and scope.may_recurse else self._plain)(call, model)
-        except Exception as error:
-            is_down = isinstance(error, ModelAccessError | ModelUnavailableError)
-            never_worked = isinstance(error, ConfigError) or (is_down and not scope.rates.has_answered(model))
-            if self._strict and never_worked and model is scope.sub_model:
-                raise
-            outage = scope.outages.note(error, chose_model=model is not scope.sub_model)
-            await asyncio.sleep(0)  # A refusal never waits, and a huge batch of them must not hold the loop.
-            return SubcallError(describe(error), outage)
-        if call.answer_type is None and not isinstance(result, SubcallError):
-            return type(result)(result[: scope.options.result_truncation_limit])
-        return result
+    def _answerer_for(self, call: Subcall, batched: bool) -> _Answerer:
+        if call.recursive and self._recursive:
+            return self._through(self._recursive, batched, starts_children=True)
+        if self._run_child is None:
+            return self._through(self._plain or self._recursive, batched)
+        if call.recursive and self._scope.may_recurse:
+            return _Answerer(self._ask_child, starts_children=True)
+        # The model takes single prompts even where there is a callback, because it can meter them.
+        return self._through(self._plain, batched) if self._plain and batched else _Answerer(self._ask_model)
 
-    async def _plain(self, call: Subcall, model: Model) -> Any:
+    def _through(self, callbacks: Callbacks, batched: bool, *, starts_children: bool = False) -> _Answerer:
+        callback = (callbacks.batch or callbacks.single) if batched else (callbacks.single or callbacks.batch)
+        assert callback is not None
+        takes_batch = callback is callbacks.batch
+
+        async def answer(calls: Sequence[Subcall], model: Model) -> list[Any]:
+            return await self._ask_callback(callback, calls, takes_batch)
+
+        return _Answerer(answer, takes_batch, starts_children, is_metered=False)
+
+    def _admit(self, calls: Sequence[Subcall], answerer: _Answerer, batched: bool) -> tuple[int, SubcallError | None]:
+        """Give the number of leading calls that the limits allow, and the error for the rest."""
+        scope = self._scope
+        per_batch = scope.options.max_children_per_batch if answerer.starts_children and batched else None
+        for count, call in enumerate(calls):
+            if count == per_batch:
+                message = f"max_children_per_batch exceeded: a batch may start {count} children."
+                return count, SubcallError(message, kind=FailureKind.BATCH_LIMIT)
+            if not answerer.is_metered:
+                try:
+                    if answerer.starts_children:
+                        scope.children.take(call.id)
+                    scope.ledger.count_call()
+                except BudgetExceededError as error:
+                    return count, Failure.of(error).as_reply()
+        return len(calls), None
+
+    async def _answer(self, calls: Sequence[Subcall], answerer: _Answerer, model: Model) -> list[Any]:
+        try:
+            replies = await answerer.answer(calls, model)
+        except Exception as error:
+            replies = [error] * len(calls)
+            await asyncio.sleep(0)  # A refusal never waits, and a huge batch of them must not hold the loop.
+        return [self._result(call, reply, model) for call, reply in zip(calls, replies, strict=True)]
+
+    def _result(self, call: Subcall, reply: Any, model: Model) -> Any:
+        """Give what the cell gets for one reply, or raise if a failure must end the run."""
+        scope = self._scope
+        if not isinstance(reply, Exception | SubcallError):
+            return type(reply)(reply[: scope.options.result_truncation_limit]) if call.answer_type is None else reply
+        failure = Failure.of(reply, cell_named_model=model is not scope.sub_model)
+        scope.outages.note(failure)
+        if failure.exception is not None and self._ends_run(failure, model):
+            raise failure.exception
+        return failure.as_reply()
+
+    def _ends_run(self, failure: Failure, model: Model) -> bool:
+        scope = self._scope
+        if scope.stops_at_outage and failure.kind.is_outage:
+            return True
+        never_worked = failure.kind in _DOWN and not scope.caller.estimates.has_answered(model)
+        is_unusable = model is scope.sub_model and (never_worked or failure.kind is FailureKind.CONFIG)
+        return self._needs_sub_model and is_unusable
+
+    async def _ask_model(self, calls: Sequence[Subcall], model: Model) -> list[Any]:
+        """Send one prompt to the model. A reply of the wrong type is sent back with the reason."""
+        [call] = calls
         messages: list[Message] = [{"role": "user", "content": call.as_plain_prompt()}]
         for attempt in range(1, _TYPED_ATTEMPTS + 1):
             call_id = call.id if attempt == 1 else f"{call.id}.a{attempt}"
-            reply = await call_model(self._scope, Call(call_id, call.parent, Purpose.SUBCALL, model, messages))
+            reply = await self._scope.caller.call(ModelCall(call_id, call.parent, Purpose.SUBCALL, model, messages))
             if reply.truncated and not reply.text.strip():
                 raise ModelError(f"{model.label} reached its token limit before it wrote any reply.")
-            if call.answer_type is None:
-                return CutReply(reply.text) if reply.truncated else str(reply.text)
-            try:
-                return (await in_thread(call.answer_type.parse, reply.text)).value
-            except WrongAnswerTypeError as error:
-                refusal = str(error)
-            retry = [{"role": "assistant", "content": reply.text}, {"role": "user", "content": refusal}]
+            value = await _read(call, TruncatedReply(reply.text) if reply.truncated else str(reply.text))
+            if not isinstance(value, WrongAnswerTypeError):
+                break
+            retry = [{"role": "assistant", "content": reply.text}, {"role": "user", "content": str(value)}]
             messages = messages + retry
-        return SubcallError(refusal)
+        return [value]
 
-    async def _child(self, call: Subcall, model: Model) -> Any:
-        scope = self._scope
-        if call.id not in scope.recall.runs:  # One that a resume takes up again has been counted.
+    async def _ask_child(self, calls: Sequence[Subcall], model: Model) -> list[Any]:
+        """Play one prompt as a child run."""
+        [call], scope = calls, self._scope
+        if call.id not in scope.children.started:
             scope.ledger.require_call()
-            scope.children.take()
-        if call.context is None:
-            task = Task(call.prompt, task_held_in_context(call.prompt), answer_type=call.answer_type)
-        else:
-            task = Task(call.context, call.prompt, answer_type=call.answer_type)
+            scope.children.take(call.id)
+        has_context = call.context is not None
+        task = Task(
+            context=call.context if has_context else call.prompt,
+            prompt=call.prompt if has_context else task_held_in_context(call.prompt),
+            answer_type=call.answer_type,
+            preview=call.prompt[:PREVIEW_CHARACTERS],
+        )
+        assert self._run_child is not None
         result = await self._run_child(scope.child(call.id, call.parent, model), task)
-        if result.stop_reason in (StopReason.FINAL, StopReason.FORCED):
-            return result.output
-        return SubcallError(result.error or "The child gave no answer.")
+        if result.final_answer is not None:
+            return [result.output]
+        return [result.exception or SubcallError(result.error or "The child gave no answer.", kind=result.failure)]
+
+    async def _ask_callback(self, callback: Callback, calls: Sequence[Subcall], takes_batch: bool) -> list[Any]:
+        """Send one prompt, or a batch, to a user's function."""
+        keyword = "contexts" if takes_batch else "context"
+        apart = keyword in callback.keywords and any(call.context is not None for call in calls)
+        prompts = [call.as_plain_prompt(with_context=not apart) for call in calls]
+        contexts = [call.context for call in calls]
+        keywords = {keyword: contexts if takes_batch else contexts[0]} if apart else {}
+        model = calls[0].model or self._scope.sub_model.name
+        limit = self._scope.options.episode.call_timeout_s * len(calls)
+        try:
+            async with self._callbacks_in_flight, asyncio.timeout(limit) as deadline:
+                returned = await callback(prompts if takes_batch else prompts[0], model, **keywords)
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+            raise ModelTimeoutError(f"{callback.option} did not reply in {limit:g} s (call_timeout_s).") from None
+        replies = list(returned) if takes_batch and not isinstance(returned, str) else [returned]
+        if len(replies) != len(calls):
+            raise ModelError(f"{callback.option} returned {len(replies)} replies for {len(calls)} prompts.")
+        return [await _read_returned(callback, call, reply) for call, reply in zip(calls, replies, strict=True)]
+
+
+async def _read_returned(callback: Callback, call: Subcall, reply: object) -> Any:
+    if isinstance(reply, SubcallError | Exception):
+        return reply
+    if not isinstance(reply, str | None):
+        return ModelError(f"{callback.option} must return text, not a {type(reply).__name__}.")
+    return await _read(call, str.__str__(reply or ""))  # Plain text, even from an enum.
+
+
+async def _read(call: Subcall, text: str) -> Any:
+    """Give a reply as the cell asked for it: the text, a typed value, or the `WrongAnswerTypeError`."""
+    if call.answer_type is None:
+        return text
+    try:
+        return (await in_thread(call.answer_type.parse, text)).value
+    except WrongAnswerTypeError as error:
+        return error

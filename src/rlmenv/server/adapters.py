@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rlmenv.concurrency import Limiter, WorkerThread, call_user, in_thread, is_async
 from rlmenv.context import WIRE_JSON, fingerprint, text_pieces
-from rlmenv.env.options import ClientLimits
-from rlmenv.env.repl import REPLEnvironment
+from rlmenv.env.repl_environment import ClientLimits, REPLEnvironment
 from rlmenv.errors import ConfigError, describe
 from rlmenv.protocol import ErrorCode, Feature, is_large
 from rlmenv.server.responses import RequestError, as_data

@@ -13,8 +13,7 @@ from pydantic import Field, StrictStr
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
 
-from rlmenv.env.options import ClientLimits
-from rlmenv.env.repl import REPLEnvironment
+from rlmenv.env.repl_environment import ClientLimits, REPLEnvironment
 from rlmenv.errors import ConfigError
 from rlmenv.options import Amount, Checked, Count, check, with_options
 from rlmenv.server.access import AccessControl

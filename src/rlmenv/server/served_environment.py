@@ -10,7 +10,7 @@ import pydantic
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from rlmenv.context import ContextCache
-from rlmenv.env.repl import REPLEnvironment
+from rlmenv.env.repl_environment import REPLEnvironment
 from rlmenv.errors import ConfigError, describe
 from rlmenv.options import Count, check
 from rlmenv.protocol import ErrorCode

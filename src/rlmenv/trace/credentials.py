@@ -30,26 +30,22 @@ class Credentials:
             self._add(secret.strip())
 
     def clean_error(self, text: str) -> str:
-        """`text` without secrets. Those that it shows are remembered, since a cell may go on to print them."""
+        """Hide every secret in an error. Those that it shows are remembered, since a cell may go on to print them."""
         for match in _IN_ERRORS.finditer(text):
             if _is_distinctive(secret := match[match.lastindex or 0].rstrip(".")):
                 self._add(secret)
         return _hide(text, self._all)
 
     def appear_in(self, line: bytes) -> bool:
-        for secret in self._distinctive.values():  # noqa: SIM110  A generator would double the cost for each event.
-            if secret in line:
-                return True
-        return False
+        """Say whether a line of JSON holds a secret, and so needs `clean`."""
+        return any(secret in line for secret in self._distinctive.values())
 
     def clean_text(self, text: str) -> str:
-        for secret in self._distinctive:
-            if secret in text:
-                return _hide(text, self._distinctive)
-        return text
+        """Hide the secrets in `text` that cannot be mistaken for data."""
+        return _hide(text, self._distinctive)
 
     def clean(self, value: Any) -> Any:
-        """JSON data without secrets."""
+        """Apply `clean_text` to every text in JSON data."""
         if isinstance(value, str):
             return self.clean_text(value)
         if isinstance(value, dict):

@@ -1,20 +1,32 @@
-"""What happens in a run, as flat events. `parent` links them into a tree.
+"""The events of a run, and the ids that link them into a tree.
 
 An id spells its place, so a rerun gives the same ids: `q1.t2.c1.s3` is the third sub-call of the first cell of the
 second turn of the first question. A turn shares its id with its model call, and a child run with its sub-call.
+
+An event that reports a failure has its kind in `failure`, which is otherwise `None`.
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, TypeAlias
 
+from rlmenv.errors import FailureKind
 from rlmenv.types import Message, StopReason, Usage
+
+PREVIEW_CHARACTERS = 80
+"""The length of the previews of a child's task and of its answer."""
+
+SECOND_ATTEMPT = ".a2"
+"""After a turn's id, this marks the call that followed a refusal for length."""
+
+SET_ASIDE = "~"
+"""In an id, this marks an attempt that a resume replaced. What that attempt cost still counts."""
 
 
 class Purpose(StrEnum):
-    """Why a model was called."""
+    """The reason for which a model was called."""
 
     TURN = "turn"
     SUBCALL = "subcall"
@@ -32,7 +44,7 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RunStarted(Event):
-    """`seed` is the one with which this run's REPL began."""
+    """A question or a child run began. `seed` is its REPL's, and `preview` is the start of a child's prompt."""
 
     depth: int
     model: str
@@ -42,11 +54,12 @@ class RunStarted(Event):
     seed: int | None = None
     expected_answer: Any = None
     output_schema: dict[str, Any] | None = None
+    preview: str = ""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RunFinished(Event):
-    """`usage` includes every descendant. `error` says why there is no answer."""
+    """A question or a child run ended. Its fields are those of `RLMRunResult`, so `usage` includes every descendant."""
 
     depth: int
     final_answer: str | None
@@ -57,11 +70,16 @@ class RunFinished(Event):
     reward: float | None = None
     score: dict[str, Any] | None = None
     error: str | None = None
+    outage: str | None = None
+    failure: FailureKind | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CallStarted(Event):
-    """The prompt is the first `kept_messages` of this run's previous turn and its reply, then `new_messages`."""
+    """A model call was sent.
+
+    Its prompt is the first `kept_messages` of this run's previous turn and its reply, then `new_messages`.
+    """
 
     purpose: Purpose
     model: str
@@ -80,6 +98,7 @@ class CallFinished(Event):
     reasoning: str = ""
     truncated: bool = False
     error: str | None = None
+    failure: FailureKind | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -91,18 +110,20 @@ class CellStarted(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CellFinished(Event):
-    """`dropped` has the sub-calls and tool calls that the cell made before a resume, and then no longer made."""
+    """The cell `id` ended. `dropped` has the calls that it made before a resume, and then did not make again."""
 
     stdout: str
     stderr: str
     success: bool
     duration_s: float
     dropped: tuple[str, ...] = ()
+    exception: str | None = None
+    failure: FailureKind | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class StepFinished(Event):
-    """What one action led to: the cell `id`, an answer stated in prose, or the end of a run that gave none.
+    """One action was scored: the cell `id`, an answer stated in prose, or the end of a run that gave none.
 
     `stated` is the answer in prose, `submitted` is any answer as it was given, and `answer` is one that was accepted.
     """
@@ -115,6 +136,7 @@ class StepFinished(Event):
     variables: dict[str, str] = field(default_factory=dict)
     reward: float | None = None
     score: dict[str, Any] | None = None
+    failure: FailureKind | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -127,7 +149,7 @@ class SubcallsRequested(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SubcallsAnswered(Event):
-    """What the cell `id` got back, by sub-call id, from those that did not fail. Only a traced run has this event."""
+    """The cell `id` got `values`, by id, from the sub-calls that did not fail. Only a traced run has this event."""
 
     values: dict[str, Any]
 
@@ -137,6 +159,7 @@ class SubcallFailed(Event):
     """The cell got a `SubcallError`, whether the call was refused or was made and failed."""
 
     error: str
+    failure: FailureKind = FailureKind.UNKNOWN
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -148,6 +171,7 @@ class ToolCalled(Event):
     kwargs: dict[str, Any]
     outcome: dict[str, Any]
     duration_s: float
+    failure: FailureKind | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -173,8 +197,28 @@ class TurnSetAside(Event):
 
 
 EventSink: TypeAlias = Callable[[Event], None]
-"""Called on the event loop, so it must be quick."""
+"""A function that receives events. It is called on the event loop, so it must be quick."""
 
 
 def discard(event: Event) -> None:
-    """The sink of a run that nobody watches."""
+    """Do nothing with an event. This is the sink of a run that nobody watches."""
+
+
+def lineage(id: str) -> Iterator[str]:
+    """Yield every id that `id` lies under."""
+    while id := id.rpartition(".")[0]:
+        yield id
+
+
+def without_attempt(call: str) -> str:
+    """Give the turn or sub-call that a call belongs to. Its second and later attempts add `.a2`, `.a3`."""
+    first, _, last = call.rpartition(".")
+    return first if last.startswith("a") else call
+
+
+def place_of(cell: str) -> tuple[str, tuple[int, int]]:
+    """Give a cell's run, and its turn and number there. Any other id has no run."""
+    run, _, rest = cell.rpartition(".t")
+    turn, _, number = rest.partition(".c")
+    is_cell = turn.isdecimal() and number.isdecimal() and len(rest) < 20
+    return (run, (int(turn), int(number))) if is_cell else ("", (0, 0))

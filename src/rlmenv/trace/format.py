@@ -1,8 +1,13 @@
-"""The names and the version of the file format. docs/traces.md describes it."""
+"""The trace file's format: its version, and each event as a JSON record. docs/traces.md describes it."""
 
 import functools
 from importlib import metadata
+from typing import Any
 
+from pydantic import TypeAdapter
+
+from rlmenv.errors import FailureKind
+from rlmenv.failures import kind_of_cell_exception
 from rlmenv.trace import events as ev
 
 FORMAT = "rlmenv-trace"
@@ -29,10 +34,59 @@ KINDS: dict[str, type[ev.Event]] = {
 CONTEXT_LINE = b'{"event":"context","value":'
 """How the line with a stored context begins, so that a reader can pass over it unparsed."""
 
+# The first release stored no kinds, so the few that a resume or a replay needs are read from the messages that it
+# wrote. These are part of that stored format, and do not follow today's messages.
+_RELEASE_1_BATCH_LIMIT = "Error: max_children_per_batch exceeded"
+_RELEASE_1_CHILD_NOTE = "\n\n(This whole request is also your `context` variable"
+_RELEASE_1_STEP_FAILURES = {
+    "TimeoutError: the step timed out": FailureKind.STEP_TIMEOUT,
+    "MemoryError: the step ran out of memory": FailureKind.MEMORY,
+    "Crash:": FailureKind.CRASH,
+    "The answer was refused": FailureKind.WRONG_TYPE,
+}
+
+_NAMES = {kind: name for name, kind in KINDS.items()}
+
+
+def to_record(event: ev.Event) -> dict[str, Any]:
+    """Give an event's fields by name, after the name of its kind."""
+    return {"event": _NAMES[type(event)]} | {name: getattr(event, name) for name in event.__dataclass_fields__}
+
+
+def from_record(record: Any) -> ev.Event | None:
+    """Give the event in a record, or `None` for a kind that a later release added. Raises `ValueError` if damaged."""
+    if not isinstance(record, dict) or not isinstance(record.get("event"), str):
+        raise ValueError("it is not an event")
+    if record["event"] not in KINDS:
+        return None
+    return _adapter(record["event"]).validate_python(_missing_in_release_1(record) | record)
+
+
+def _missing_in_release_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Give the fields that the first release did not write, for a record that lacks them."""
+    match record:
+        case {"failure": _} | {"preview": _}:
+            return {}
+        case {"event": "run_started", "parent": str(), "task_prompt": str(prompt)}:
+            return {"preview": prompt.partition(_RELEASE_1_CHILD_NOTE)[0][: ev.PREVIEW_CHARACTERS]}
+        case {"event": "step_finished", "exception": str(line)}:
+            kinds = (kind for start, kind in _RELEASE_1_STEP_FAILURES.items() if line.startswith(start))
+            return {"failure": next(kinds, kind_of_cell_exception(line))}
+        case {"event": "subcall_failed", "error": str(error)} if error.startswith(_RELEASE_1_BATCH_LIMIT):
+            return {"failure": FailureKind.BATCH_LIMIT}
+        case {"error": str()} | {"success": False} | {"outcome": {"raise": _}}:
+            return {"failure": FailureKind.UNKNOWN}
+    return {}
+
+
+@functools.cache
+def _adapter(kind: str) -> TypeAdapter[ev.Event]:
+    return TypeAdapter(KINDS[kind])
+
 
 @functools.cache
 def release() -> str:
-    """The version of rlmenv. The package's own `__version__` lies above this layer."""
+    """Give the version of rlmenv. The package's own `__version__` lies above this layer."""
     try:
         return metadata.version("rlmenv")
     except metadata.PackageNotFoundError:

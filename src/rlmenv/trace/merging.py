@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from rlmenv.trace import events as ev
-from rlmenv.trace.ids import SET_ASIDE
+from rlmenv.trace.events import SET_ASIDE
 
 _REPEATED = (ev.RunStarted, ev.CellStarted, ev.CellFinished, ev.StepFinished, ev.HistoryCompacted)
 

@@ -1,6 +1,5 @@
 """Read a trace. It may come from anywhere, so nothing in it is taken on trust."""
 
-import functools
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -8,13 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
+from rlmenv.context import TRACE_JSON
 from rlmenv.errors import InputError
-from rlmenv.trace.contexts import untag
-from rlmenv.trace.events import CallFinished, Event, Resumed, RunFinished, RunStarted
-from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION
-from rlmenv.trace.ids import SET_ASIDE
+from rlmenv.trace.events import SET_ASIDE, CallFinished, Event, Resumed, RunFinished, RunStarted
+from rlmenv.trace.format import CONTEXT_LINE, FORMAT, VERSION, from_record
 from rlmenv.trace.merging import merge_attempts
 from rlmenv.types import Usage
 
@@ -75,7 +73,7 @@ class Trace:
         with _open(self.path) as file:
             file.readline()
             try:
-                return json.loads(file.readline(), object_hook=untag)["value"]
+                return TRACE_JSON.loads(file.readline())["value"]
             except (ValueError, TypeError, LookupError, RecursionError):
                 raise InputError(f"The trace {self.path} does not hold its whole context. Give the input.") from None
 
@@ -90,7 +88,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
         header, whole_bytes = _header(path, first), len(first)
         for number, (line, size) in enumerate(_lines(file), 2):
             try:
-                events += [event] if line.strip() and (event := _event(line)) else []
+                events += [event] if line.strip() and (event := from_record(json.loads(line))) else []
             except (ValueError, RecursionError) as error:
                 if line.endswith(b"\n"):
                     raise InputError(f"The trace {path} is damaged at line {number}: {_problem(error)}.") from None
@@ -104,6 +102,7 @@ def read_trace(path: str | os.PathLike[str]) -> Trace:
 
 
 def as_trace(trace: str | os.PathLike[str] | Trace) -> Trace:
+    """Read a trace, unless it has been read already."""
     return trace if isinstance(trace, Trace) else read_trace(trace)
 
 
@@ -142,19 +141,6 @@ def _lines(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
         yield piece, len(piece)
     for line in file:
         yield line, len(line)
-
-
-def _event(line: bytes) -> Event | None:
-    """`None` for a kind of event that a later release added."""
-    record = json.loads(line)
-    if not isinstance(record, dict) or not isinstance(record.get("event"), str):
-        raise ValueError("it is not an event")
-    return _adapter(record["event"]).validate_python(record) if record["event"] in KINDS else None
-
-
-@functools.cache
-def _adapter(kind: str) -> TypeAdapter[Event]:
-    return TypeAdapter(KINDS[kind])
 
 
 def _problem(error: Exception) -> str:

@@ -1,7 +1,5 @@
 """Write a trace as the run goes."""
 
-import asyncio
-import contextlib
 import json
 import os
 import threading
@@ -14,42 +12,25 @@ from typing import Any, BinaryIO, Self, TypeAlias
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from rlmenv.errors import ConfigError, RLMEnvError
-from rlmenv.locks import try_lock
+from rlmenv.context import TRACE_JSON, context_sha256
+from rlmenv.errors import ConfigError, TraceWriteError
+from rlmenv.run_folder import try_lock
 from rlmenv.text import excerpt
-from rlmenv.trace.contexts import context_sha256, tagged
 from rlmenv.trace.credentials import Credentials
-from rlmenv.trace.events import (
-    CallFinished,
-    CallStarted,
-    CellFinished,
-    CellStarted,
-    Event,
-    Purpose,
-    StepFinished,
-    ToolCalled,
-)
-from rlmenv.trace.format import CONTEXT_LINE, FORMAT, KINDS, VERSION, release
+from rlmenv.trace.events import CallStarted, Event, Purpose, ToolCalled
+from rlmenv.trace.format import CONTEXT_LINE, FORMAT, VERSION, release, to_record
 from rlmenv.trace.reader import Trace
-from rlmenv.types import Message, Usage
+from rlmenv.types import Message
 
 SUBCALL_PROMPT_CHARACTERS = 2000
 """How much of a sub-call's prompt is kept. In full, the prompts would repeat the context many times over."""
 
-_UNPAID = frozenset({CallStarted, CellStarted, CellFinished, StepFinished})
-_LONGEST_WAIT_S = 0.05
-_KEYS = {kind: [item.name for item in fields(kind)] for kind in KINDS.values()}
-_USAGE_KEYS = [item.name for item in fields(Usage)]
-_NAMES = {kind: name for name, kind in KINDS.items()}
-
-
-class TraceWriteError(RLMEnvError):
-    """The trace cannot take another event, so the run stops rather than pay for calls that would be lost."""
-
 
 @dataclass(frozen=True)
 class TraceFile:
-    """Where a trace goes, and how it knows its context. With `paths` or `source`, the context is not stored.
+    """The place for a new trace, and the way in which it knows its context.
+
+    With `paths` or `source`, the context is not stored.
 
     Attributes:
         path: A new file, or a folder in which each run gets a new file.
@@ -78,10 +59,7 @@ TraceLike: TypeAlias = str | os.PathLike[str] | TraceFile
 
 
 class TraceWriter:
-    """An event sink. What was paid for is with the operating system when the call returns, so it outlives a kill.
-
-    Events that cost nothing wait a moment to share a later write, since each write lets other threads take the GIL.
-    """
+    """An event sink that appends to a trace. An event is with the operating system at once, so it outlives a kill."""
 
     def __init__(self, path: Path, file: BinaryIO, secrets: Iterable[str]) -> None:
         self.path = path
@@ -89,8 +67,6 @@ class TraceWriter:
         self._credentials = Credentials(secrets)
         self._lock = threading.Lock()
         self._failure: str | None = None
-        self._waiting: list[bytes] = []
-        self._flush_due = False
         if not try_lock(file):
             file.close()
             raise ConfigError(f"Another run is still writing the trace {path}. Wait for it, or stop it.")
@@ -105,7 +81,7 @@ class TraceWriter:
         try:
             writer._write(writer._encode(header), b"\n")
             if described["stored"]:
-                writer._write(CONTEXT_LINE, writer._encode(tagged(context)), b"}\n")
+                writer._write(CONTEXT_LINE, writer._encode(TRACE_JSON.tag(context)), b"}\n")
         except BaseException:
             writer.close()
             path.unlink()
@@ -131,43 +107,21 @@ class TraceWriter:
         return writer
 
     def __call__(self, event: Event) -> None:
-        line = self._encode(self._record(event)) + b"\n"
-        if type(event) not in _UNPAID or self._failure is not None:
-            self._write(line)
-            return
-        with self._lock:
-            self._waiting.append(line)
-            if not self._flush_due:
-                self._flush_due = True
-                asyncio.get_running_loop().call_later(_LONGEST_WAIT_S, self._flush)
+        self._write(self._encode(self._record(event)) + b"\n")
 
     def close(self) -> None:
-        self._flush()
+        """Close the file, and give up its lock."""
         with self._lock:
             self._file.close()
 
-    def _flush(self) -> None:
-        self._flush_due = False
-        with contextlib.suppress(TraceWriteError):  # The next event raises it.
-            self._write(b"")
-
     def _record(self, event: Event) -> dict[str, Any]:
-        """The event in built-in types, which encode faster than dataclasses and enums do."""
-        record: dict[str, Any] = {"event": _NAMES[type(event)]}
-        for key in _KEYS[type(event)]:
-            record[key] = getattr(event, key)
-        if type(event) is CallStarted:
-            record["purpose"] = str(event.purpose)
-            if event.purpose is Purpose.SUBCALL:
-                record["new_messages"] = list(map(self._shortened, event.new_messages))
-        elif type(event) is CallFinished:
-            record["purpose"] = str(event.purpose)
-            record["usage"] = {key: getattr(event.usage, key) for key in _USAGE_KEYS}
-        elif type(event) is ToolCalled and (raised := event.outcome.get("raise")):
-            record["outcome"] = {"raise": raised | {"message": self._credentials.clean_error(raised["message"])}}
-        if error := record.get("error"):
-            record["error"] = self._credentials.clean_error(error)
-        return record
+        """The event as it is stored: a sub-call's prompt is shortened, and errors lose their credentials."""
+        record, clean = to_record(event), self._credentials.clean_error
+        if isinstance(event, CallStarted) and event.purpose is Purpose.SUBCALL:
+            record["new_messages"] = list(map(self._shortened, event.new_messages))
+        elif isinstance(event, ToolCalled) and (raised := event.outcome.get("raise")):
+            record["outcome"] = {"raise": raised | {"message": clean(raised["message"])}}
+        return record | {name: clean(record[name]) for name in ("error", "outage") if record.get(name)}
 
     def _shortened(self, message: Message) -> Message:
         if len(text := message["content"]) <= SUBCALL_PROMPT_CHARACTERS:
@@ -186,11 +140,9 @@ class TraceWriter:
 
     def _write(self, *pieces: bytes) -> None:
         with self._lock:
-            if self._waiting:
-                pieces, self._waiting = (b"".join([*self._waiting, *pieces]),), []
             if self._failure is None and not self._file.closed:
                 try:
-                    for piece in filter(None, pieces):
+                    for piece in pieces:
                         written = self._file.write(piece)
                         while written < len(piece):
                             written += self._file.write(memoryview(piece)[written:])
@@ -204,7 +156,7 @@ class TraceWriter:
 
 
 def new_path(target: TraceFile) -> Path:
-    """The file to create. Raises if it exists."""
+    """Give the file to create. Raises if it exists."""
     path = Path(target.path).expanduser()
     if os.path.isdir(path) or os.fspath(target.path).endswith(os.sep):
         return path / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}.jsonl"

@@ -11,9 +11,8 @@ from typing import Any
 
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.rlm.history import assistant_message
-from rlmenv.trace.events import CallFinished, CallStarted, Purpose, RunStarted
+from rlmenv.trace.events import SET_ASIDE, CallFinished, CallStarted, Purpose, RunStarted, lineage
 from rlmenv.trace.format import FORMAT
-from rlmenv.trace.ids import SET_ASIDE, lineage
 from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.types import Message
 

@@ -2,18 +2,21 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
-from rlmenv.checks import require_count
 from rlmenv.client.repl import REPLEnv, SyncREPLEnv
+from rlmenv.concurrency import in_thread, run_blocking
+from rlmenv.context import ContextCache
 from rlmenv.env.local import LocalREPLEnv
+from rlmenv.episode.episode import Ending
 from rlmenv.errors import ConfigError, EpisodeError, InputError, describe
 from rlmenv.inputs import load_context
+from rlmenv.options import Count, check
 from rlmenv.rlm.messages import format_observations
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
-from rlmenv.train.extra import dataset_of
+from rlmenv.train.dependencies import dataset_of
 from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes, unscored
 from rlmenv.types import REPLAction, REPLObservation, StepResult
 
@@ -23,7 +26,7 @@ _ENDED = "The episode is over. Make no more calls."
 
 
 class REPLToolsFactory:
-    """Gives `GRPOTrainer` its `environment_factory` (this object), `reward_funcs` (`log_scores`) and `dataset()`.
+    """An `environment_factory` for TRL's `GRPOTrainer`, with its `reward_funcs` (`log_scores`) and `dataset()`.
 
     `tasks` is a `TaskSet`, or a source for `load_tasks`, of which a family's train split is used. With `base_url` the
     episodes run on that server, which scores them, and `options` are `REPLEnv`'s. Otherwise they are `LocalREPLEnv`'s,
@@ -39,10 +42,10 @@ class REPLToolsFactory:
         **options: Any,
     ) -> None:
         self.tasks = tasks if isinstance(tasks, TaskSet | None) else load_tasks(tasks, split="train")
-        require_count("max_iterations", max_iterations)
+        check("max_iterations", max_iterations, Count)
         self._base_url, self._max_iterations, self._options = base_url, max_iterations, options
         self._made: weakref.WeakSet[REPLTools] = weakref.WeakSet()
-        self._last_context: tuple[object, Any] = (None, None)
+        self._contexts = ContextCache(max_entries=1)  # A group's rows come one after another.
         self._connect(None).close()  # A bad option fails here, not after the model has loaded.
 
     def __call__(self) -> "REPLTools":
@@ -52,14 +55,14 @@ class REPLToolsFactory:
         return tools
 
     def dataset(self) -> Any:
-        """One row for each task: the chat's opening, and the task's id."""
+        """Make a dataset with one row for each task: the chat's opening, and the task's id."""
         if self.tasks is None:
             raise ConfigError("This factory has no tasks. Give it some, or make a dataset of your own.")
         prompt = [{"role": "system", "content": SYSTEM_PROMPT}, {"role": "user", "content": ""}]
         return dataset_of([{"prompt": prompt, "task_id": task.id} for task in self.tasks])
 
     def log_scores(self, environments: Sequence[Any], log_metric: LogMetric, **_: Any) -> list[float | None]:
-        """A reward function that logs the rubric's components, and adds nothing to the reward."""
+        """Log the rubric's components. As a reward function, this adds nothing to the reward."""
         outcomes = [tools._finish() if isinstance(tools, REPLTools) else None for tools in environments]
         log_outcomes([outcome for outcome in outcomes if outcome], log_metric)
         return [None if outcome is None or outcome.reward is None else 0.0 for outcome in outcomes]
@@ -68,7 +71,7 @@ class REPLToolsFactory:
         """End any episode that is still open, as after an error in the middle of a step."""
         for tools in list(self._made):
             tools._release()
-        self._last_context = (None, None)
+        self._contexts.clear()
 
     def __enter__(self) -> "REPLToolsFactory":
         return self
@@ -96,7 +99,7 @@ class REPLToolsFactory:
         task_id, path = row.get("task_id"), row.get("context_file")
         if task_id is not None and self.tasks is not None:
             task = self.tasks.get(task_id)
-            context = self._shared(task.context_key, task.load_context)
+            context = self._load(task.context_key, task.load_context)
             return task, {"context": context, "task_prompt": task.task_prompt, "expected_answer": task.expected_answer}
         if task_id is not None and path is None and self._base_url is not None:
             return None, {"task_id": task_id}
@@ -105,14 +108,11 @@ class REPLToolsFactory:
                 "A row needs `context_file` and `task_prompt`, or a `task_id` from the tasks of the factory or of its "
                 f"server. This one has: {', '.join(name for name, value in row.items() if value is not None)}."
             )
-        context = self._shared(("file", path), partial(load_context, path))
+        context = self._load(("file", path), partial(load_context, path))
         return None, {name: row.get(name) for name in ("task_prompt", "expected_answer")} | {"context": context}
 
-    def _shared(self, key: object, load: Callable[[], Any]) -> Any:
-        """A group's rows come one after another, so they load their context once and share it in the sandbox."""
-        if self._last_context[0] != key:
-            self._last_context = (key, load())
-        return self._last_context[1]
+    def _load(self, key: Hashable, load: Callable[[], Any]) -> Any:
+        return run_blocking(self._contexts.load(key, partial(in_thread, load)))
 
 
 class REPLTools:
@@ -155,7 +155,7 @@ class REPLTools:
         return self._take_turn(REPLAction.submitting(answer))
 
     def get_reward(self) -> float | None:
-        """The rubric's value for the last step, or `None` if the episode could not be scored."""
+        """Give the rubric's value for the last step, or `None` if the episode could not be scored."""
         return self._finish().reward
 
     def _take_turn(self, action: REPLAction) -> str:
@@ -185,15 +185,11 @@ class REPLTools:
         return self._outcome
 
     def _outcome_of(self, last: StepResult[REPLObservation]) -> Outcome:
-        metadata = last.observation.metadata
-        scores, answered = metadata.get("scores") or {}, metadata.get("final_answer") is not None
-        if outage := metadata.get("outage"):
-            return unscored(self._name, f"A sub-call met an outage: {outage}")
-        if failed := metadata.get("failed_scores"):
-            return unscored(self._name, f"The rubric failed: {failed}")
-        if last.reward is None or "unscored" in metadata:
-            return unscored(self._name, "The rubric gave no score. Does the task have an expected answer?")
-        return Outcome(last.reward, scores, answered, self._turns)
+        ending, metadata = Ending.of(last.observation), last.observation.metadata
+        if ending.reward is None:
+            return unscored(self._name, ending.outage.message if ending.outage else None)
+        answered = metadata.get("final_answer") is not None
+        return Outcome(ending.reward, metadata.get("scores") or {}, answered, self._turns)
 
     def _release(self) -> None:
         env, self._env = self._env, None

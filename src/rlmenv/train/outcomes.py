@@ -1,4 +1,4 @@
-"""How a training episode ended, and the metrics that both TRL adapters log of it."""
+"""The outcome of a training episode, and the metrics that both TRL adapters log of it."""
 
 import logging
 import math
@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 
 LogMetric = Callable[[str, float], None]
 
+NO_SCORE = "The rubric gave no score. Does the task have an expected answer?"
+
 _log = logging.getLogger("rlmenv")
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How an episode ended. `RLMRollouts` gives every reward function a list of these, as `outcome`.
+    """The outcome of a training episode. `RLMRollouts` gives every reward function a list of these, as `outcome`.
 
     Attributes:
         reward: The rubric's value for the last step, or `None` if the episode could not be scored.
@@ -28,8 +30,9 @@ class Outcome:
     turns: int = 0
 
 
-def unscored(task: str, cause: str) -> Outcome:
-    _log.warning("An episode of %s has no reward, and is left out of its group: %s", task, cause)
+def unscored(task: str, outage: str | None) -> Outcome:
+    """Give the outcome of an episode whose reward does not count, and warn of it."""
+    _log.warning("An episode of %s has no reward, and is left out of its group: %s", task, outage or NO_SCORE)
     return Outcome(None)
 
 

@@ -90,6 +90,3 @@ class Policy(SamplerClient):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-__all__ = ["Policy", "reply_of"]  # SHIM: `reply_of` is in rlmenv.llm.generation.

@@ -1,25 +1,27 @@
 """TRL's `rollout_func`: the real model loop, with the model under training as its client."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from random import Random
 from typing import Any
 
-from rlmenv.checks import require_count
 from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
-from rlmenv.errors import ConfigError, ContextWindowError, InputError, describe
-from rlmenv.eval.outages import PERMANENT, Attempt, require_scored
+from rlmenv.context import ContextCache
+from rlmenv.episode.episode import Task
+from rlmenv.errors import ConfigError, ContextWindowError, InputError
 from rlmenv.llm.base import LLMClient, Reply
-from rlmenv.llm.factory import load_model
-from rlmenv.rlm.conversation import Conversation
-from rlmenv.rlm.runner import make_setup
+from rlmenv.llm.generation import Sampler, reply_of
+from rlmenv.options import Count, check
+from rlmenv.rlm.models import resolve_client
 from rlmenv.rubrics.score import ScoreError
+from rlmenv.runner.conversation import play_for_reward
+from rlmenv.runner.runner import make_setup
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
-from rlmenv.train.extra import dataset_of
-from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes, unscored
-from rlmenv.train.policy import Policy, reply_of
-from rlmenv.train.sampling import Sampler
+from rlmenv.train.dependencies import dataset_of
+from rlmenv.train.outcomes import NO_SCORE, LogMetric, Outcome, log_outcomes, unscored
+from rlmenv.train.policy import Policy
 from rlmenv.train.transcript import Transcript
 from rlmenv.types import Message
 
@@ -44,7 +46,7 @@ class Rollout:
 
 
 class RLMRollouts:
-    """Gives `GRPOTrainer` its `rollout_func` (this object), `reward_funcs` (`reward`) and `dataset()`.
+    """A `rollout_func` for TRL's `GRPOTrainer`, with its `reward_funcs` (`reward`) and `dataset()`.
 
     `tasks` is a `TaskSet`, or a source for `load_tasks`, of which a family's train split is used. `max_tokens` bounds
     one reply, and `batch_size` the replies sampled at once. `options` are those of `LocalRLMRunner`; the rubric is
@@ -61,22 +63,14 @@ class RLMRollouts:
         batch_size: int = 32,
         **options: Any,
     ) -> None:
-        require_count("max_tokens", max_tokens)
-        require_count("batch_size", batch_size)
+        check("max_tokens", max_tokens, Count)
+        check("batch_size", batch_size, Count)
         self.tasks = tasks if isinstance(tasks, TaskSet) else load_tasks(tasks, split="train")
-        self._max_tokens, self._batch_size = max_tokens, batch_size
-        self._options = {"max_iterations": max_iterations, "max_llm_calls": max_llm_calls, **options}
-        if "trace" in options:
-            raise ConfigError("Rollouts are not traced. Leave `trace` out, and watch them with `on_event`.")
-        if isinstance(sub_model := options.get("sub_model"), str):  # One client for all episodes, not one each.
-            self._options["sub_model"] = load_model(sub_model, base_url=self._options.pop("base_url", None))
-        for name in ("rubric", "sub_model"):
-            if self._options.get(name, ...) is None:
-                del self._options[name]
-        make_setup(LLMClient(), self._options)  # A bad option fails here, not after the model has loaded.
+        options = {"max_iterations": max_iterations, "max_llm_calls": max_llm_calls, **options}
+        self._player = RolloutPlayer(self.tasks, options, max_tokens=max_tokens, batch_size=batch_size)
 
     def dataset(self) -> Any:
-        """One row for each task. TRL hands a `rollout_func` nothing but prompts, so each prompt is a task's id."""
+        """Make a dataset with a row for each task. TRL hands a `rollout_func` only prompts, so each is a task's id."""
         return dataset_of([{"prompt": task.id} for task in self.tasks])
 
     def __call__(self, prompts: Sequence[str], trainer: Any) -> dict[str, list[Any]]:
@@ -92,23 +86,40 @@ class RLMRollouts:
             was_training = model.training
             try:
                 sampler = Sampler(model.eval(), tokenizer, arguments.temperature)
-                rollouts = self._play_batch(prompts, sampler, seed, arguments.max_completion_length)
+                rollouts = self._player.play(prompts, sampler, seed, arguments.max_completion_length)
             finally:
                 model.train(was_training)
-        return _columns(rollouts, sampler.end_tokens[0])
+        return trl_columns(rollouts, sampler.end_tokens[0])
 
     def reward(self, outcome: Sequence[Outcome], log_metric: LogMetric, **_: Any) -> list[float | None]:
-        """The rubric's reward for each episode, or `None` for one that could not be scored. Logs the components."""
+        """Give each episode's reward, or `None` for one that could not be scored, and log the components."""
         log_outcomes(outcome, log_metric)
         return [ending.reward for ending in outcome]
 
-    def _play_batch(
+
+class RolloutPlayer:
+    """The player of a batch of tasks with one sampler. It knows no trainer. `options` are those of `LocalRLMRunner`."""
+
+    def __init__(self, tasks: TaskSet, options: Mapping[str, Any], *, max_tokens: int, batch_size: int) -> None:
+        if "trace" in options:
+            raise ConfigError("Rollouts are not traced. Leave `trace` out, and watch them with `on_event`.")
+        self._tasks, self._max_tokens, self._batch_size = tasks, max_tokens, batch_size
+        self._options = dict(options)
+        for name in ("rubric", "sub_model"):
+            if self._options.get(name) is None:
+                self._options.pop(name, None)
+        if isinstance(sub_model := options.get("sub_model"), str):  # One client for all episodes, not one each.
+            base_url = self._options.pop("base_url", None)
+            self._options["sub_model"] = resolve_client(sub_model, "sub_model", base_url=base_url)
+        make_setup(LLMClient(), self._options)  # A bad option fails here, not after the model has loaded.
+
+    def play(
         self, task_ids: Sequence[str], sampler: Sampler, seed: int = 0, max_completion_length: int | None = None
     ) -> list[Rollout]:
         """Play an episode for each id, all at once. Raises if every one of them fails."""
         if not all(isinstance(task_id, str) for task_id in task_ids):
             raise InputError("Each prompt must be a task's id. Give GRPOTrainer train_dataset=rollouts.dataset().")
-        tasks = [self.tasks.get(task_id) for task_id in task_ids]
+        tasks = [self._tasks.get(task_id) for task_id in task_ids]
         with Policy(sampler, max_tokens=self._max_tokens, batch_size=self._batch_size, seed=seed) as policy:
             recorders = [_Recorder(policy, Random(f"{seed}/{n}"), max_completion_length) for n in range(len(tasks))]
             rollouts = run_blocking(self._play_all(tasks, recorders))
@@ -118,28 +129,17 @@ class RLMRollouts:
         return rollouts
 
     async def _play_all(self, tasks: list[TaskSpec], recorders: list["_Recorder"]) -> list[Rollout]:
-        distinct = {task.context_key: task for task in tasks}
-        contexts = {key: await in_thread(task.load_context) for key, task in distinct.items()}
-        return await gather_or_cancel(
-            self._play(task, contexts[task.context_key], recorder)
-            for task, recorder in zip(tasks, recorders, strict=True)
-        )
+        contexts = ContextCache()
+        return await gather_or_cancel(self._play(*pair, contexts) for pair in zip(tasks, recorders, strict=True))
 
-    async def _play(self, task: TaskSpec, context: Any, recorder: "_Recorder") -> Rollout:
+    async def _play(self, task: TaskSpec, recorder: "_Recorder", contexts: ContextCache) -> Rollout:
         setup = make_setup(recorder, {"rubric": task.rubric(), "sub_model": recorder.policy} | self._options)
-        attempt = Attempt(setup)
-        setup = attempt.attached_to(setup)
-        try:
-            async with attempt.watching():
-                with Conversation(setup, context, recorder.random.getrandbits(32)) as conversation:
-                    result = await conversation.ask_async(task.task_prompt, expected_answer=task.expected_answer)
-            require_scored(result.score)
-            if result.score is None or result.reward is None:
-                raise ScoreError(f"The rubric gave no score for {task.id}. Does the task have an expected answer?")
-        except PERMANENT:
-            raise
-        except Exception as error:
-            return Rollout(recorder.transcript, unscored(task.id, describe(error)), error)
+        async with contexts.holding(task.context_key, partial(in_thread, task.load_context)) as context:
+            question = Task(context, task.task_prompt, task.expected_answer)
+            result = await play_for_reward(setup, question, seed=recorder.random.getrandbits(32))
+        if result.reward is None or result.score is None:
+            error = result.exception or ScoreError(f"{task.id}: {result.outage or NO_SCORE}")
+            return Rollout(recorder.transcript, unscored(task.id, result.outage), error)
         scores = {name: part.value for name, part in result.score.walk()}
         answered = result.final_answer is not None
         return Rollout(recorder.transcript, Outcome(result.reward, scores, answered, result.iterations))
@@ -162,8 +162,8 @@ def _require_supported(trainer: Any) -> None:
         )
 
 
-def _columns(rollouts: Sequence[Rollout], filler: int) -> dict[str, list[Any]]:
-    """What TRL takes from a `rollout_func`. It needs a token even of an episode that failed before its first reply."""
+def trl_columns(rollouts: Sequence[Rollout], filler: int) -> dict[str, list[Any]]:
+    """Give what TRL takes from a `rollout_func`. It needs a token even of an episode that had no reply."""
     transcripts = [rollout.transcript for rollout in rollouts]
     # TRL counts a reward of None as 0 if another reward function gives a number, so such an episode is masked out.
     masks = [[own * (rollout.error is None) for own in rollout.transcript.mask] for rollout in rollouts]

@@ -10,7 +10,7 @@ from typing import Any
 
 from rlmenv.errors import ConfigError
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE
-from rlmenv.rlm.runner import LocalRLMRunner
+from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.tasks import TaskSpec
 from rlmenv.types import Message
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from rlmenv.text import one_line
 from rlmenv.trace import events as ev
-from rlmenv.trace.ids import SET_ASIDE
+from rlmenv.trace.events import SET_ASIDE
 from rlmenv.types import Usage
 
 Kind = Literal["run", "turn", "call", "cell", "tool", "subcall", "notice"]

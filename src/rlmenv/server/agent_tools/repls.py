@@ -7,14 +7,12 @@ from functools import cached_property
 from typing import Any
 
 from rlmenv.context import ContextShape
-from rlmenv.env.models import SubcallSource
-from rlmenv.env.options import EnvOptions
-from rlmenv.episode.cells import Cells, Submission
+from rlmenv.env.repl_environment import EnvOptions
+from rlmenv.env.subcall_source import SubcallSource
+from rlmenv.episode.repl import ReplHandle, Submission
 from rlmenv.errors import SandboxError
 from rlmenv.inputs import Source, load_context
 from rlmenv.options import with_options
-from rlmenv.rlm.model import Model
-from rlmenv.trace.events import discard
 from rlmenv.types import CodeBlockResult
 
 _EPISODE_ONLY = ("context", "task_prompt", "rubric")
@@ -46,9 +44,9 @@ class ReplPool:
         callbacks = [flat.pop(name, None) for name in _CALLBACKS]
         self.options = with_options(EnvOptions(), flat | {"tools": flat.get("tools") or ()})
         self.context = load_context(list(paths), on_notice=on_notice) if paths else ""
-        model = None if sub_model is None else Model.of(sub_model, "sub_model", price=sub_price)
         # An agent is a client with no token of its own, so its cells may name only the models on offer.
-        self.subcalls = SubcallSource.of(model, *callbacks).after_client_reset(None, None, tuple(allowed_models))
+        source = SubcallSource.of(sub_model, sub_price, *callbacks)
+        self.subcalls = source.after_client_reset(None, None, tuple(allowed_models))
         self.max_sessions = max_sessions
         self.live = 0
         self.running: set[asyncio.Task[Any]] = set()
@@ -59,7 +57,7 @@ class ReplPool:
         """This is the shape of the context that every REPL starts with."""
         return ContextShape.of(self.context, self.options.run.episode.context_preview_length)
 
-    async def open(self) -> Cells:
+    async def open(self) -> ReplHandle:
         """Start a REPL's process, if there is room for one."""
         if self.live >= self.max_sessions:
             raise SandboxError(
@@ -68,15 +66,15 @@ class ReplPool:
             )
         self.live += 1
         try:
-            return await Cells.open(self.context, self.options.run.episode, None)
+            return await ReplHandle.open(self.context, self.options.run.episode, None)
         except BaseException:
             self.live -= 1
             raise
 
-    def release(self, cells: Cells) -> None:
+    def release(self, repl: ReplHandle) -> None:
         """End a REPL's process, and free its place."""
         self.live -= 1
-        cells.close()
+        repl.close()
 
 
 class AgentRepl:
@@ -86,7 +84,7 @@ class AgentRepl:
         self.pool = pool
         self.variables: dict[str, str] = {}
         self._subcalls = pool.subcalls.handler(pool.subcalls.scope(pool.options.for_children()))
-        self._cells: Cells | None = None
+        self._repl: ReplHandle | None = None
         self._numbers = itertools.count(1)
         self._lock = asyncio.Lock()
         self._running: set[asyncio.Task[Any]] = set()
@@ -110,24 +108,24 @@ class AgentRepl:
         """Stop the session's cells and end its process."""
         for task in self._running:
             task.cancel()
-        self._drop_cells()
+        self._drop_repl()
 
     async def _run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
         async with self._lock:
-            self._cells = self._cells or await self.pool.open()
+            self._repl = self._repl or await self.pool.open()
             try:
                 cell = f"agent.c{next(self._numbers)}"
-                result, submission = await self._cells.run(cell, code, self._subcalls, discard, None)
+                outcome = await self._repl.run(cell, code, self._subcalls)
             except SandboxError as error:
-                self._drop_cells()
+                self._drop_repl()
                 raise SandboxError(
                     "The REPL's process was lost along with its variables. The next cell gets a fresh one, "
                     "with the same `context`."
                 ) from error
-            self.variables = result.locals_snapshot or self.variables
-            return result, submission
+            self.variables = outcome.result.locals_snapshot or self.variables
+            return outcome.result, outcome.submission
 
-    def _drop_cells(self) -> None:
-        cells, self._cells, self.variables = self._cells, None, {}
-        if cells is not None:
-            self.pool.release(cells)
+    def _drop_repl(self) -> None:
+        repl, self._repl, self.variables = self._repl, None, {}
+        if repl is not None:
+            self.pool.release(repl)

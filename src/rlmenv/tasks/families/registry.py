@@ -20,7 +20,7 @@ from rlmenv.tasks.taskset import TaskSet, TaskSpec
 VERSION = 1  # Raise it whenever an id comes to mean another task, so that old results are not mixed with new.
 
 _SMALLEST, _DEFAULT_SIZE, _LARGEST = 10**3, 10**5, 10**8
-_DEFAULT_COUNT = 100
+DEFAULT_COUNT = 100
 _SPLIT: Any = Annotated[Literal[SPLITS], Field(description=f"one of {', '.join(SPLITS)}")]
 
 
@@ -80,7 +80,7 @@ class FamilyTasks(TaskSet):
         self._labelled = self._open_csv(families, min(sizes))
 
     def __len__(self) -> int:
-        return self._options.count or _DEFAULT_COUNT
+        return self._options.count or DEFAULT_COUNT
 
     @cached_property
     def fingerprint(self) -> str:

@@ -1,1 +1,0 @@
-from rlmenv.cli.output import say as say  # SHIM

@@ -1,1 +1,0 @@
-from rlmenv.protocol import is_loopback as is_loopback  # SHIM

@@ -1,2 +1,0 @@
-from rlmenv.context import ContextShape as ContextShape  # SHIM
-from rlmenv.context import as_text as as_text  # SHIM

@@ -1,0 +1,182 @@
+"""The REPL: a sandbox with the RLM's helpers in it. It knows nothing of turns, endings or rewards."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from rlmenv.concurrency import in_thread
+from rlmenv.context import ContextShape
+from rlmenv.episode.guest.repl import HELPER_NAMES, RESERVED_NAMES
+from rlmenv.episode.host import CellRequests, Host, LiveHost
+from rlmenv.episode.subcalls import PaidResults, SubcallHandler
+from rlmenv.episode.tools import Tool, as_tools
+from rlmenv.errors import FailureKind
+from rlmenv.failures import kind_of_cell_exception
+from rlmenv.options import Amount, Checked, CountOrZero
+from rlmenv.sandbox.limits import SandboxOptions
+from rlmenv.sandbox.results import CellStatus
+from rlmenv.sandbox.sandbox import Sandbox
+from rlmenv.text import one_line
+from rlmenv.trace.events import EventSink, discard
+from rlmenv.types import CodeBlockResult
+
+HostWrapper: TypeAlias = Callable[[LiveHost], Host]
+"""A function that gives the host for a cell, which stands between the cell and its live host."""
+
+_EXTENSION = "rlmenv.episode.guest.repl:Repl"
+_STOPPED = {
+    CellStatus.TIMEOUT: FailureKind.STEP_TIMEOUT,
+    CellStatus.MEMORY: FailureKind.MEMORY,
+    CellStatus.CRASHED: FailureKind.CRASH,
+}
+
+
+@dataclass(frozen=True)
+class EpisodeOptions(Checked):
+    """The options of an episode's REPL. `call_timeout_s` bounds one model call, and one step's tool calls together."""
+
+    context_preview_length: CountOrZero = 500
+    call_timeout_s: Amount = 900.0
+    tools: tuple[Tool, ...] = ()
+    sandbox: SandboxOptions = field(default_factory=SandboxOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "tools", as_tools(self.tools))
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    """An answer as it was given, before its type is checked."""
+
+    text: str
+    as_json: str | None = None
+
+
+@dataclass(slots=True)
+class CellOutcome:
+    """What came of a cell: its result, the answer that it submitted, and the kind of its failure."""
+
+    result: CodeBlockResult = field(default_factory=CodeBlockResult)
+    submission: Submission | None = None
+    failure: FailureKind | None = None
+
+
+class ReplHandle:
+    """The host's handle on a REPL that holds one context. Get one from `open`.
+
+    Attributes:
+        shape: The context's type and size.
+        names: The names that are defined, helpers included.
+    """
+
+    def __init__(self, sandbox: Sandbox | None, options: EpisodeOptions, shape: ContextShape) -> None:
+        self.options = options
+        self.shape = shape
+        self.names = [*RESERVED_NAMES, *(tool.name for tool in options.tools)]
+        self._sandbox = sandbox
+        self._helpers = {*HELPER_NAMES, *(tool.name for tool in options.tools)}
+        self._payload: dict[str, Any] = {}
+        self._paid: list[tuple[str, Any]] = []
+
+    @classmethod
+    async def open(
+        cls, context: Any, options: EpisodeOptions, seed: int | None, *, runs_code: bool = True
+    ) -> "ReplHandle":
+        """Start a REPL whose `random` has this seed. With `runs_code` false, no process starts."""
+        sandbox = None
+        if runs_code:
+            settings = {"tools": {tool.name: tool.description for tool in options.tools}}
+            sandbox = await Sandbox.open(
+                options.sandbox, context=context, seed=seed, extension=_EXTENSION, settings=settings
+            )
+        try:
+            if isinstance(context, str):
+                shape = ContextShape.of(context, options.context_preview_length)
+            else:
+                shape = await in_thread(ContextShape.of, context, options.context_preview_length)
+        except (Exception, asyncio.CancelledError):
+            if sandbox is not None:
+                sandbox.close()
+            raise
+        return cls(sandbox, options, shape)
+
+    def begin_question(self, *, typed: bool) -> None:
+        """Have the next cell start with no answer, and submit JSON if the answer is `typed`."""
+        self._payload |= {"new_question": True, "typed": typed}
+
+    def set_variable(self, name: str, value: Any) -> None:
+        """Have the next cell find `value` under `name`."""
+        self._payload["variables"] = self._payload.get("variables", {}) | {name: value}
+
+    async def run(
+        self,
+        cell: str,
+        code: str,
+        subcalls: SubcallHandler | None = None,
+        *,
+        emit: EventSink = discard,
+        timeout_s: float | None = None,
+        wrap_host: HostWrapper | None = None,
+    ) -> CellOutcome:
+        """Run `code` as the cell with this id."""
+        assert self._sandbox is not None
+        tools, limit_s = self.options.tools, self.options.call_timeout_s
+        live = LiveHost(cell, subcalls, tools, limit_s, emit, PaidResults(self._paid))
+        requests = CellRequests(cell, live if wrap_host is None else wrap_host(live), tools, limit_s)
+        ran = await self._sandbox.run(code, on_call=requests, timeout_s=timeout_s, payload=self._payload or None)
+
+        # A model whose cell was stopped usually sends it again, and must not pay for its sub-calls twice.
+        stopped = _STOPPED.get(ran.status)
+        bought = ((call.content_key(), result) for call, result in requests.answered)
+        self._paid = [*bought, *live.paid] if stopped else []
+        if not ran.rolled_back:
+            self._payload = {}
+        self.names = list(ran.variables) or self.names
+
+        # Code in the cell can forge this report, which gains it nothing: it may give any answer anyway.
+        report = ran.report if isinstance(ran.report, dict) else {}
+        error = one_line(str(report["error"]), 400) if "error" in report else None
+        notes = [ran.stderr, requests.failure_report(), error or "", self._restored_note(report.get("restored"))]
+        result = CodeBlockResult(
+            stdout=ran.stdout,
+            stderr="".join(note if note.endswith("\n") else note + "\n" for note in notes if note),
+            locals_snapshot={name: value for name, value in ran.variables.items() if name not in self._helpers},
+            execution_time=ran.duration_s,
+            success=ran.status is CellStatus.OK and error is None,
+            exception=ran.exception or error,
+        )
+        if stopped:
+            return CellOutcome(result, None, stopped)
+        failure = None if result.success else kind_of_cell_exception(result.exception or "")
+        return CellOutcome(result, _submission(report.get("answer")), failure)
+
+    async def fork(self) -> "ReplHandle":
+        """Branch the REPL, with its variables and files."""
+        assert self._sandbox is not None
+        branch = copy.copy(self)
+        branch._payload = dict(self._payload)
+        branch._sandbox = await self._sandbox.fork()
+        return branch
+
+    def close(self) -> None:
+        """End the REPL's process."""
+        if self._sandbox is not None:
+            self._sandbox.close()
+
+    def _restored_note(self, restored: object) -> str:
+        if not isinstance(restored, list):
+            return ""
+        names = ", ".join(f"`{name}`" for name in ("context", *sorted(self._helpers)) if name in restored)
+        return f"Note: this cell rebound {names}, which the REPL has restored. Use another name for your own values."
+
+
+def _submission(answer: object) -> Submission | None:
+    match answer:
+        case {"text": str(text), "json": str(as_json)}:
+            return Submission(text, as_json)
+        case {"text": str(text)}:
+            return Submission(text)
+    return None

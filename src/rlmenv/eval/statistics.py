@@ -1,1 +1,0 @@
-from rlmenv.eval.summary import Spread as Spread  # SHIM

@@ -1,1 +1,0 @@
-from rlmenv.run_folder import try_lock as try_lock  # SHIM

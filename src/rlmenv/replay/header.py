@@ -1,0 +1,137 @@
+"""A trace's header: the settings and the input that a run records there, and that a resume or a replay reads.
+
+A trace is data. It may name files and limits, but it cannot grant itself anything.
+"""
+
+import os
+import re
+from typing import Any, Final
+
+from pydantic import BaseModel, ValidationError
+
+from rlmenv.context import context_sha256
+from rlmenv.errors import InputError
+from rlmenv.inputs import load_context
+from rlmenv.options import flatten_options
+from rlmenv.rlm.scope import RunOptions, Scope
+from rlmenv.rubrics import Rubric
+from rlmenv.text import one_line
+from rlmenv.trace.format import FORMAT
+from rlmenv.trace.reader import Trace
+
+FROM_TRACE: Final[Any] = object()
+"""Passed as `context`, it means the one that the trace holds or names. (`None` is a valid context.)"""
+
+_SANDBOX_LIMITS = ("step_timeout_s", "memory_limit_mb", "max_processes", "disk_limit_mb")
+_TRACE_OPENING = re.compile(rf'\{{"format":"{FORMAT}",[^\n]{{0,80}}"created":(\d+\.\d+)')
+
+
+class InputChangedError(InputError):
+    """The context is not the one with which the trace was recorded."""
+
+
+class _Loading(BaseModel, defer_build=True):
+    encoding: str | None = None
+    html: str | None = None
+    max_bytes: int | None = None
+
+
+class _Input(BaseModel, defer_build=True):
+    sha256: str
+    stored: bool = False
+    source: str | None = None
+    paths: list[str] = []
+    loading: _Loading = _Loading.model_construct()
+
+
+class Header(BaseModel, defer_build=True):
+    """The entries of a header that a resume or a replay acts on."""
+
+    rlmenv: str = ""
+    python: str = ""
+    created: float = 0.0
+    seed: int | None = None
+    context: _Input
+    tools: dict[str, str] = {}
+    options: dict[str, str | int | float | list[str] | None] = {}
+    metadata: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, trace: Trace) -> "Header":
+        """Check and read the header of a trace."""
+        if not trace.questions:
+            raise InputError(f"The trace {trace.path} ends before its first question. Remove it, and ask again.")
+        try:
+            return cls.model_validate(trace.settings)
+        except ValidationError as error:
+            entry = ".".join(map(str, error.errors()[0]["loc"][:2]))
+            raise InputError(f"The trace {trace.path} is damaged: its header has no valid {entry}.") from None
+
+    def safe_options(self) -> dict[str, Any]:
+        """Give the recorded options, without any that would loosen the sandbox."""
+        known, loose = flatten_options(RunOptions()).keys() - {"tools"}, self.loose_options()
+        return {name: value for name, value in self.options.items() if name in known and name not in loose}
+
+    def loose_options(self) -> dict[str, Any]:
+        """Give the recorded options that allow code more than the defaults. They apply only if a user repeats them."""
+        defaults, loose = flatten_options(RunOptions()), {}
+        for name, value in self.options.items():
+            raised = name in _SANDBOX_LIMITS and isinstance(value, int | float) and value > defaults[name]
+            if raised or (name == "readable_paths" and value) or (name == "isolation" and value == "none"):
+                loose[name] = value
+        return loose
+
+    def load(self, *paths: str) -> Any:
+        """Read `paths` as the recorded input was read."""
+        loading = self.context.loading.model_dump(exclude_none=True)
+        context = load_context(*paths, on_notice=lambda notice: None, **loading)
+        if isinstance(context, str):
+            return context
+        # A trace that was written into the folder that it is about is no change to that folder.
+        created = {key: float(match[1]) for key, text in context.items() if (match := _TRACE_OPENING.match(text))}
+        traces = {key for key, time in created.items() if time >= self.created}
+        context = {key: text for key, text in context.items() if key not in traces}
+        # Nor is the page that `view` put beside it, unless a file of that name was part of the input.
+        pages = {f"{os.path.splitext(key)[0]}.html" for key in traces}
+        if pages.isdisjoint(context) or context_sha256(context) == self.context.sha256:
+            return context
+        return {key: text for key, text in context.items() if key not in pages}
+
+
+def settings_of(scope: Scope, rubric: Rubric) -> dict[str, Any]:
+    """Give the entries that a run writes to a new trace's header, or that a resume replaces there."""
+    options = flatten_options(scope.options)
+    return {
+        "model": scope.model.label,
+        "sub_model": scope.sub_model.label,
+        "rubric": type(rubric).__name__,
+        "tools": {tool.name: tool.description for tool in options.pop("tools")},
+        "options": options,
+    }
+
+
+def recorded_context(trace: Trace, context: Any = FROM_TRACE) -> Any:
+    """Give the trace's context, or `context`. Either must have the recorded hash, so a trace cannot fish for a file."""
+    recorded = Header.of(trace)
+    known, what = recorded.context, "the one given"
+    if context is FROM_TRACE and known.stored:
+        context, what = trace.stored_context(), "the copy in the trace (it was edited, or a credential in it is hidden)"
+    elif context is FROM_TRACE and known.paths and all(map(can_be_read_again, known.paths)):
+        what = one_line(", ".join(known.paths), 300)
+        try:
+            context = recorded.load(*known.paths)
+        except InputError as error:
+            raise InputError(f"The trace's input cannot be loaded: {error} If it has moved, give it.") from None
+    elif context is FROM_TRACE:
+        label = one_line(known.source or ", ".join(known.paths), 300)
+        raise InputError(f"The trace {trace.path} only refers to its input, as {label!r}. Give that input.")
+    if context_sha256(context) != known.sha256:
+        raise InputChangedError(f"The input has changed: {what} differs from what the run read. Give the original.")
+    return context
+
+
+def can_be_read_again(path: str) -> bool:
+    """Say whether `path` is a file, a folder or a glob, rather than a pipe or a device."""
+    if path == "-" or re.match(r"/+(?:proc/|dev/(?:fd/|std))", os.path.abspath(path)):
+        return False
+    return os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)

@@ -1,0 +1,231 @@
+"""`play`, the one function that plays a task and gives its result. Children are played by it too."""
+
+import asyncio
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from rlmenv.episode.episode import Ending, Episode, Task
+from rlmenv.episode.repl import ReplHandle
+from rlmenv.episode.subcalls import SubcallHandler
+from rlmenv.errors import BudgetExceededError, ContextWindowError, FailureKind
+from rlmenv.failures import Failure
+from rlmenv.rlm.history import History
+from rlmenv.rlm.scope import Scope
+from rlmenv.rubrics import Rubric, Score
+from rlmenv.trace.events import RunFinished, RunStarted
+from rlmenv.types import Message, StopReason, Usage
+
+
+@dataclass(frozen=True)
+class ChildTrace:
+    """A summary of one child run. The previews have up to 80 characters, and `error` says why it gave no answer."""
+
+    depth: int
+    duration_s: float
+    prompt_preview: str
+    result_preview: str | None
+    error: str | None
+
+
+@dataclass
+class RLMRunResult:
+    """The result of a run. Its reward counts if, and only if, `reward` is not `None`.
+
+    Attributes:
+        final_answer: The answer as text, or `None` if there is none; `error` then says why.
+        messages: Every message of the run's own conversation, including any that were compacted away.
+        iterations: Model turns taken, not counting a forced last one.
+        depth: Where the run stood in its tree. The root is at 0.
+        child_traces: Every descendant, in the order in which they ended.
+        stop_reason: Why the run ended.
+        usage: Calls, tokens and cost, descendants included.
+        reward: The rubric's value for the last step. It is `None` after an outage or a time-out, and with no expected
+            answer.
+        output: The answer parsed as `output_type`, or the text again.
+        score: The rubric's tree for the last step, which is there after an outage too.
+        error: Why there is no answer.
+        trace_path: The file in which the run was recorded, if it was.
+        outage: The failure of the infrastructure that left the run with no reward, if one did.
+        failure: The kind of `outage`, or else of `error`.
+        exception: What ended a run whose `stop_reason` is `error`. `run` and `ask` raise it.
+    """
+
+    final_answer: str | None
+    messages: list[Message]
+    iterations: int
+    depth: int
+    child_traces: list[ChildTrace] = field(default_factory=list)
+    stop_reason: StopReason = StopReason.FINAL
+    usage: Usage = field(default_factory=Usage)
+    reward: float | None = None
+    output: Any = None
+    score: Score | None = None
+    error: str | None = None
+    trace_path: Path | None = None
+    outage: str | None = None
+    failure: FailureKind | None = None
+    exception: Exception | None = field(default=None, repr=False)
+
+
+@dataclass
+class Run:
+    """A run in progress: an episode that a model is playing. `turns` counts the model's turns so far."""
+
+    scope: Scope
+    episode: Episode
+    history: History
+    turns: int = 0
+
+
+class Strategy(Protocol):
+    """A way to put a task to a model. `runs_code` says whether its REPL needs a process."""
+
+    runs_code: bool
+
+    async def __call__(self, run: Run) -> str:
+        """Step the episode until it ends or no turn is left. Return what to say if there is no answer."""
+
+
+async def play(
+    scope: Scope,
+    repl: ReplHandle,
+    task: Task,
+    strategy: Strategy,
+    subcalls: SubcallHandler,
+    *,
+    history: History | None = None,
+    rubric: Rubric | None = None,
+    timeout_s: float | None = None,
+) -> RLMRunResult:
+    """Play `task` in `repl`. Every ending gives a result, even an exception, but a cancellation is raised."""
+    episode = Episode(
+        repl,
+        task,
+        max_steps=scope.options.max_steps,
+        subcalls=subcalls,
+        outages=scope.outages,
+        rubric=rubric,
+        emit=scope.emit,
+        episode_id=scope.id,
+        wrap_host=scope.wrap_host,
+    )
+    run, started = Run(scope, episode, history or History()), time.monotonic()
+    _report_start(run)
+    try:
+        async with asyncio.timeout(timeout_s) as deadline:
+            result = await _play_within_limits(run, strategy)
+    except asyncio.CancelledError:
+        cancelled = Failure(FailureKind.CANCELLED, "The run was cancelled.")
+        _report_end(scope, _result(run, StopReason.CANCELLED, cancelled), started)
+        raise
+    except Exception as error:
+        if isinstance(error, TimeoutError) and deadline.expired():
+            whose = "run" if scope.parent is None else "child"
+            late = Failure(FailureKind.TIMEOUT, f"{whose} timeout after {timeout_s:g} s")
+            result = _result(run, StopReason.TIMEOUT, late)
+        else:
+            failure = Failure.of(error)
+            if episode.is_scoring and not failure.kind.is_permanent:
+                failure = Failure(FailureKind.RUBRIC, failure.message, error)
+            result = _result(run, StopReason.ERROR, failure)
+    _report_end(scope, result, started)
+    return result
+
+
+def result_of_error(error: Exception, usage: Usage | None = None) -> RLMRunResult:
+    """Give the result of a run that `error` kept from starting, or from being reported."""
+    failure = Failure.of(error)
+    return RLMRunResult(
+        final_answer=None,
+        messages=[],
+        iterations=0,
+        depth=0,
+        stop_reason=StopReason.ERROR,
+        usage=usage or Usage(),
+        error=failure.message,
+        outage=failure.message,
+        failure=failure.kind,
+        exception=error,
+    )
+
+
+async def _play_within_limits(run: Run, strategy: Strategy) -> RLMRunResult:
+    """Reaching a limit with no answer is an ending like any other, so the rubric scores it."""
+    episode = run.episode
+    try:
+        reason, problem = StopReason.MAX_ITERATIONS, Failure(FailureKind.NO_ANSWER, await strategy(run))
+    except (BudgetExceededError, ContextWindowError) as error:
+        if episode.is_scoring:
+            raise  # It is a judge's limit, not the run's.
+        reason = StopReason.BUDGET if isinstance(error, BudgetExceededError) else StopReason.CONTEXT_WINDOW
+        problem = Failure.of(error)
+    if episode.stop_reason is None:
+        await episode.give_up(reason)
+    return _result(run, episode.stop_reason or reason, None if episode.answer else problem)
+
+
+def _result(run: Run, reason: StopReason, problem: Failure | None) -> RLMRunResult:
+    """`problem` says why there is no answer."""
+    scope, episode = run.scope, run.episode
+    answer, score = (episode.answer, episode.score) if reason is episode.stop_reason else (None, None)
+    if reason is StopReason.ERROR:
+        ending = Ending(outage=problem)
+    else:  # A run that was interrupted has no last observation. The tree's outages are the root's to report.
+        ending = episode.ending or Ending(outage=scope.outages.first if scope.parent is None else None)
+    failure = ending.outage or problem
+    return RLMRunResult(
+        final_answer=answer.text if answer else None,
+        messages=[dict(message) for message in run.history.transcript],
+        iterations=run.turns,
+        depth=scope.depth,
+        stop_reason=reason,
+        usage=scope.ledger.usage_of(scope.id),
+        reward=ending.reward,
+        output=answer and answer.value,
+        score=score,
+        error=problem.message if problem else None,
+        outage=ending.outage.message if ending.outage else None,
+        failure=failure.kind if failure else None,
+        exception=problem.exception if problem and reason is StopReason.ERROR else None,
+    )
+
+
+def _report_start(run: Run) -> None:
+    scope, task, shape = run.scope, run.episode.task, run.episode.repl.shape
+    scope.emit(
+        RunStarted(
+            id=scope.id,
+            parent=scope.parent,
+            depth=scope.depth,
+            model=scope.model.label,
+            task_prompt=task.prompt or "",
+            context_type=shape.type_name,
+            context_length=shape.length,
+            seed=scope.seed,
+            expected_answer=task.expected_answer,
+            output_schema=task.answer_type.json_schema if task.answer_type else None,
+            preview=task.preview,
+        )
+    )
+
+
+def _report_end(scope: Scope, result: RLMRunResult, started: float) -> None:
+    scope.emit(
+        RunFinished(
+            id=scope.id,
+            parent=scope.parent,
+            depth=scope.depth,
+            final_answer=result.final_answer,
+            stop_reason=result.stop_reason,
+            iterations=result.iterations,
+            usage=result.usage,
+            duration_s=time.monotonic() - started,
+            reward=result.reward,
+            score=result.score.to_dict() if result.score else None,
+            error=result.error,
+            outage=result.outage,
+            failure=result.failure,
+        )
+    )

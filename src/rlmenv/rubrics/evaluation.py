@@ -1,2 +1,0 @@
-from rlmenv.rubrics.scoring import explain as explain  # SHIM
-from rlmenv.rubrics.scoring import explain_blocking as explain_blocking  # SHIM

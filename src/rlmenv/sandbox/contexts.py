@@ -1,1 +1,0 @@
-from rlmenv.context import text_pieces as text_pieces  # SHIM

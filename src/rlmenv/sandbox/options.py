@@ -1,1 +1,0 @@
-from rlmenv.sandbox.limits import SandboxOptions as SandboxOptions  # SHIM

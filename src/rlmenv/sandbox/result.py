@@ -1,2 +1,0 @@
-from rlmenv.sandbox.results import CellResult as CellResult  # SHIM
-from rlmenv.sandbox.results import CellStatus as CellStatus  # SHIM

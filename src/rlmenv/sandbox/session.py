@@ -1,1 +1,0 @@
-from rlmenv.sandbox.sandbox import Sandbox as Sandbox  # SHIM

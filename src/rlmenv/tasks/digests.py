@@ -1,1 +1,0 @@
-from rlmenv.context import digest as digest  # SHIM

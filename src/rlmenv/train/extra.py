@@ -1,1 +1,0 @@
-from rlmenv.train.dependencies import dataset_of as dataset_of  # SHIM

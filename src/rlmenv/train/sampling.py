@@ -1,1 +1,0 @@
-from rlmenv.llm.generation import Sampler as Sampler  # SHIM
