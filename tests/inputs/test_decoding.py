@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv.errors import ConfigError, InputError
-from rlmenv.inputs import load_context
+from rlmenv import ConfigError, InputError, load_context
 
 WESTERN = 'name,note\nZoë,"„Spaß“ – 5 €\nação"\n'
 LOG = "12:00 INFO request served\n" * 5000
@@ -41,7 +40,7 @@ def test_loose_accents_are_joined_and_nothing_else_is_normalised(load, encoding)
 @pytest.mark.parametrize(
     ("data", "expected"),
     [
-        ("“café” ".encode() + b"\xff ok\n", "“café” \ufffd ok\n"),
+        ("café ".encode() + b"\xff ok\n", "café \ufffd ok\n"),
         ("naïve\n".encode() + LOG.encode() + b"caf\xe9\n", f"naïve\n{LOG}caf\ufffd\n"),
         ("東京\n".encode() + LOG.encode() + b"\xe9 " * 5, f"東京\n{LOG}" + "\ufffd " * 5),
         ("cut in 東".encode()[:-1], "cut in \ufffd"),
@@ -58,13 +57,12 @@ def test_a_few_bad_bytes_spoil_only_themselves(load, notices, data, expected):
 @pytest.mark.parametrize(
     ("data", "as_utf8"),
     [
-        ("café ".encode() + b"\xff ok\n", "café \ufffd ok\n"),
         (b"caf\xe9\n" + LOG.encode() + "naïve\n".encode(), f"caf\ufffd\n{LOG}naïve\n"),
         (LOG.encode() + b"\xff\xfe\n", f"{LOG}\ufffd\ufffd\n"),
     ],
-    ids=["near", "first", "ascii"],
+    ids=["first", "ascii"],
 )
-def test_damage_among_the_first_accents_passes_for_windows_1252_until_the_encoding_is_given(
+def test_damage_long_before_any_accent_passes_for_windows_1252_until_the_encoding_is_given(
     load, notices, data, as_utf8
 ):
     assert load(io.BytesIO(data)) == data.decode("cp1252")

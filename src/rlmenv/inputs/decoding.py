@@ -33,19 +33,28 @@ def find_encoding(stream: IO[bytes], given: str | None = None, notify: Notify = 
     if given:
         return given
 
-    # The library has no preference for UTF-8. Left to choose freely, it reads some short ASCII as UTF-16 and some
-    # valid UTF-8 as Windows-1252. So only zero bytes admit UTF-16 and UTF-32, and without them valid UTF-8 wins.
+    # The library has no preference for UTF-8. Left to choose freely, it reads some short ASCII as UTF-16, and some
+    # valid or slightly damaged UTF-8 as Windows-1252. So only zero bytes admit UTF-16 and UTF-32, and without them
+    # UTF-8 wins if most of what is not ASCII is valid in it.
     has_zeros = b"\0" in start
-    others = _WIDE_ENCODINGS if has_zeros else [_legacy_encoding(start)]
     sample = _finish_character(start, stream) if has_zeros else _first_non_ascii(start, stream)
-    matches = from_bytes(sample, cp_isolation=["utf_8", *others], threshold=math.inf, preemptive_behaviour=False)
+    if not has_zeros and _is_mostly_utf8(sample):
+        return "utf-8"
+    candidates = ["utf_8", *_WIDE_ENCODINGS] if has_zeros else [_legacy_encoding(start)]
+    matches = from_bytes(sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
     ranked = [match.encoding for match in matches if match.encoding == "utf_8" or match.chaos < _MOST_CHAOS]
-    if not ranked or ("utf_8" in ranked and not has_zeros):
+    if not ranked:
         return "utf-8"
     encoding = codecs.lookup(ranked[0]).name
     if not encoding.startswith("utf"):
         notify(f"Not UTF-8, so read as {show_encoding(encoding)}")
     return encoding
+
+
+def _is_mostly_utf8(sample: bytes) -> bool:
+    valid = sample.decode("utf-8", "ignore")
+    bad_count = len(sample.decode("utf-8", "replace")) - len(valid)
+    return len(valid) - len(sample.decode("ascii", "ignore")) >= bad_count
 
 
 def _legacy_encoding(start: bytes) -> str:
