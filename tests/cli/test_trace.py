@@ -8,12 +8,12 @@ import subprocess
 import threading
 
 import pytest
-from tests.trace.support import TREE, TREE_ANSWER, TREE_CALLS, TREE_CONTEXT, Plan, name_of, of_kind, read_whole
 
 from rlmenv import LocalRLMRunner, TraceFile, load_context, read_trace, replay_trace
 from rlmenv.trace import events as ev
 from tests.support.command import COMMAND, clean_environment, rlmenv
 from tests.support.model_server import ModelServer
+from tests.support.traces import TREE, TREE_ANSWER, TREE_CALLS, TREE_CONTEXT, Plan, name_of, of_kind, read_whole
 
 
 @pytest.fixture
