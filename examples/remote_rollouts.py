@@ -62,9 +62,10 @@ async def play(base_url, task_id, sample):
             messages.append({"role": "assistant", "content": reply})
             code = "\n".join(extract_code_blocks(reply))
             step = await env.execute(code)
-            if outage := step.observation.metadata.get("outage"):
-                raise RuntimeError(f"A sub-call met an outage: {outage}")
             credit(code, step.observation)
+    for flag in ("outage", "failed_scores", "unscored"):
+        if cause := step.observation.metadata.get(flag):
+            raise RuntimeError(f"The reward of {task_id} does not count: {cause}")
     return Episode(messages, step.reward, credit.compute_step_rewards())
 
 

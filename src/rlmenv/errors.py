@@ -71,7 +71,7 @@ class FailureKind(StrEnum):
 
     @property
     def is_permanent(self) -> bool:
-        """Whether every other episode would fail in the same way, so that an evaluation or a training run stops."""
+        """Whether every other episode would fail in the same way, so that `evaluate` and `RLMRollouts` stop."""
         return self in (self.MODEL_ACCESS, self.CONFIG, self.STORAGE)
 
     @classmethod

@@ -10,7 +10,7 @@ import reprlib
 import uuid
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any, ClassVar, Generic, Self, TypeVar
 
@@ -70,7 +70,7 @@ class RunFolder(ABC, Generic[Record]):
     def write(self, name: str, content: str | bytes, *, mode: int = 0o666) -> None:
         """Replace one of the run's files, whole or not at all."""
         with self._writing():
-            replace_file(self.run / name, content.encode() if isinstance(content, str) else content, mode)
+            replace_file(self.run / name, [content.encode() if isinstance(content, str) else content], mode)
 
     def records(self) -> Iterator[Record]:
         """Read the log's records, oldest first. A last line that a kill cut short is passed over."""
@@ -151,13 +151,13 @@ def try_lock(file: IO[Any] | int) -> bool:
     return True
 
 
-def replace_file(path: Path, content: bytes, mode: int = 0o666) -> None:
+def replace_file(path: Path, pieces: Iterable[bytes], mode: int = 0o666) -> None:
     """Write a file so that a reader finds the old content or the new, and never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            file.write(content)
+            file.writelines(pieces)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

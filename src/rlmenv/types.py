@@ -11,6 +11,9 @@ from rlmenv.options import AmountOrZero, check
 Message: TypeAlias = dict[str, str]
 """One chat message: `{"role": "system" | "user" | "assistant", "content": text}`."""
 
+DEFAULT_MAX_STEPS = 30
+"""The steps in an episode of the REPL environment, unless its options say otherwise."""
+
 
 class StopReason(StrEnum):
     """The reason for which an episode or a run ended. Only `FINAL` and `FORCED` come with an answer."""
@@ -153,7 +156,7 @@ class REPLObservation(Observation):
     context_length: int = 0
     available_variables: list[str] = Field(default_factory=list)
     iteration: int = 0
-    max_iterations: int = 30
+    max_iterations: int = DEFAULT_MAX_STEPS
 
 
 class REPLState(State):
@@ -166,7 +169,7 @@ class REPLState(State):
     context_omitted: bool = False
     task_prompt: str | None = None
     iteration: int = 0
-    max_iterations: int = 30
+    max_iterations: int = DEFAULT_MAX_STEPS
     namespace_keys: list[str] = Field(default_factory=list)
     final_answer: str | None = None
     total_execution_time: float = 0.0

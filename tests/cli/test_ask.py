@@ -37,6 +37,15 @@ def test_the_answer_goes_to_stdout_and_progress_to_stderr(notes):
     assert "Reward: 1 " in done.stderr
 
 
+def test_an_outage_in_a_subcall_leaves_the_answer_and_no_reward(notes):
+    replies = [repl("llm_query('x'); FINAL(3)"), Response("down", status=503, headers={"Retry-After": "0"})]
+    with ModelServer(replies) as server:
+        done = ask(server, "How many words?", notes, "--expect", "3", "--json")
+    record = json.loads(done.stdout)
+    assert (record["final_answer"], record["reward"], record["failure"]) == ("3", None, "model_unavailable")
+    assert f"so it has no reward: {record['outage']}" in done.stderr and "Reward:" not in done.stderr
+
+
 def test_json_with_a_schema_from_standard_input():
     with ModelServer([repl("FINAL(context)"), repl("FINAL(context.split())")]) as server:
         arguments = ["ask", "Words?", "--json", "--schema", '{"type": "array"}', "--base-url", server.base_url]

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from rlmenv import ContextWindowError, LocalClient, ModelAccessError, ModelError, Price
+from rlmenv import ContextWindowError, LocalClient, ModelAccessError, ModelError, ModelUnavailableError, Price
 from rlmenv.llm.base import byte_ceiling
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(600)]
@@ -75,6 +75,15 @@ async def test_a_prompt_past_the_window_is_refused_with_both_sizes(client, words
 async def test_another_models_name_is_refused(client):
     with pytest.raises(ModelError, match="gpt-4o"):
         await client.chat([user("hi")], model="gpt-4o")
+
+
+async def test_weights_that_fail_to_run_are_an_outage(client, monkeypatch):
+    def out_of_memory(*args, **kwargs):
+        raise RuntimeError("out of memory")
+
+    monkeypatch.setattr("torch.nn.Embedding.forward", out_of_memory)
+    with pytest.raises(ModelUnavailableError, match="out of memory"):
+        await client.complete("Hi.")
 
 
 async def test_a_cancelled_call_stops_part_way_through_its_prompt(client):

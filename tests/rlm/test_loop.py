@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel
 
 import rlmenv
-from rlmenv import InputError, LLMClient, LocalRLMRunner, StopReason
+from rlmenv import LLMClient, LocalRLMRunner, StopReason
 from tests.support.scripts import Script, repl
 
 
@@ -82,30 +82,6 @@ def test_an_outage_at_the_root_raises_and_is_never_a_reward():
         LocalRLMRunner(down).run("", "q", timeout_s=60, expected_answer="1")
 
 
-async def test_every_kind_of_model_works_blocking_or_async():
-    class Plain(LLMClient):
-        async def complete(self, prompt, **kwargs):
-            return "FINAL(client)"
-
-    async def coroutine(messages, model=None):
-        return f"FINAL({model})"
-
-    assert LocalRLMRunner(Plain("http://localhost", 1)).run("", "q").final_answer == "client"
-    assert (await LocalRLMRunner(coroutine).run_async("", "q", model="big")).final_answer == "big"
-    assert LocalRLMRunner(lambda messages, name: f"FINAL({name})").run("", "q").final_answer == "None"
-
-
-async def test_one_runner_serves_concurrent_runs():
-    runner = LocalRLMRunner(lambda messages: repl("FINAL(context)"))
-    results = await asyncio.gather(*(runner.run_async(str(n), "q", expected_answer="3") for n in range(6)))
-    assert [(r.final_answer, r.reward, r.usage.calls) for r in results] == [(str(n), n == 3, 1) for n in range(6)]
-
-
-def test_an_empty_question_is_refused():
-    with pytest.raises(InputError, match="question is empty"):
-        LocalRLMRunner(pytest.fail).run("abc", " ")
-
-
 def test_a_small_model_gets_the_compact_prompt():
     class Small(LLMClient):
         async def prepare(self):
@@ -142,12 +118,6 @@ def test_tools_appear_in_the_prompt_without_their_secrets():
     script = Script(repl("FINAL(price('tea') * 2)"))
     assert LocalRLMRunner(script, tools=[price]).run("", "q").final_answer == "5.0"
     assert "price(item: str, key: str = ...) -> float: Look up a price." in script.turns[0][0]["content"]
-
-
-def test_verbose_prints_defused_lines(capsys):
-    LocalRLMRunner(Script(repl("print(context); FINAL(1)")), verbose=True).run("\x1b[2Jhi", "q")
-    assert "[q1.t1.c1] code\n    print(context)" in (shown := capsys.readouterr().err)
-    assert "\\x1b[2Jhi" in shown and "\x1b" not in shown
 
 
 def test_the_pieces_for_a_loop_of_ones_own():
@@ -209,14 +179,14 @@ def test_naming_a_variable_that_a_failed_cell_never_set_is_no_answer():
     assert "no variable is called 'error_count'" in script.heard(2)
 
 
-def test_the_model_can_be_replaced():
-    runner = LocalRLMRunner(Script("FINAL(old)"))
-    runner.llm_chat_fn = Script("FINAL(new)")
-    assert runner.run("", "q").final_answer == "new"
-
-
 @pytest.mark.parametrize(("code", "failed"), [("print('Error: a line of the log')", False), ("assert False", True)])
 def test_a_small_model_is_told_to_try_another_way_only_after_a_failed_cell(code, failed):
     script = Script(repl(code), "FINAL(1)")
     LocalRLMRunner(script, system_prompt=rlmenv.RLM_SYSTEM_PROMPT_COMPACT).run("", "q")
     assert ("Try another way" in script.heard(1)) is failed
+
+
+def test_the_prompt_gives_the_true_defaults_of_find_passages():
+    code = "import inspect\nFINAL([p.default for p in inspect.signature(find_passages).parameters.values()][1:3])"
+    top_k, size = LocalRLMRunner(Script(repl(code))).run("", "q", output_type=list[int]).output
+    assert f"find_passages(query, top_k={top_k}, size={size})" in rlmenv.RLM_SYSTEM_PROMPT

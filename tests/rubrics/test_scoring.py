@@ -12,7 +12,8 @@ import numpy
 import pytest
 
 from rlmenv import CustomMetricRubric, Gate, REPLRubric, Rubric, RubricDict, Sequential, WeightedSum, run_blocking
-from rlmenv.rubrics import as_rubric, explain_blocking, failed
+from rlmenv.rubrics import as_rubric, failed
+from rlmenv.rubrics.scoring import explain_blocking
 from tests.rubrics.parts import AsyncFixed, Fixed, call, ending
 
 either_kind = pytest.mark.parametrize("leaf", [Fixed, AsyncFixed])

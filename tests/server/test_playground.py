@@ -163,3 +163,12 @@ def test_a_stuck_cell_a_full_server_and_a_lost_session_are_clear():
             assert run(page, "1 + 1") == "2\n"
         expect(page.locator("#problem")).to_contain_text("its variables are gone")
         expect(page.locator("#run")).to_be_disabled()
+
+
+def test_an_outage_is_shown_with_the_answer():
+    def down(prompt):
+        raise ConnectionError("down")
+
+    with playground(create_repl_app(llm_query_fn=down)) as page:
+        run(page, "llm_query('x'); FINAL(1)")
+        expect(page.locator(".ending")).to_contain_text("the reward does not count: ConnectionError: down")

@@ -43,3 +43,8 @@ class Script:
     def heard(self, turn):
         """The user message that came before this turn, counted from 0."""
         return self.turns[turn][-1]["content"]
+
+
+def by_task(**replies):
+    """A model that replies by the task's name, and echoes sub-calls."""
+    return lambda messages: f"echo:{messages[-1]['content']}" if is_subcall(messages) else replies[task_of(messages)]

@@ -13,7 +13,7 @@ from tests.train.fakes import COUNT, END, NEEDLE, SILENT, TASKS, Metrics, Script
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr("rlmenv.train.policy._QUIET_S", 0.005)
+    monkeypatch.setattr("rlmenv.train.policy.QUIET_S", 0.005)
 
 
 def player(max_tokens=256, **options):

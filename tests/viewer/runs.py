@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 
-from rlmenv import CodeExecutionRubric, ExactMatchRubric, LocalRLMRunner, Price, REPLRubric
+from rlmenv import CodeExecutionRubric, ExactMatchRubric, LocalRLMRunner, ModelError, Price, REPLRubric
 from rlmenv.viewer import write_view
 from tests.support.scripts import is_subcall, repl, task_of
 
@@ -31,7 +31,7 @@ def record_tour(path, text="Bergen"):
             if messages[0]["content"].startswith("part"):
                 await together.wait()
             if messages[0]["content"] == "part 2":
-                raise RuntimeError("the needle of an error")
+                raise ModelError("the needle of an error")
             return f"{text} in {messages[0]['content']}"
         if task_of(messages) == "Name the port.":
             return repl("llm_query('check')\nFINAL(context)")

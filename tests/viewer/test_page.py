@@ -174,3 +174,15 @@ def test_the_command_prints_the_path_and_opens_it(trace, tmp_path):
 
     refused = rlmenv("view", "a page.html", "--no-open", cwd=tmp_path)
     assert refused.returncode == 2 and "not an rlmenv trace" in refused.stderr
+
+
+def test_a_run_that_met_an_outage_shows_that_in_place_of_a_score(tmp_path):
+    def down(*_):
+        raise ConnectionError("down")
+
+    script = Script(repl("llm_query('x')\ntry: tool()\nexcept OSError: FINAL(1)"), subcall=down)
+    result = LocalRLMRunner(script, tools={"tool": down}).run("", "q", expected_answer=1, trace=tmp_path)
+    nodes = {node.id: node for node, _ in depth_first(build_tree(read_trace(result.trace_path).events))}
+    assert (nodes["q1"].status, nodes["q1"].score) == ("failed", None)
+    assert nodes["q1"].texts[0].text == "The run met an outage, so it has no reward: ConnectionError: down"
+    assert nodes["q1.t1.c1.f1"].texts[0].text == "ConnectionError: down"

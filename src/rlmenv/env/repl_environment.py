@@ -20,7 +20,7 @@ from rlmenv.rlm.models import ModelLike, PriceLike
 from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.sandbox.limits import SandboxOptions
-from rlmenv.types import REPLAction, REPLObservation, REPLState
+from rlmenv.types import DEFAULT_MAX_STEPS, REPLAction, REPLObservation, REPLState
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class EnvOptions(Checked):
     `max_iterations` counts the agent's steps. The `rlm_` options shape the children that its cells start.
     """
 
-    max_iterations: Count = 30
+    max_iterations: Count = DEFAULT_MAX_STEPS
     rlm_max_depth: CountOrZero = 1
     rlm_max_iterations: Count | None = None
     run: RunOptions = field(default_factory=RunOptions)

@@ -12,7 +12,7 @@ from rlmenv.llm.model_strings import provider_of
 from rlmenv.rlm.loop import run_child
 from rlmenv.rlm.models import Facts, Model, ModelLike, PriceLike, resolve_client
 from rlmenv.rlm.scope import RunOptions, Scope
-from rlmenv.rlm.subcalls import Callbacks, Subcalls
+from rlmenv.rlm.subcalls import Callbacks, SubcallDispatcher
 
 DEFAULT_HOSTED_MODEL = "Qwen/Qwen3.5-9B"
 
@@ -107,8 +107,8 @@ class SubcallSource:
         if scope is None:
             return None
         if self.chosen is not None:
-            return Subcalls(scope, run_child)
-        return Subcalls(scope, run_child if self.own else None, self.plain, self.recursive)
+            return SubcallDispatcher(scope, run_child)
+        return SubcallDispatcher(scope, run_child if self.own else None, self.plain, self.recursive)
 
 
 def _hosted_name(spec: str) -> str | None:

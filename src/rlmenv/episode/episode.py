@@ -262,12 +262,6 @@ class Episode:
         )
 
     def _observe(self, result: CodeBlockResult) -> REPLObservation:
-        metadata: dict[str, Any] = {
-            "task_prompt": self.task.prompt,
-            "final_answer": self.answer and self.answer.text,
-            "stop_reason": self.stop_reason and self.stop_reason.value,
-            "scores": {},
-        }
         return REPLObservation(
             result=result,
             context_preview=self.repl.shape.preview or None,
@@ -277,5 +271,11 @@ class Episode:
             max_iterations=self.max_steps,
             done=self.stop_reason is not None,
             reward=0.0,
-            metadata=metadata,
+            metadata=step_metadata(self.task.prompt, self.answer.text if self.answer else None, self.stop_reason),
         )
+
+
+def step_metadata(task_prompt: str | None, answer: str | None, stop_reason: StopReason | None) -> dict[str, Any]:
+    """Give the metadata that a rubric finds in a step's observation."""
+    reason = stop_reason.value if stop_reason else None
+    return {"task_prompt": task_prompt, "final_answer": answer, "stop_reason": reason, "scores": {}}

@@ -16,7 +16,7 @@ from rlmenv.errors import ConfigError, ModelError
 from rlmenv.llm.base import LLMClient, Reply, byte_ceiling, estimate_tokens
 from rlmenv.llm.connections import Pool, import_sdk
 from rlmenv.llm.endpoints import Address, Provider, choose_key
-from rlmenv.llm.failures import Cause, Failure, RequestRules
+from rlmenv.llm.http_errors import AttemptError, Cause, RequestRules
 from rlmenv.llm.messages import alternate, fold_system
 from rlmenv.llm.reasoning import split_reasoning
 from rlmenv.options import Amount, AmountOrZero, Count, CountOrZero, check
@@ -131,7 +131,7 @@ class HostedClient(LLMClient):
         raise NotImplementedError
 
     def _read_reply(self, body: dict[str, Any], request: ChatRequest) -> Reply:
-        """The reply as sent, with 0 for a missing count. Raises `Failure` if there is none."""
+        """The reply as sent, with 0 for a missing count. Raises `AttemptError` if there is none."""
         raise NotImplementedError
 
     async def _fetch_facts(self) -> ModelFacts:
@@ -145,7 +145,7 @@ class HostedClient(LLMClient):
             if self._prepared:
                 return
             await self._sdk_client()
-            with contextlib.suppress(Failure):  # If something is really wrong, the first call will say so.
+            with contextlib.suppress(AttemptError):  # If something is really wrong, the first call will say so.
                 facts = await self._fetch_facts()
                 self.context_window = self.context_window or facts.context_window
                 self.price = self.price or facts.price
@@ -182,7 +182,7 @@ class HostedClient(LLMClient):
             rules = self._rules.get(request.model, _DEFAULT_RULES)
             try:
                 return await self._attempt(request, rules)
-            except Failure as failure:
+            except AttemptError as failure:
                 if self._learn_rules(failure, request, rules):
                     continue
                 if shorter := self._with_room_for_prompt(failure, request):
@@ -209,7 +209,7 @@ class HostedClient(LLMClient):
         body = as_object(await self._fetch(self._chat_path, payload))
         if error := body.get("error"):  # Routers report an upstream failure under status 200.
             status = as_count(as_object(error).get("code")) or 502
-            raise Failure.from_response(status if 400 <= status < 600 else 502, json.dumps(body), {})
+            raise AttemptError.from_response(status if 400 <= status < 600 else 502, json.dumps(body), {})
         reply = self._read_reply(body, request)
         self._reached = True
         reasoning, text = (reply.reasoning, reply.text) if reply.reasoning else split_reasoning(reply.text)
@@ -233,15 +233,15 @@ class HostedClient(LLMClient):
                 sending = client.post(url, body=payload, cast_to=raw) if payload else client.get(url, cast_to=raw)
                 response = await sending
         except TimeoutError:
-            raise Failure(Cause.TIMEOUT, f"nothing after {timeout_s:g} s") from None
+            raise AttemptError(Cause.TIMEOUT, f"nothing after {timeout_s:g} s") from None
         except sdk.APIStatusError as error:
-            raise Failure.from_response(error.status_code, error.response.text, error.response.headers) from None
+            raise AttemptError.from_response(error.status_code, error.response.text, error.response.headers) from None
         except sdk.APIConnectionError as error:
-            raise Failure(Cause.UNREACHABLE, str(error.__cause__ or error)) from None
+            raise AttemptError(Cause.UNREACHABLE, str(error.__cause__ or error)) from None
         try:
             return json.loads(response.content)
         except (ValueError, RecursionError):
-            raise Failure(Cause.GARBLED, "the body is not JSON", response.status_code) from None
+            raise AttemptError(Cause.GARBLED, "the body is not JSON", response.status_code) from None
 
     async def _sdk_client(self) -> Any:
         return await (await Pool.current()).sdk_client(self, self._sdk_name, self._build_sdk_client)
@@ -261,7 +261,7 @@ class HostedClient(LLMClient):
         others = (name for name in client.default_headers if name.lower() not in _PLAIN_HEADERS)
         return client.with_options(default_headers={name: own.get(name.lower(), sdk.Omit()) for name in others})
 
-    def _learn_rules(self, failure: Failure, request: ChatRequest, sent_with: RequestRules) -> bool:
+    def _learn_rules(self, failure: AttemptError, request: ChatRequest, sent_with: RequestRules) -> bool:
         """Remember what a refusal teaches, and say whether the call is worth sending again."""
         if failure.cause not in (Cause.REFUSED, Cause.WINDOW):
             return False
@@ -271,14 +271,14 @@ class HostedClient(LLMClient):
             self._rules[request.model] = sent_with.after(failure.detail, limit)
         return self._rules[request.model] != sent_with
 
-    def _with_room_for_prompt(self, failure: Failure, request: ChatRequest) -> ChatRequest | None:
+    def _with_room_for_prompt(self, failure: AttemptError, request: ChatRequest) -> ChatRequest | None:
         """Some servers refuse a prompt that fits, unless the longest reply fits too. They quote the reply's limit."""
         if failure.cause is not Cause.WINDOW or request.max_tokens // 2 < _SHORTEST_USEFUL_REPLY:
             return None
         quotes_limit = re.search(rf"\b{request.max_tokens}\b", failure.detail)
         return replace(request, max_tokens=request.max_tokens // 2) if quotes_limit else None
 
-    def _wait_before_retry(self, failure: Failure, retries: int) -> float | None:
+    def _wait_before_retry(self, failure: AttemptError, retries: int) -> float | None:
         """Seconds to wait, or `None` to give up. A time-out is not retried: the server may still bill for it."""
         if not failure.is_transient or retries >= self.max_retries:
             return None
@@ -288,7 +288,7 @@ class HostedClient(LLMClient):
             return float(min(FIRST_BACKOFF_S * 2**retries, _LONGEST_WAIT_S) * _jitter.uniform(0.75, 1.25))
         return failure.retry_after_s * _jitter.uniform(1, 1.1) if failure.retry_after_s <= _LONGEST_WAIT_S else None
 
-    def _error(self, failure: Failure, request: ChatRequest) -> ModelError:
+    def _error(self, failure: AttemptError, request: ChatRequest) -> ModelError:
         secrets = [self._api_key or "", *self._address.query.values()]
         return failure.to_error(
             endpoint=str(self._address),

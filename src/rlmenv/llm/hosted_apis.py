@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, Reply
 from rlmenv.llm.endpoints import ANTHROPIC, HUGGING_FACE, OPENAI
-from rlmenv.llm.failures import Cause, Failure, RequestRules
 from rlmenv.llm.hosted import ChatRequest, HostedClient, ModelFacts, as_amount, as_count, as_object, as_objects
+from rlmenv.llm.http_errors import AttemptError, Cause, RequestRules
 from rlmenv.types import Price
 
 # Anthropic's rates for cached input, as multiples of the input price.
@@ -42,12 +42,12 @@ class OpenAIClient(HostedClient):
         choice = next(iter(as_objects(body.get("choices"))), {})
         message, ending = choice.get("message"), choice.get("finish_reason")
         if not isinstance(message, dict):
-            raise Failure(Cause.GARBLED, "the body has no choices")
+            raise AttemptError(Cause.GARBLED, "the body has no choices")
         if ending == "error":
-            raise Failure(Cause.BUSY, str(as_object(choice.get("error")).get("message") or "the reply broke off"))
+            raise AttemptError(Cause.BUSY, str(as_object(choice.get("error")).get("message") or "the reply broke off"))
         text = _text(message.get("content"))
         if ending == "content_filter" or (not text and message.get("refusal")):  # Filtered text is only a fragment.
-            raise Failure(Cause.WITHHELD, _text(message.get("refusal")) or "a content filter stopped it")
+            raise AttemptError(Cause.WITHHELD, _text(message.get("refusal")) or "a content filter stopped it")
         thinking = "".join(_text(part.get("thinking")) for part in as_objects(message.get("content")))
         usage = as_object(body.get("usage"))
         sent, written = as_count(usage.get("prompt_tokens")) or 0, as_count(usage.get("completion_tokens")) or 0
@@ -99,10 +99,10 @@ class AnthropicClient(HostedClient):
 
     def _read_reply(self, body: dict[str, Any], request: ChatRequest) -> Reply:
         if not isinstance(body.get("content"), list):
-            raise Failure(Cause.GARBLED, "the body has no content")
+            raise AttemptError(Cause.GARBLED, "the body has no content")
         text, ending = _join(body["content"], "text"), body.get("stop_reason")
         if ending in ("refusal", "schema_enforcement_failed"):  # Any text is a fragment, and no answer.
-            raise Failure(Cause.WITHHELD, str(as_object(body.get("stop_details")).get("explanation") or ending))
+            raise AttemptError(Cause.WITHHELD, str(as_object(body.get("stop_details")).get("explanation") or ending))
         usage = as_object(body.get("usage"))
         fresh, stored, reused, written = (
             as_count(usage.get(name)) or 0

@@ -9,7 +9,7 @@ from random import Random
 from typing import Any
 
 from rlmenv.concurrency import Limiter, in_thread
-from rlmenv.errors import ContextWindowError, ModelError, describe
+from rlmenv.errors import ContextWindowError, ModelError, ModelUnavailableError, describe
 from rlmenv.llm.base import LLMClient, Reply, byte_ceiling
 from rlmenv.llm.generation import Draw, PrefixCache, Sampler, reply_of
 from rlmenv.llm.messages import ChatEncoder, alternate
@@ -50,6 +50,10 @@ class SamplerClient(LLMClient):
         if self._encoder is None or self._is_far_too_long(messages):
             return super().count_tokens(messages)
         return len(self._encode(self._encoder, messages))
+
+    def _crash(self, error: Exception) -> ModelUnavailableError:
+        """Give the error for weights that failed to run, which is an outage and not the prompt's fault."""
+        return ModelUnavailableError(f"The local model {self.model} failed: {describe(error)}")
 
     def _attach(self, sampler: Sampler) -> None:
         """Take on what the loaded model says of itself. A smaller window of our own stays."""
@@ -198,7 +202,7 @@ class LocalClient(SamplerClient):
                 )
             )
         except Exception as error:
-            raise ModelError(f"The local model {self.model} failed: {describe(error)}") from error
+            raise self._crash(error) from error
         finally:
             draw.cancelled.set()
         return reply_of(draw)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlmenv.concurrency import in_thread, run_blocking
-from rlmenv.episode.episode import Ending
+from rlmenv.episode.episode import Ending, step_metadata
 from rlmenv.episode.guest.repl import HELPER_NAMES
 from rlmenv.errors import InputError
 from rlmenv.options import with_options
@@ -96,10 +96,5 @@ def _observation(run: RunStarted, step: Step, taken: int, max_steps: int, helper
         max_iterations=max_steps,
         done=outcome.stop_reason is not None,
         reward=0.0,
-        metadata={
-            "task_prompt": run.task_prompt,
-            "final_answer": outcome.answer,
-            "stop_reason": outcome.stop_reason and outcome.stop_reason.value,
-            "scores": {},
-        },
+        metadata=step_metadata(run.task_prompt, outcome.answer, outcome.stop_reason),
     )

@@ -108,10 +108,10 @@ class _ResumingCaller(ModelCaller):
         used = paid.usage
         return Reply(paid.text, used.input_tokens, used.output_tokens, used.cost_usd, paid.truncated, paid.reasoning)
 
-    def _report_start(self, call: ModelCall) -> None:
+    def report_start(self, call: ModelCall) -> None:
         # Rebuilt messages may differ from the recorded ones, so the trace gets this turn's whole prompt.
         is_rebuilt = call.purpose is Purpose.TURN and call.parent in self.rebuilt
-        super()._report_start(replace(call, kept_messages=0) if is_rebuilt else call)
+        super().report_start(replace(call, kept_messages=0) if is_rebuilt else call)
 
 
 @dataclass(frozen=True)

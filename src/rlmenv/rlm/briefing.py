@@ -108,13 +108,11 @@ class BareBriefing(CompactBriefing):
 
 BRIEFINGS = {"full": Briefing, "compact": CompactBriefing, "bare": BareBriefing}
 
-_BY_PROMPT = {prompts.RLM_SYSTEM_PROMPT_COMPACT: CompactBriefing, prompts.RLM_SYSTEM_PROMPT_BARE: BareBriefing}
-
 
 def briefing_for(scope: Scope, episode: Episode) -> Briefing:
     """Choose the briefing of the user's system prompt, or the one that the model declares or that suits its size."""
     if (prompt := scope.options.system_prompt) is not None:
-        return _BY_PROMPT.get(prompt, Briefing)(scope, episode)
+        return BRIEFINGS[prompts.BRIEFING_OF_PROMPT.get(prompt, "full")](scope, episode)
     client = scope.model.client
     name = client.briefing or ("compact" if client.small else "full")
     if name not in BRIEFINGS:

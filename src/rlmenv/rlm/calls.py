@@ -80,7 +80,10 @@ class Estimates:
 
 @dataclass(frozen=True)
 class ModelCaller:
-    """The sender of a tree's model calls. It keeps them within the budget, and within the bound on calls in flight."""
+    """The sender of a tree's model calls. It keeps them within the budget, and within the bound on calls in flight.
+
+    A subclass may wrap `call`, `leaves_room` and `report_start`.
+    """
 
     ledger: Ledger
     in_flight: Limiter
@@ -139,7 +142,7 @@ class ModelCaller:
             started = time.monotonic()
             used, reply, problem, failure = Usage(calls=1), Reply("", 0, 0), None, None
             try:
-                self._report_start(call)
+                self.report_start(call)
                 reply = await self._send(call, reservation.output_tokens)
                 self.estimates.learn(call.model, reply)
                 used = self._usage(call.model, reply)
@@ -169,7 +172,8 @@ class ModelCaller:
                     )
                 )
 
-    def _report_start(self, call: ModelCall) -> None:
+    def report_start(self, call: ModelCall) -> None:
+        """Emit the event for a call that is about to be sent, with the part of its prompt that is new."""
         self.emit(
             CallStarted(
                 id=call.id,

@@ -37,7 +37,7 @@ async def compact(run: Run, question: str, call_id: str) -> bool:
         f"Your notes on them:\n{excerpt(notes, share)}" if notes else "",
     ]
     recent = [{**message, "content": excerpt(message["content"], share)} for message in turns[-2:]]
-    if turns[-1]["content"].endswith(question.rpartition("\n\n")[2]) and len(turns[-1]["content"]) <= len(question):
+    if run.turns == 0 and len(turns[-1]["content"]) <= len(question):
         recent[-1] = turns[-1]  # A new question is never cut.
     history.replace_turns([_user("\n\n".join([*filter(None, recap), question])), *recent])
     messages = history.transcript[history.preamble_length :]

@@ -13,7 +13,7 @@ from rlmenv.rlm.compaction import compact
 from rlmenv.rlm.replies import actions_in, assigned_names, last_answer_in
 from rlmenv.rlm.run import RLMRunResult, Run, play
 from rlmenv.rlm.scope import Scope
-from rlmenv.rlm.subcalls import Subcalls
+from rlmenv.rlm.subcalls import SubcallDispatcher
 from rlmenv.trace.events import SECOND_ATTEMPT, Purpose
 
 _AFFORDED_BYTES = 2000  # The budget always keeps room to show the root this much of its last output.
@@ -65,9 +65,9 @@ async def run_child(scope: Scope, task: Task) -> RLMRunResult:
         repl.close()
 
 
-def model_subcalls(scope: Scope) -> Subcalls:
+def model_subcalls(scope: Scope) -> SubcallDispatcher:
     """Give the handler that answers a run's sub-calls with its sub-model and with children."""
-    return Subcalls(scope, run_child, needs_sub_model=True)
+    return SubcallDispatcher(scope, run_child, needs_sub_model=True)
 
 
 async def _pose_question(run: Run) -> Briefing:

@@ -115,3 +115,6 @@ COMPACT_EXAMPLES = [
         "Who built the bridge?", "In 1821 Edda Thorne built the bridge.\n\nTom crossed the bridge.", "Edda Thorne"
     ),
 ]
+
+BRIEFING_OF_PROMPT = {RLM_SYSTEM_PROMPT: "full", RLM_SYSTEM_PROMPT_COMPACT: "compact", RLM_SYSTEM_PROMPT_BARE: "bare"}
+"""The name of the briefing that each built-in prompt opens."""

@@ -64,7 +64,7 @@ class _Answerer:
     is_metered: bool = True
 
 
-class Subcalls:
+class SubcallDispatcher:
     """The `SubcallHandler` of every run, environment and backend.
 
     Args:
@@ -197,7 +197,7 @@ class Subcalls:
     async def _ask_child(self, calls: Sequence[Subcall], model: Model) -> list[Any]:
         """Play one prompt as a child run."""
         [call], scope = calls, self._scope
-        if call.id not in scope.children.started:
+        if call.id not in scope.children.started:  # A child counts once, however often it is played.
             scope.ledger.require_call()
             scope.children.take(call.id)
         has_context = call.context is not None

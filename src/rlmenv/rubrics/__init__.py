@@ -1,13 +1,11 @@
 """Rubrics are rewards built as trees of small parts. They work alone, and with any environment.
 
-The names that are imported as themselves are for the other packages of rlmenv. `tree.py` lists the core's modules.
+`tree.py` lists the core's modules.
 """
 
 from rlmenv.rubrics.base import HookHandle, Rubric, as_rubric
 from rlmenv.rubrics.containers import Gate, RubricDict, RubricList, Sequential, WeightedSum
 from rlmenv.rubrics.judge import LLMJudge
-from rlmenv.rubrics.loading import load_object as load_object
-from rlmenv.rubrics.loading import load_rubric as load_rubric
 from rlmenv.rubrics.outcomes import (
     CustomMetricRubric,
     ExactMatchRubric,
@@ -18,11 +16,8 @@ from rlmenv.rubrics.outcomes import (
     SetF1Rubric,
     TokenF1Rubric,
 )
-from rlmenv.rubrics.propagation import reset_async as reset_async
 from rlmenv.rubrics.repl import CodeExecutionRubric, REPLRubric
 from rlmenv.rubrics.score import Score, ScoreError, ScoreStatus, failed, skipped
-from rlmenv.rubrics.scoring import explain as explain
-from rlmenv.rubrics.scoring import explain_blocking as explain_blocking
 from rlmenv.rubrics.trajectory import ExponentialDiscountingTrajectoryRubric, TrajectoryRubric
 
 __all__ = [

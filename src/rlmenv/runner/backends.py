@@ -15,8 +15,8 @@ from rlmenv.rlm.loop import run_child
 from rlmenv.rlm.models import Model, ModelLike, resolve_client
 from rlmenv.rlm.run import ChildTrace
 from rlmenv.rlm.scope import RunOptions, Scope
-from rlmenv.rlm.subcalls import Callbacks, Subcalls
-from rlmenv.runner.observers import Observer, Watchers
+from rlmenv.rlm.subcalls import Callbacks, SubcallDispatcher
+from rlmenv.runner.observers import EventCallbacks, Observer
 from rlmenv.trace.events import Event, Purpose
 from rlmenv.types import Message
 
@@ -71,14 +71,19 @@ class DirectLMBackend:
     """A backend that answers every sub-call, recursive or not, with one model call."""
 
     def __init__(self, llm_chat_fn: ModelLike, *, depth: int = 0, limits: BackendLimits | None = None) -> None:
-        self._join(llm_chat_fn, depth, limits or BackendLimits(), Watchers(), {"max_depth": 0})
+        self._join(llm_chat_fn, depth, limits or BackendLimits(), EventCallbacks(), {"max_depth": 0})
 
     def _join(
-        self, llm_chat_fn: ModelLike, depth: int, limits: BackendLimits, watchers: Watchers, changes: dict[str, Any]
+        self,
+        llm_chat_fn: ModelLike,
+        depth: int,
+        limits: BackendLimits,
+        callbacks: EventCallbacks,
+        changes: dict[str, Any],
     ) -> None:
         """Take a place in the run that made `llm_chat_fn`, or else start a tree of our own."""
         self.llm_chat_fn, self.depth, self.limits, self.max_depth = llm_chat_fn, depth, limits, limits.max_depth
-        self._observer = Observer(watchers)
+        self._observer = Observer(callbacks)
         self.child_traces: list[ChildTrace] = self._observer.child_traces
         changes = {name: value for name, value in (vars(limits) | changes).items() if value is not None}
         self._in_run = isinstance(llm_chat_fn, MeteredChat)
@@ -133,7 +138,7 @@ class DirectLMBackend:
         ]
 
         async def answer() -> list[str]:
-            results = await Subcalls(scope, run_child)(calls, batched=batched)
+            results = await SubcallDispatcher(scope, run_child)(calls, batched=batched)
             await self._observer.flush()
             return results
 
@@ -163,8 +168,8 @@ class LocalChildRLMBackend(DirectLMBackend):
             "max_iterations": max_iterations,
             "env_max_iterations_multiplier": env_max_iterations_multiplier,
         }
-        watchers = Watchers(on_subcall_start, on_subcall_complete)
-        self._join(llm_chat_fn, depth, limits or BackendLimits(), watchers, changes)
+        callbacks = EventCallbacks(on_subcall_start, on_subcall_complete)
+        self._join(llm_chat_fn, depth, limits or BackendLimits(), callbacks, changes)
 
 
 @dataclass(frozen=True)
@@ -200,4 +205,4 @@ def subcalls_through(backend: RecursiveBackend, scope: Scope) -> SubcallHandler:
     # Only the backend knows which calls start children, so their limits are its own.
     options = replace(scope.options, max_children_per_batch=None)
     own = replace(scope, options=options, children=ChildQuota(None)).with_ledger(Ledger(scope.ledger.budget))
-    return Subcalls(own, None, plain, recursive)
+    return SubcallDispatcher(own, None, plain, recursive)

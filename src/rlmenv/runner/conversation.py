@@ -26,7 +26,7 @@ from rlmenv.rlm.models import Model
 from rlmenv.rlm.run import RLMRunResult, Strategy, play, result_of_error
 from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import Rubric
-from rlmenv.runner.observers import Observer, Watchers, child_traces_in
+from rlmenv.runner.observers import EventCallbacks, Observer, child_traces_in
 from rlmenv.trace.events import Event, EventSink, Resumed
 from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.trace.writer import TraceFile, TraceWriter
@@ -37,7 +37,7 @@ class Setup:
     """A runner's checked settings, from which each run gets its `Scope`.
 
     Attributes:
-        watchers: Users' callbacks, which run beside the run. `sinks` are ours, and run on its event loop.
+        callbacks: Users' callbacks, which run beside the run. `sinks` are ours, and run on its event loop.
         make_subcalls: What gives the root its sub-call handler.
         stops_at_outage: Whether a run ends at its first outage, and does not go on to an answer that earns nothing.
     """
@@ -47,7 +47,7 @@ class Setup:
     sub_model: Model
     rubric: Rubric
     depth: int = 0
-    watchers: Watchers = field(default_factory=Watchers)
+    callbacks: EventCallbacks = field(default_factory=EventCallbacks)
     sinks: tuple[EventSink, ...] = ()
     make_subcalls: Callable[[Scope], SubcallHandler] = model_subcalls
     strategy: Strategy = field(default_factory=ReplLoop)
@@ -178,7 +178,7 @@ class Conversation:
 
     async def _play(self, id: str, task: Task, timeout_s: float | None) -> RLMRunResult:
         check("timeout_s", timeout_s, Amount | None)
-        setup, observer = self._setup, Observer(self._setup.watchers)
+        setup, observer = self._setup, Observer(self._setup.callbacks)
         scope = self._scope(id, observer)
         self._busy = True
         try:

@@ -18,7 +18,7 @@ _log = logging.getLogger("rlmenv")
 
 
 @dataclass(frozen=True)
-class Watchers:
+class EventCallbacks:
     """Users' callbacks, sync or async. They only watch: one that raises is logged, and one that hangs is left."""
 
     on_subcall_start: Callable[[int, str, str], Any] | None = None
@@ -29,21 +29,21 @@ class Watchers:
 class Observer:
     """An event sink. Callbacks run one at a time, in the order of the events, beside the run."""
 
-    def __init__(self, watchers: Watchers) -> None:
+    def __init__(self, callbacks: EventCallbacks) -> None:
         self.child_traces: list[ChildTrace] = []
-        self._watchers = watchers
+        self._callbacks = callbacks
         self._running: dict[str, RunStarted] = {}
         self._pending: deque[tuple[Callable[..., Any], tuple[Any, ...]]] = deque()
         self._delivery: asyncio.Task[None] | None = None
 
     def __call__(self, event: Event) -> None:
-        self._notify(self._watchers.on_event, event)
+        self._notify(self._callbacks.on_event, event)
         if isinstance(event, RunStarted) and event.parent is not None:
             self._running[event.id] = event
-            self._notify(self._watchers.on_subcall_start, event.depth, event.model, event.preview)
+            self._notify(self._callbacks.on_subcall_start, event.depth, event.model, event.preview)
         elif isinstance(event, RunFinished) and (start := self._running.pop(event.id, None)):
             self.child_traces.append(_child_trace(start, event))
-            self._notify(self._watchers.on_subcall_complete, event.depth, start.model, event.duration_s, event.error)
+            self._notify(self._callbacks.on_subcall_complete, event.depth, start.model, event.duration_s, event.error)
 
     async def flush(self) -> None:
         """Wait for the callbacks for as long as they make progress."""

@@ -21,7 +21,7 @@ from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.runner.backends import BackendLimits, LocalChildRLMBackend, MeteredChat, RecursiveBackend, subcalls_through
 from rlmenv.runner.conversation import Conversation, Reopened, Setup
-from rlmenv.runner.observers import Watchers
+from rlmenv.runner.observers import EventCallbacks
 from rlmenv.text import one_line
 from rlmenv.trace.events import Event
 from rlmenv.trace.log import PlainLog
@@ -111,7 +111,7 @@ class LocalRLMRunner(FlatOptions):
         self.trace = trace
         self.verbose = verbose
         self.depth = depth
-        self._watchers = Watchers(on_subcall_start, on_subcall_complete, on_event)
+        self._callbacks = EventCallbacks(on_subcall_start, on_subcall_complete, on_event)
         self._base_url = base_url
         client = resolve_client(llm_chat_fn, "llm_chat_fn", base_url=base_url)
         self._model = Model(client, stated=Facts.of(price, context_window))
@@ -222,7 +222,7 @@ class LocalRLMRunner(FlatOptions):
             self._sub_model.under(root),
             as_rubric(self.rubric),
             self.depth,
-            self._watchers,
+            self._callbacks,
             sinks=(PlainLog(sys.stderr.write),) if self.verbose else (),
             make_subcalls=self._custom_subcalls if custom else model_subcalls,
         )

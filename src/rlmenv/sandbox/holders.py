@@ -39,6 +39,7 @@ class _Holder:
     used_at: float = field(default_factory=time.monotonic)
 
 
+# This is a list and not a library's LRU, because a large text is matched piece by piece: hashing it would hold the GIL.
 _holders: list[_Holder] = []
 _lock = threading.Lock()
 

@@ -1,6 +1,6 @@
 """This module turns traces into chat JSON Lines for supervised training, and reads such files."""
 
-import contextlib
+import itertools
 import json
 import math
 import os
@@ -11,6 +11,7 @@ from typing import Any
 
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.rlm.history import assistant_message
+from rlmenv.run_folder import replace_file
 from rlmenv.trace.events import SET_ASIDE, CallFinished, CallStarted, Purpose, RunStarted, lineage
 from rlmenv.trace.format import FORMAT
 from rlmenv.trace.reader import Trace, read_trace
@@ -140,18 +141,12 @@ def _is_trace(path: Path) -> bool:
 
 def write_chats(path: Path, rows: Iterable[dict[str, Any]]) -> None:
     """Write the whole file or, if there are no rows or there is an error, none of it."""
-    draft = path.with_name(f".{path.name}.part")
+    lines = (json.dumps(row).encode() + b"\n" for row in rows)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with draft.open("w", encoding="utf-8") as file:
-            file.writelines(json.dumps(row) + "\n" for row in rows)
-        if draft.stat().st_size:
-            draft.replace(path)
+        if first := next(lines, None):
+            replace_file(path, itertools.chain([first], lines))
     except OSError as error:
         raise ConfigError(f"{path} cannot be written ({error.strerror}). Choose another place.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
 
 
 def read_chats(path: PathLike) -> list[list[Message]]:

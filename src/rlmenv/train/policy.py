@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from random import Random
 from typing import Any
 
-from rlmenv.errors import ModelUnavailableError, describe
 from rlmenv.llm.base import Reply
 from rlmenv.llm.generation import Draw, Sampler, reply_of
 from rlmenv.llm.local import SamplerClient
 from rlmenv.types import Message
 
-_QUIET_S = 0.1  # A batch that is not full starts once no call has come for this long.
+QUIET_S = 0.1  # A batch that is not full starts once no call has come for this long.
 _MOST_PADDING = 200  # Tokens. Prompts that differ by more go in separate batches.
 
 
@@ -59,7 +58,7 @@ class Policy(SamplerClient):
             seen = 0
             while seen < len(self._waiting) < self._batch_size:
                 seen = len(self._waiting)
-                await asyncio.sleep(_QUIET_S)
+                await asyncio.sleep(QUIET_S)
             waiting, self._waiting = sorted(self._waiting, key=lambda call: len(call[0].prompt)), []
             while waiting:
                 longest = len(waiting[0][0].prompt) + _MOST_PADDING
@@ -73,7 +72,7 @@ class Policy(SamplerClient):
             if draws := [draw for draw, done in calls if not done.done()]:
                 await asyncio.wrap_future(self._worker.submit(self.sampler.sample, draws))
         except Exception as error:
-            failure = ModelUnavailableError(f"The model {self.model} failed: {describe(error)}")
+            failure = self._crash(error)
             failure.__cause__ = error
         for done in (done for _, done in calls if not done.done()):
             if failure is None:

@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt
 from rlmenv.context import digest
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import Amount, Checked, Count, CountOrZero
-from rlmenv.rlm import prompts
+from rlmenv.rlm.prompts import BRIEFING_OF_PROMPT
 from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
 from rlmenv.train.distillation import read_chats
 from rlmenv.train.solvers import scripted_conversations
@@ -17,12 +17,6 @@ from rlmenv.types import Message
 _GroupSize: TypeAlias = Annotated[StrictInt, Field(ge=2, description="a whole number of at least 2")]
 # transformers seeds NumPy, which takes no larger seed.
 _Seed: TypeAlias = Annotated[StrictInt, Field(ge=0, lt=2**32, description=f"a whole number from 0 to {2**32 - 1}")]
-
-_BRIEFINGS = {
-    prompts.RLM_SYSTEM_PROMPT: "full",
-    prompts.RLM_SYSTEM_PROMPT_COMPACT: "compact",
-    prompts.RLM_SYSTEM_PROMPT_BARE: "bare",
-}
 
 
 @dataclass(frozen=True)
@@ -144,7 +138,7 @@ def _test_sets(options: TrainOptions, training: TaskSet) -> dict[str, TaskSet]:
 def _briefing_of(chats: list[list[Message]]) -> str:
     """The trained model declares this, so that it is later prompted as it was taught."""
     found = {
-        next((name for prompt, name in _BRIEFINGS.items() if chat[0]["content"].startswith(prompt)), None)
+        next((name for prompt, name in BRIEFING_OF_PROMPT.items() if chat[0]["content"].startswith(prompt)), None)
         for chat in chats
     }
     if len(found) > 1 or (briefing := found.pop()) is None:

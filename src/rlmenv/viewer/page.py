@@ -53,7 +53,7 @@ def write_view(trace_path: str | os.PathLike[str], out: str | os.PathLike[str] |
         if target.exists() and not target.is_file():  # Such as /dev/stdout, which must not be replaced.
             target.write_bytes(page)
         else:  # The page quotes the trace, so it is as private as the trace.
-            replace_file(target.resolve(), page, stat.S_IMODE(source.stat().st_mode) & 0o666 | 0o600)
+            replace_file(target.resolve(), [page], stat.S_IMODE(source.stat().st_mode) & 0o666 | 0o600)
     except OSError as error:
         raise InputError(f"{target} cannot be written ({error.strerror}). Choose another place with --out.") from None
     return target

@@ -207,10 +207,14 @@ def _run_node(event: ev.RunStarted, now: float) -> Node:
 def _finish_run(node: Node, event: ev.RunFinished, now: float) -> None:
     node.stop_reason = event.stop_reason.value
     node.facts |= {"Stop reason": node.stop_reason, "Turns": str(event.iterations)}
-    node.score = _score(event.score)
     if event.final_answer is not None:
         node.add("Answer", event.final_answer or "(empty)", "answer")
-    node.finish(now, None if event.final_answer is not None else event.error or "There is no answer.")
+    problem = None if event.final_answer is not None else event.error or "There is no answer."
+    if event.outage is None:
+        node.score = _score(event.score)
+    elif event.outage != event.error:
+        problem = f"The run met an outage, so it has no reward: {event.outage}"
+    node.finish(now, problem)
 
 
 def _bare_call_node(id: str, purpose: ev.Purpose, now: float) -> Node:
@@ -271,8 +275,10 @@ def _tool_node(event: ev.ToolCalled, now: float) -> Node:
     node.add("Call", written := f"{event.name}({', '.join(arguments)})")
     node.summarise(written)
     match event.outcome:
+        case {"raise": {"name": name, "message": message}}:
+            node.finish(now, f"{name}: {message}")
         case {"raise": raised}:
-            node.finish(now, ": ".join(map(str, raised.values())) if isinstance(raised, dict) else str(raised))
+            node.finish(now, str(raised))
         case outcome:
             node.add("Result", _as_text(outcome.get("value")))
             node.finish(now)

@@ -42,6 +42,7 @@ async function readFile(file) {
   return { name: file.name, text: tidy(text), guess };
 }
 
+/** A file is decoded in the page, before it is sent, so `inputs/decoding.py` cannot do this. */
 function decode(bytes) {
   const known = MARKS.find(([, mark]) => startsWith(bytes, mark))?.[0] ?? unmarkedUtf16(bytes.subarray(0, HEAD_BYTES));
   if (known?.startsWith("utf-32")) return { text: decodeUtf32(bytes, known === "utf-32le") };

@@ -32,9 +32,10 @@ export function showStep(cell, { observation, reward, done }, episodeReturn) {
   showReward(reward, episodeReturn, observation.iteration, metadata);
 }
 
-function ending({ final_answer: answer, stop_reason: reason }) {
-  if (answer === null) return element("div.ending", element("b", `Ended with no answer (${reason})`));
-  return element("div.ending", element("b", "Final answer"), element("pre.code", answer));
+function ending({ final_answer: answer, stop_reason: reason, outage }) {
+  const warning = outage ? element("p", `A sub-call met an outage, so the reward does not count: ${outage}`) : "";
+  if (answer === null) return element("div.ending", element("b", `Ended with no answer (${reason})`), warning);
+  return element("div.ending", element("b", "Final answer"), element("pre.code", answer), warning);
 }
 
 function showVariables({ result: { locals_snapshot: variables }, available_variables: names }) {

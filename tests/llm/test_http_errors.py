@@ -7,7 +7,7 @@ import traceback
 import pytest
 
 from rlmenv import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError, OpenAIClient
-from rlmenv.llm.failures import Failure
+from rlmenv.llm.http_errors import AttemptError
 from tests.support.model_server import ModelServer, Response
 
 KEY = "sk-very-secret"
@@ -95,7 +95,7 @@ async def test_a_long_retry_after_fails_at_once_and_says_so(connect):
 
 def test_retry_after_as_a_date_or_as_nonsense():
     def wait_s(value):
-        return Failure.from_response(429, "", {"retry-after": value}).retry_after_s
+        return AttemptError.from_response(429, "", {"retry-after": value}).retry_after_s
 
     assert 900 < wait_s(email.utils.formatdate(time.time() + 1000, usegmt=True)) <= 1001
     assert [wait_s(value) for value in ("soon", "nan", "inf", "", "-5")] == [None, None, None, None, 0]

@@ -72,7 +72,7 @@ _ERRORS: dict[Cause, tuple[type[ModelError], str, str]] = {
 
 
 @dataclass(eq=False)
-class Failure(Exception):
+class AttemptError(Exception):
     """One attempt at a call failed. `detail` is the server's text, which may hold a key: only `to_error` shows it."""
 
     cause: Cause
@@ -82,7 +82,7 @@ class Failure(Exception):
     should_retry: bool | None = None  # The server's own word, which both SDKs obey.
 
     @classmethod
-    def from_response(cls, status: int, text: str, headers: Mapping[str, str]) -> "Failure":
+    def from_response(cls, status: int, text: str, headers: Mapping[str, str]) -> "AttemptError":
         """Read an HTTP error response."""
         text = text[:_LONGEST_BODY_READ]
         retry_after_s = _retry_after(headers)
