@@ -11,6 +11,7 @@ from rlmenv import ConfigError, InputError, load_context
 
 WESTERN = 'name,note\nZoë,"„Spaß“ – 5 €\nação"\n'
 LOG = "12:00 INFO request served\n" * 5000
+COLOURED = "\x1b[32mINFO\x1b[0m server started on port 80\n" * 200
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
@@ -26,7 +27,14 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(write, load, notices, e
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 @pytest.mark.parametrize(
-    "text", ["Привет, как дела\nхорошо\n", "東京は日本の首都です。\n大阪は西にあります。\n", "hi\n"]
+    "text",
+    [
+        "Привет, как дела\nхорошо\n",
+        "東京は日本の首都です。\n大阪は西にあります。\n",
+        "hi",
+        COLOURED,
+        f"{COLOURED}José\n",
+    ],
 )
 def test_utf16_needs_no_mark_in_any_script(load, text, encoding):
     assert load(io.BytesIO(text.encode(encoding))) == text
@@ -43,31 +51,17 @@ def test_loose_accents_are_joined_and_nothing_else_is_normalised(load, encoding)
         ("café ".encode() + b"\xff ok\n", "café \ufffd ok\n"),
         ("naïve\n".encode() + LOG.encode() + b"caf\xe9\n", f"naïve\n{LOG}caf\ufffd\n"),
         ("東京\n".encode() + LOG.encode() + b"\xe9 " * 5, f"東京\n{LOG}" + "\ufffd " * 5),
+        (b"caf\xe9\n" + LOG.encode() + "naïve\n".encode(), f"caf\ufffd\n{LOG}naïve\n"),
+        (LOG.encode() + b"\xff\xfe\n", f"{LOG}\ufffd\ufffd\n"),
         ("cut in 東".encode()[:-1], "cut in \ufffd"),
         (codecs.BOM_UTF8 + b"caf\xe9\n", "caf\ufffd\n"),
         ("cut short".encode("utf-16")[:-1], "cut shor\ufffd"),
     ],
-    ids=["near", "far", "outnumbered", "cut", "marked", "utf-16"],
+    ids=["near", "far", "outnumbered", "first", "ascii", "cut", "marked", "utf-16"],
 )
 def test_a_few_bad_bytes_spoil_only_themselves(load, notices, data, expected):
     assert load(io.BytesIO(data)) == expected
     assert "U+FFFD" in notices[0]
-
-
-@pytest.mark.parametrize(
-    ("data", "as_utf8"),
-    [
-        (b"caf\xe9\n" + LOG.encode() + "naïve\n".encode(), f"caf\ufffd\n{LOG}naïve\n"),
-        (LOG.encode() + b"\xff\xfe\n", f"{LOG}\ufffd\ufffd\n"),
-    ],
-    ids=["first", "ascii"],
-)
-def test_damage_long_before_any_accent_passes_for_windows_1252_until_the_encoding_is_given(
-    load, notices, data, as_utf8
-):
-    assert load(io.BytesIO(data)) == data.decode("cp1252")
-    assert load(io.BytesIO(data), encoding="utf-8") == as_utf8
-    assert "Windows-1252 (if that is wrong, give the encoding)" in notices[0] and "U+FFFD" in notices[1]
 
 
 @pytest.mark.parametrize("text", ["    )\n", "x = [];\n", "a—b—c—d\n", "┌──┬──┐\n", "real \ufffd" * 9], ids=range(5))
@@ -83,7 +77,19 @@ def test_a_character_may_lie_across_the_end_of_the_sample(load, notices, encodin
 
 
 @pytest.mark.parametrize(
-    "text", ["café", "«\xa0café\xa0»\n", LOG + "Müller\n", "Hyvää päivää, mitä kuuluu?\n"], ids=range(4)
+    "text",
+    [
+        "café",
+        "«\xa0café\xa0»\n",
+        LOG + "Müller\n",
+        "Hyvää päivää, mitä kuuluu?\n",
+        "………… ää\n",
+        "t,temp\n" + "1,21.5°\n" * 300,
+        "Price?,£1,£1\n" * 50,
+        f"{COLOURED}José\n",
+        "Content-Transfer-Encoding: base64\nencoding: cp850\ncafé\n",
+    ],
+    ids=range(9),
 )
 def test_windows_1252_is_a_guess_that_is_announced(load, notices, text):
     assert load(io.BytesIO(text.encode("cp1252"))) == text
@@ -96,7 +102,6 @@ def test_windows_1252_is_a_guess_that_is_announced(load, notices, text):
         ("Привет, это обычный текст\n", "cp1251"),
         ("これは日本語の文章です。\n", "shift_jis"),
         ("这是一段中文文本。\n", "gbk"),
-        ("………… ää\n", "cp1252"),
     ],
 )
 def test_text_that_does_not_look_western_needs_its_encoding(load, refusal, text, encoding):
@@ -155,3 +160,9 @@ def test_any_bytes_give_text_or_an_input_error(start, rest, encoding):
         assert str(error).isprintable()
     else:
         assert text.encode().strip() and "\r" not in text
+
+
+@pytest.mark.parametrize("padding", ["", " "])
+def test_a_declared_encoding_of_two_byte_characters_is_trusted(load, padding):
+    text = f'<?xml version="1.0" encoding="Shift_JIS"?>{padding}' + "これは日本語の文章です。" * 9000
+    assert load(io.BytesIO(text.encode("shift_jis"))) == text

@@ -117,7 +117,7 @@ def test_rules_stop_at_the_edge_of_a_repository(write, load):
 
 
 def random_rules(rng):
-    parts = ["a", "b", "*", "**", "*.log", "x.log", "?", "[ab]", "[!a]", "c d", "[0-9]", "\\#", "a*"]
+    parts = ["a", "b", "*", "**", "*.log", "x.log", "?", "[ab]", "[!a]", "c d", "[[:digit:]]", "\\#", "a*"]
     lines = (
         rng.choice(["", "", "!"])
         + rng.choice(["", "", "/"])
@@ -135,6 +135,8 @@ USUAL_RULES = [
     ("a/\n!x.log", "!1"),
     ("/*\n!/a\n/a/*\n!/a/a", ""),
     ("a/**/", ""),
+    ("/*\n!/a/", ""),
+    ("a/*\n!a/b/", ""),
     ("\\#\n#1", ""),
     ("*.log", "!x.log"),
     ("*.log", "!a/"),

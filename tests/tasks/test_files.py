@@ -228,16 +228,17 @@ def test_a_bad_csv_row_is_refused_with_the_line_where_it_starts(save, bad, messa
         (b"PK\x03\x04xlsx", "export it as text, CSV"),
         (b"PAR1 cut off", "cannot be read"),
         (gzip.compress(as_jsonl().encode(), mtime=0)[:-9], "truncated or corrupt"),
-        (as_jsonl([ROWS[0], row(context="x" * 5000)]).encode() + b"\xff\n", "line 3: this is not valid UTF-8"),
+        (as_jsonl().encode() + b"\xff\n", "line 3: this is not valid UTF-8"),
+        (b'{"a": "\x92"}\n' + as_jsonl([row(context="x" * 99_000 + "Zürich")]).encode(), "line 1: this is not valid"),
         (as_jsonl().encode("utf-8-sig") + b"\xff\n", "line 3: this is not valid UTF-8"),
         (as_jsonl().encode("utf-16")[:-1], "line 2: this is not valid UTF-16"),
         (
-            as_jsonl([row(context="Привет, это обычный текст. " * 4)]).encode("cp1251"),
+            as_jsonl([row(context="Привет, мир")]).encode("cp1251"),
             "line 1: this is not valid UTF-8",
         ),
         (json.dumps(ROWS, indent=1), "JSON array"),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_an_unusable_file(save, content, message):
     with pytest.raises(InputError, match=message):

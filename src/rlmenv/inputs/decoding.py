@@ -1,23 +1,35 @@
-"""This module turns bytes into text. charset-normalizer finds the encoding, for inputs and task files alike."""
+"""This module turns bytes into text, for inputs and task files alike.
+
+charset-normalizer reads byte-order marks, and tells UTF-16 and UTF-32 apart. It is not asked to choose between UTF-8
+and Windows-1252: it takes some valid UTF-8 for the other, and scores a column of `21.5°` as garbled in either.
+"""
 
 import codecs
 import io
 import math
 import re
 import unicodedata
+from contextlib import suppress
 from typing import IO
 
 from charset_normalizer import from_bytes
-from charset_normalizer.utils import any_specified_encoding, identify_sig_or_bom
+from charset_normalizer.utils import identify_sig_or_bom
 
 from rlmenv.inputs.notices import Notify, UnusableInput
 
 _SAMPLE_BYTES = 4096
 _WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
-# Pages that declare these are Windows-1252 in practice, once they are not valid UTF-8.
-_UNRELIABLE_DECLARATIONS = ("utf", "ascii", "latin_1")
-# On the library's scale of how garbled a text looks, Western prose is below this. Cyrillic read as Western is above.
-_MOST_CHAOS = 0.35
+_CHUNK_BYTES = 1 << 16
+_MOST_CHAOS = 0.35  # On the library's scale of how garbled a text looks, prose in any script is below this.
+_DECLARATION = re.compile(
+    rb"""(?ix) (?: <meta\s[^>]*charset | \A<\?xml\s[^>]*encoding | \A(?:.*\n)?[ \t]*\#.*?coding )
+    \s*[=:]\s*["']?([\w.-]+)"""
+)
+# Western text has no words of accented letters alone, no unassigned bytes, no stray ÿ and no half of a UTF-8 character.
+_NOT_WESTERN = re.compile(
+    rb"""(?x) ([\x80-\xff])(?!\1)[\x80-\xff]{3,} | [\x80-\xff]?[\x81\x8d\x8f\x90\x9d] | (?<![a-z])\xff[\x80-\xff]*
+    | [\xe0-\xf4][\x80-\xbf]+\Z"""
+)
 
 # macOS writes é as e and a combining accent, which a search for é would miss.
 _COMBINING_ACCENT = re.compile(r"[\u0300-\u033f]")
@@ -25,7 +37,7 @@ _LETTER_WITH_ACCENTS = re.compile(r"\w[\u0300-\u033f]+")
 
 
 def find_encoding(stream: IO[bytes], given: str | None = None, notify: Notify = lambda notice: None) -> str:
-    """Return the codec for a stream: that of its byte-order mark, else `given`, else the library's choice."""
+    """Return the codec for a stream: that of its byte-order mark, else `given`, else the one that its content shows."""
     start = stream.read(_SAMPLE_BYTES)
     marked, _ = identify_sig_or_bom(start)
     if marked in ("utf_8", "utf_16", "utf_32"):
@@ -33,46 +45,63 @@ def find_encoding(stream: IO[bytes], given: str | None = None, notify: Notify = 
     if given:
         return given
 
-    # The library has no preference for UTF-8. Left to choose freely, it reads some short ASCII as UTF-16, and some
-    # valid or slightly damaged UTF-8 as Windows-1252. So only zero bytes admit UTF-16 and UTF-32, and without them
-    # UTF-8 wins if most of what is not ASCII is valid in it.
-    has_zeros = b"\0" in start
-    sample = _finish_character(start, stream) if has_zeros else _first_non_ascii(start, stream)
-    if not has_zeros and _is_mostly_utf8(sample):
+    if b"\0" in start and (wide := _wide_encoding(_finish_character(start, stream))):
+        return wide
+    stream.seek(0)
+    if (sample := _sample_unless_utf8(stream)) is None:
         return "utf-8"
-    candidates = ["utf_8", *_WIDE_ENCODINGS] if has_zeros else [_legacy_encoding(start)]
-    matches = from_bytes(sample, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
-    ranked = [match.encoding for match in matches if match.encoding == "utf_8" or match.chaos < _MOST_CHAOS]
-    if not ranked:
-        return "utf-8"
-    encoding = codecs.lookup(ranked[0]).name
-    if not encoding.startswith("utf"):
+    encoding = _declared_encoding(start) or ("cp1252" if _looks_western(sample) else "utf-8")
+    if encoding != "utf-8":
         notify(f"Not UTF-8, so read as {show_encoding(encoding)}")
     return encoding
 
 
-def _is_mostly_utf8(sample: bytes) -> bool:
-    valid = sample.decode("utf-8", "ignore")
-    bad_count = len(sample.decode("utf-8", "replace")) - len(valid)
-    return len(valid) - len(sample.decode("ascii", "ignore")) >= bad_count
+def _wide_encoding(sample: bytes) -> str | None:
+    """Return UTF-16 or UTF-32, if that explains a sample's zero bytes better than padding in UTF-8 does."""
+    matches = from_bytes(
+        sample, cp_isolation=["utf_8", *_WIDE_ENCODINGS], threshold=math.inf, preemptive_behaviour=False
+    )
+    for match in matches:  # The library scores a terminal's colour codes as garbled, so plain letters come first.
+        if match.encoding != "utf_8" and len(re.findall(r"[ -~\n]", text := str(match))) > max(1, 0.6 * len(text)):
+            return codecs.lookup(match.encoding).name
+    best = next((match.encoding for match in matches if match.encoding == "utf_8" or match.chaos < _MOST_CHAOS), None)
+    return codecs.lookup(best).name if best in _WIDE_ENCODINGS else None
 
 
-def _legacy_encoding(start: bytes) -> str:
-    """Return the encoding that an HTML, XML or Python file declares, or else Windows-1252."""
-    declared = any_specified_encoding(start, search_zone=2048)
-    return declared if declared and not declared.startswith(_UNRELIABLE_DECLARATIONS) else "cp1252"
+def _sample_unless_utf8(stream: IO[bytes]) -> bytes | None:
+    """Read until valid UTF-8 beyond ASCII outnumbers the bad bytes. If it never does, return the first bad chunk."""
+    sample, lead = None, 0
+    while chunk := _finish_character(stream.read(_CHUNK_BYTES), stream):
+        if not chunk.isascii():
+            valid = len(chunk.decode("utf-8", "ignore"))
+            lead += (valid - len(chunk.decode("ascii", "ignore"))) - (len(chunk.decode("utf-8", "replace")) - valid)
+            if lead >= 0:
+                return None
+            sample = sample or chunk
+    return sample
 
 
-def _first_non_ascii(chunk: bytes, stream: IO[bytes]) -> bytes:
-    """Return the first chunk that tells encodings apart. The only accent in a large file may be near its end."""
-    while chunk and chunk.isascii():
-        chunk = stream.read(_SAMPLE_BYTES)
-    return _finish_character(chunk, stream)
+def _declared_encoding(start: bytes) -> str | None:
+    """Return the encoding that an HTML, XML or Python file declares, if the declaration itself is written in it."""
+    with suppress(LookupError, UnicodeError):
+        match = _DECLARATION.search(start[:2048])
+        if match and match[1].decode(declared := match[1].decode(), "replace") == declared:
+            name = codecs.lookup(declared).name
+            if name in ("ascii", "iso8859-1"):  # Such pages are Windows-1252 in practice.
+                return "cp1252"
+            return None if name.startswith("utf") or "escape" in name else name
+    return None
+
+
+def _looks_western(sample: bytes) -> bool:
+    high_bytes = len(sample) - len(sample.decode("ascii", "ignore"))
+    return 2 * sum(len(match[0]) for match in _NOT_WESTERN.finditer(sample)) < high_bytes
 
 
 def _finish_character(sample: bytes, stream: IO[bytes]) -> bytes:
-    """Read on, since the library rules out an encoding in which the sample's last character is cut short."""
-    while not sample[-2:].isascii() and len(sample) < 2 * _SAMPLE_BYTES and (more := stream.read(4)):
+    """Read on a little, so that a sample does not end inside a character."""
+    most = len(sample) + _SAMPLE_BYTES
+    while not sample[-2:].isascii() and len(sample) < most and (more := stream.read(4)):
         sample += more
     return sample
 

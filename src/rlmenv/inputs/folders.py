@@ -3,23 +3,21 @@
 import fnmatch
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rlmenv.inputs.decoding import decode
 from rlmenv.inputs.notices import Notices, UnusableInput, unreadable
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
 
 SECRET = "may hold secrets"
 
 _VERSION_CONTROL = frozenset({".git", ".hg", ".svn", ".jj"})
 _PROJECT_FILES = frozenset({".gitignore", "pyproject.toml", "setup.py", "package.json", "Cargo.toml", "go.mod"})
 _LARGEST_IGNORE_FILE = 1 << 22
+# git knows these classes, as in `[[:digit:]]`, and pathspec does not.
+_CLASSES = {"alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "digit": "0-9", "lower": "a-z", "upper": "A-Z", "space": " \t"}
 
 # Files that usually hold credentials must not reach a model merely because they lie in a folder.
 _SECRET_NAMES = (
@@ -49,48 +47,57 @@ def holds_private_key(text: str) -> bool:
 
 
 @dataclass(frozen=True)
-class _IgnoreFile:
-    """The patterns of one `.gitignore`, matched by pathspec.
+class _IgnoreRule:
+    """One line of a `.gitignore` in `folder`, which pathspec has translated.
 
-    pathspec answers for a file and all the folders above it at once. A walk asks about each entry alone, so patterns
-    that end in a slash are kept from files, and are given to folders without it.
+    git asks about each entry alone, while pathspec's `GitIgnoreSpec` matches a file and all the folders above it at
+    once. That loses tracked files under everyday rules, such as `/*` followed by `!/src/`, so it is not used.
     """
 
     folder: str
-    for_files: "GitIgnoreSpec"
-    for_folders: "GitIgnoreSpec"
+    matches: Callable[[str], object]
+    ignores: bool
+    folders_only: bool
+    name_only: bool
 
-    def verdict(self, path: str, *, is_folder: bool) -> bool | None:
-        """Return whether the entry is ignored, or `None` if no pattern matches it."""
-        spec = self.for_folders if is_folder else self.for_files
-        return spec.check_file(path[len(self.folder) :].lstrip(os.sep)).include
+    def applies_to(self, path: str, *, is_folder: bool) -> bool:
+        """Return whether the line matches this entry itself."""
+        name = os.path.basename(path) if self.name_only else path[len(self.folder) :].lstrip(os.sep)
+        return (is_folder or not self.folders_only) and bool(self.matches(name))
 
 
-def _read_ignore_file(folder: str, name: str) -> tuple[_IgnoreFile, ...]:
+def _read_ignore_file(folder: str, name: str) -> tuple[_IgnoreRule, ...]:
+    """Return a file's rules, with its last line first."""
     path = os.path.join(folder, name)
     if os.path.isfile(path):  # Not a FIFO, which would block.
         with suppress(OSError, UnusableInput), open(path, "rb") as file:  # Loading the file itself reports these.
             lines = decode(file.read(_LARGEST_IGNORE_FILE)).split("\n")
-            for_files = _compile([line for line in lines if not line.rstrip().endswith("/")])
-            return (_IgnoreFile(folder, for_files, _compile([re.sub(r"/ *$", "", line) for line in lines])),)
+            return tuple(rule for line in reversed(lines) if (rule := _parse_rule(line, folder)))
     return ()
 
 
-def _compile(lines: list[str]) -> "GitIgnoreSpec":
-    from pathspec import GitIgnoreSpec  # Most loads are of single files, and need not pay for the import.
+def _parse_rule(line: str, folder: str) -> _IgnoreRule | None:
+    from pathspec.patterns.gitignore.spec import GitIgnoreSpecPattern  # Most loads are of single files.
 
-    specs = []
-    for line in lines:
-        with suppress(ValueError, re.error):  # git passes over a malformed pattern too.
-            specs.append(GitIgnoreSpec.from_lines([line]))
-    return GitIgnoreSpec([pattern for spec in specs for pattern in spec.patterns])
+    line = re.sub(r"(?<!\\) +$", "", line)
+    pattern = line.removeprefix("!").removesuffix("/")
+    pattern = re.sub(r"\[:(\w+):\]", lambda match: _CLASSES.get(match[1], match[0]), pattern)
+    pattern = re.sub(r"^/?(?:\*\*/)+(?=[^/]+$)", "", pattern)  # `**/name` means the same as `name`.
+    if line.startswith("#") or not pattern.strip("/"):
+        return None
+    with suppress(ValueError, re.error):  # git passes over a malformed pattern too.
+        if regex := GitIgnoreSpecPattern("/" + pattern.removeprefix("/")).regex:
+            # A search also finds all that is under a match, which is right only for `**`.
+            matches = regex.search if pattern.rpartition("/")[2] == "**" else regex.fullmatch
+            return _IgnoreRule(folder, matches, not line.startswith("!"), line.endswith("/"), "/" not in pattern)
+    return None
 
 
 @dataclass(frozen=True)
 class _IgnoreRules:
-    """The ignore files that are in force in one folder."""
+    """The ignore rules that are in force in one folder."""
 
-    files: tuple[_IgnoreFile, ...] = ()  # The deepest comes first, and the first that matches decides.
+    rules: tuple[_IgnoreRule, ...] = ()  # Deeper files and later lines come first, and the first match decides.
     in_repository: bool = False
 
     @classmethod
@@ -113,12 +120,11 @@ class _IgnoreRules:
         own = _read_ignore_file(folder, ".gitignore")
         if os.path.lexists(os.path.join(folder, ".git")):
             return _IgnoreRules(own + _read_ignore_file(folder, ".git/info/exclude"), in_repository=True)
-        return _IgnoreRules(own + self.files, self.in_repository)
+        return _IgnoreRules(own + self.rules, self.in_repository)
 
     def ignores(self, path: str, *, is_folder: bool) -> bool:
         """Return whether git ignores this entry of the folder."""
-        verdicts = (file.verdict(path, is_folder=is_folder) for file in self.files)
-        return next((verdict for verdict in verdicts if verdict is not None), False)
+        return next((rule.ignores for rule in self.rules if rule.applies_to(path, is_folder=is_folder)), False)
 
 
 @dataclass(frozen=True)
