@@ -9,6 +9,7 @@ from rlmenv import (
     FailureKind,
     LocalREPLEnv,
     LocalRLMRunner,
+    ModelAccessError,
     ModelError,
     ModelUnavailableError,
     REPLRubric,
@@ -147,22 +148,24 @@ def test_a_steps_judge_that_overflows_is_the_rubrics_failure(tmp_path):
     assert read_trace(tmp_path / "run").ending("q1").failure == "rubric"
 
 
-def test_an_outage_that_a_backend_hides_still_takes_the_reward():
-    class Quiet:
-        def __init__(self, chat, **_):
-            self.chat = chat
+class Quiet:
+    def __init__(self, chat, **_):
+        self.chat = chat
 
-        def query(self, prompt, model=None):
-            try:
-                return self.chat([{"role": "user", "content": prompt}])
-            except ConnectionError:
-                return "no idea"
+    def query(self, prompt, model=None):
+        try:
+            return self.chat([{"role": "user", "content": prompt}])
+        except (ConnectionError, ModelAccessError):
+            return "no idea"
 
-        query_batched = recursive_query = recursive_query_batched = query
+    query_batched = recursive_query = recursive_query_batched = query
 
+
+def test_an_outage_that_a_backend_hides_still_takes_the_reward(tmp_path):
     runner = LocalRLMRunner(Script(repl(CELL)), sub_model=fails_with(ConnectionError("down")), backend_factory=Quiet)
-    result = runner.run("", "q", expected_answer=TASK.expected_answer)
+    result = runner.run("", "q", expected_answer=TASK.expected_answer, trace=tmp_path)
     assert (result.reward, result.outage) == (None, "ConnectionError: down")
+    assert rescore_trace(result.trace_path).reward is runner.resume(result.trace_path).reward is None
 
 
 @pytest.mark.parametrize("call", ["llm_query('b')", "rlm_query('kid', context='')"], ids=["in a cell", "in a child"])
@@ -189,3 +192,24 @@ def test_an_outages_cause_is_stored_without_its_credential(tmp_path):
 
     LocalRLMRunner(model).run("", "q", trace=(path := tmp_path / "run"))
     assert "hunter2" not in path.read_text() and "no route" in json.loads(path.read_text().splitlines()[-1])["outage"]
+
+
+def test_a_resume_whose_first_retry_succeeds_is_scored_again_as_it_was(tmp_path):
+    script = Script(repl("FINAL(next((r for r in map(llm_query, ['bad'] * 3) if r == 'ok'), 0))"))
+    LocalRLMRunner(script, sub_model=fails_with(ConnectionError())).run(
+        "", "q", expected_answer="ok", trace=tmp_path / "r"
+    )
+    assert LocalRLMRunner(script, sub_model=fails_with(None)).resume(tmp_path / "r").reward == 1.0
+    assert rescore_trace(tmp_path / "r").reward == 1.0
+
+
+def test_a_rejected_key_that_a_backend_hides_stops_an_evaluation():
+    with pytest.raises(ModelAccessError):
+        evaluate(TASKS, Script(repl(CELL)), sub_model=fails_with(ModelAccessError("no key")), backend_factory=Quiet)
+
+
+def test_a_cell_cannot_cause_an_outage_by_naming_the_placeholder_model():
+    with LocalREPLEnv(llm_batch_fn=lambda prompts, model: {}[model]) as env:
+        env.reset()
+        observation = env.execute("llm_query_batched(['p'], model='default')").observation
+    assert "KeyError" in observation.result.stdout and "outage" not in observation.metadata

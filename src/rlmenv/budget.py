@@ -96,14 +96,18 @@ class Ledger:
             with contextlib.suppress(RuntimeError):  # Its loop has closed.
                 waiter.get_loop().call_soon_threadsafe(_wake, waiter)
 
-    def require_call(self) -> None:
+    def require_calls(self, count: int) -> None:
+        """Raise unless so many more calls are left in all."""
+        self._check_calls(self.spent.calls + count - 1)
+
+    def require_subcall(self) -> None:
         """Raise if no sub-call is left, so that a child is not started only to be refused its first turn."""
         self._check_calls(self.spent.calls + self._in_flight.calls + self._kept_for_root.calls)
 
     def count_call(self) -> None:
         """Spend one call whose tokens we cannot see, such as a user's own callback."""
         with self._lock:
-            self.require_call()
+            self.require_subcall()
             self.spent += Usage(calls=1)
 
     def remaining(self) -> list[str]:

@@ -1,12 +1,13 @@
 """Resets, endings, rewards and forks, as a client sees them."""
 
+import asyncio
 import random
 from enum import Enum
 
 import numpy
 import pytest
 
-from rlmenv import ConfigError, ExactMatchRubric, REPLAction, REPLRubric, RLMEnvError
+from rlmenv import ConfigError, ExactMatchRubric, REPLAction, REPLRubric, RLMEnvError, Rubric
 
 
 def test_reset_describes_the_episode(make_env):
@@ -175,3 +176,16 @@ def test_a_numpy_seed_is_the_same_seed(make_env):
         env.reset(seed=seed)
         draws.append(env.execute("import random\nrandom.random()").observation.result.stdout)
     assert draws == [f"{random.Random(7).random()}\n"] * 2
+
+
+def test_a_sync_rubrics_reset_may_block(make_env):
+    class Fetching(Rubric):
+        def reset(self):
+            self.bonus = asyncio.run(asyncio.sleep(0, 0.5))
+
+        def forward(self, action, observation):
+            return self.bonus
+
+    env = make_env(rubric=Fetching())
+    env.reset()
+    assert env.execute("1").reward == 0.5

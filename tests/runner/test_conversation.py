@@ -73,3 +73,18 @@ def test_a_thread_of_the_last_question_cannot_answer_the_next():
         ""
     ) as conversation:
         assert [conversation.ask(question).final_answer for question in ("First?", "Second?")] == ["1", "new"]
+
+
+def test_a_compaction_repeats_the_question_as_it_was_first_put():
+    talker = Talker()
+    LocalRLMRunner(talker, context_window=3000).run("", "The long task")
+    assert talker.prompts[-1][1]["content"].endswith(talker.prompts[0][1]["content"])
+
+
+def test_notes_never_take_the_last_call():
+    def model(messages):
+        assert "Write brief notes" not in messages[-1]["content"]
+        return "x" * 3000 + "\nFINAL(1)"
+
+    with LocalRLMRunner(model, context_window=3000, max_llm_calls=1).conversation("") as conversation:
+        assert [conversation.ask("Again?").final_answer for _ in range(5)] == ["1"] * 5

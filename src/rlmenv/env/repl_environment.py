@@ -3,11 +3,12 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from rlmenv import __version__
 from rlmenv.budget import Budget
-from rlmenv.concurrency import run_blocking
+from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.env.base import Environment, EnvironmentMetadata
 from rlmenv.env.subcall_source import SubcallSource
 from rlmenv.episode.answer_types import AnswerType
@@ -19,6 +20,7 @@ from rlmenv.options import Amount, Checked, Count, CountOrZero, FlatOptions, che
 from rlmenv.rlm.models import ModelLike, PriceLike
 from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.rubrics.scoring import is_quick
 from rlmenv.sandbox.limits import SandboxOptions
 from rlmenv.types import DEFAULT_MAX_STEPS, REPLAction, REPLObservation, REPLState
 
@@ -177,7 +179,8 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
 
         repl = await ReplHandle.open(task.context, options.run.episode, seed)
         try:
-            episode = Episode(
+            begin = partial(
+                Episode,
                 repl,
                 task,
                 max_steps=options.max_iterations,
@@ -186,6 +189,8 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
                 rubric=template,
                 episode_id=episode_id,
             )
+            # This resets the rubric. A user's sync one may block, and an async one may start tasks.
+            episode = begin() if template.is_awaitable or is_quick(template, None) else await in_thread(begin)
         except BaseException:
             repl.close()
             raise

@@ -77,6 +77,15 @@ class Recording:
         """Give the first outage that a sub-call met, or that its child did."""
         return self._outages.get(call)
 
+    def backend_outage(self, run: str) -> Failure | None:
+        """Give the first outage under a run's custom backend. The trace does not say which sub-call it spoilt."""
+        below = f"{run}.b"
+        failed = (
+            Failure(call.failure, call.error or "") for call in self.calls if call.failure and call.id.startswith(below)
+        )
+        in_children = (outage for id, outage in self._outages.items() if id.startswith(below))
+        return next((failure for failure in (*failed, *in_children) if failure.kind.is_outage), None)
+
     def tool_result(self, call: ToolCall) -> ev.ToolCalled | None:
         """Hand out the recorded result of a tool call."""
         key, recorded = content_key(call.name, call.args, call.kwargs), self._tool_calls[call.parent]

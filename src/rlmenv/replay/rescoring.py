@@ -7,7 +7,7 @@ from typing import Any
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.episode.episode import Ending, step_metadata
 from rlmenv.episode.guest.repl import HELPER_NAMES
-from rlmenv.errors import InputError
+from rlmenv.errors import FailureKind, InputError
 from rlmenv.options import with_options
 from rlmenv.replay.header import Header
 from rlmenv.replay.recording import Recording
@@ -17,7 +17,7 @@ from rlmenv.rubrics import REPLRubric, Score, as_rubric
 from rlmenv.rubrics.scoring import explain
 from rlmenv.trace.events import RunStarted
 from rlmenv.trace.reader import Trace, as_trace
-from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation
+from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, StopReason
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,17 @@ async def rescore_trace_async(
     if not observation.done:
         return Rescored(None, scores)
     observation.metadata.update(scores[-1].as_metadata())
-    outage = Recording(opened.events).outage_in(run.id) or Ending.of(observation).outage
-    return Rescored(scores[-1], scores, outage.message if outage else None)
+    outage = Ending.of(observation).outage
+    return Rescored(scores[-1], scores, _recorded_outage(opened, run.id) or (outage.message if outage else None))
+
+
+def _recorded_outage(trace: Trace, run: str) -> str | None:
+    """Give the outage that a run's sub-calls met. Its own rubric's failure does not count, as another is scoring."""
+    ending = trace.ending(run)
+    if ending is not None and ending.stop_reason is not StopReason.ERROR and ending.failure is not FailureKind.RUBRIC:
+        return ending.outage
+    outage = Recording(trace.events).outage_in(run)
+    return outage.message if outage else None
 
 
 def _observation(run: RunStarted, step: Step, taken: int, max_steps: int, helpers: list[str]) -> REPLObservation:

@@ -32,6 +32,8 @@ def with_recording(scope: Scope, recording: Recording) -> Scope:
         if call.id.startswith(below):
             scope.ledger.charge(call.usage, lineage(call.id))
     scope.children.started.update(run for run in recording.runs if run.startswith(below))
+    if outage := recording.backend_outage(scope.id):
+        scope.outages.note(outage)
 
     def emit(event: Event) -> None:
         if isinstance(event, CellFinished):

@@ -27,7 +27,8 @@ class ModelCall:
     Attributes:
         kept_messages: How many of `messages` are the run's previous exchange, which took `kept_tokens`.
         stop: Texts after which the reply may end.
-        for_root: Whether it is a turn of the root, which may use what the ledger keeps back for one.
+        for_root: Whether the root itself makes it, and so may use what the ledger keeps back for one.
+        spare_calls: How many calls it must leave in the budget.
         forced: Whether it demands an answer from a run whose turns have run out.
     """
 
@@ -40,6 +41,7 @@ class ModelCall:
     kept_tokens: int = 0
     stop: Sequence[str] = ()
     for_root: bool = False
+    spare_calls: int = 0
     forced: bool = False
 
     def count_tokens(self) -> int:
@@ -93,6 +95,8 @@ class ModelCaller:
 
     async def call(self, call: ModelCall) -> Reply:
         """Get the model's reply, without its thinking."""
+        if call.spare_calls:
+            self.ledger.require_calls(1 + call.spare_calls)
         await call.model.client.prepare()
         _require_fit(call)
         self.require_price(call.model)

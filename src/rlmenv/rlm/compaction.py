@@ -61,7 +61,8 @@ async def _take_notes(run: Run, call_id: str) -> str:
     scope, visible, request = run.scope, run.history.visible, _user(_ASK_FOR_NOTES)
     if scope.model.client.small:
         return ""
-    whole = replace(run.history.as_call(scope, f"{call_id}.notes", Purpose.SUMMARY), messages=[*visible[:-1], request])
+    call = run.history.as_call(scope, f"{call_id}.notes", Purpose.SUMMARY)
+    whole = replace(call, messages=[*visible[:-1], request], spare_calls=1)  # The turn itself needs that one.
     # If even that is too long, it is sent once more without the last exchange.
     shorter = replace(whole, id=f"{call_id}.notes2", messages=[*visible[:-3], request], kept_messages=0, kept_tokens=0)
     for call in (whole, shorter):

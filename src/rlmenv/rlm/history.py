@@ -51,7 +51,8 @@ class History:
 
     def as_call(self, scope: Scope, id: str, purpose: Purpose) -> ModelCall:
         """Give the call that sends the visible messages to the run's model."""
-        return ModelCall(id, scope.id, purpose, scope.model, list(self.visible), self.kept_messages, self.kept_tokens)
+        kept = self.kept_messages, self.kept_tokens
+        return ModelCall(id, scope.id, purpose, scope.model, list(self.visible), *kept, for_root=scope.parent is None)
 
     def shorten_last(self, size: int) -> bool:
         """Show the model only `size` bytes of the last message. Returns whether it was any longer."""

@@ -26,13 +26,13 @@ class ReplLoop:
 
     async def __call__(self, run: Run) -> str:
         episode, history, options = run.episode, run.history, run.scope.options
-        briefing = await _pose_question(run)
+        briefing, question = await _pose_question(run)
         assigned: set[str] = set()
 
         turns_left = options.max_iterations
         while turns_left:
             turn = _next_turn(run)
-            reply = await _ask_model(run, briefing, turn)
+            reply = await _ask_model(run, briefing, question, turn)
             run.turns += 1
 
             observations = []
@@ -48,7 +48,7 @@ class ReplLoop:
 
         # The last feedback has demanded the model's best guess.
         turn = _next_turn(run)
-        reply = await _ask_model(run, briefing, turn, forced=True)
+        reply = await _ask_model(run, briefing, question, turn, forced=True)
         if guess := last_answer_in(reply.text, _variables(run, assigned)):
             await episode.step(guess, cell_id=f"{turn}.c1", forced=True)
         return _no_answer(run)
@@ -70,7 +70,8 @@ def model_subcalls(scope: Scope) -> SubcallDispatcher:
     return SubcallDispatcher(scope, run_child, needs_sub_model=True)
 
 
-async def _pose_question(run: Run) -> Briefing:
+async def _pose_question(run: Run) -> tuple[Briefing, str]:
+    """Add the question to the history. Give the briefing, and the question in full for a compaction to repeat."""
     scope, history = run.scope, run.history
     for model in (scope.model, scope.sub_model):
         await model.client.prepare()
@@ -80,23 +81,22 @@ async def _pose_question(run: Run) -> Briefing:
     if is_first:
         history.begin(briefing.preamble())
     history.add_user(briefing.question(first=is_first))
-    return briefing
+    return briefing, briefing.question(first=True)
 
 
-async def _ask_model(run: Run, briefing: Briefing, turn: str, *, forced: bool = False) -> Reply:
+async def _ask_model(run: Run, briefing: Briefing, question: str, turn: str, *, forced: bool = False) -> Reply:
     """Get the reply for one turn. A history that does not fit the window or the budget is shortened first."""
     scope, history, caller = run.scope, run.history, run.scope.caller
 
     def request(id: str = turn) -> ModelCall:
-        call = history.as_call(scope, id, Purpose.TURN)
-        return replace(call, stop=briefing.stop, for_root=scope.parent is None, forced=forced)
+        return replace(history.as_call(scope, id, Purpose.TURN), stop=briefing.stop, forced=forced)
 
     if not caller.leaves_room(request()):
-        await compact(run, briefing.question(first=True), turn)
+        await compact(run, question, turn)
     try:
         reply = await caller.call(request())
     except ContextWindowError:  # The window was unknown, or our count was low.
-        if not await compact(run, briefing.question(first=True), turn + SECOND_ATTEMPT):
+        if not await compact(run, question, turn + SECOND_ATTEMPT):
             raise
         reply = await caller.call(request(turn + SECOND_ATTEMPT))
     except BudgetExceededError:

@@ -157,26 +157,28 @@ class SubcallDispatcher:
         except Exception as error:
             replies = [error] * len(calls)
             await asyncio.sleep(0)  # A refusal never waits, and a huge batch of them must not hold the loop.
-        return [self._result(call, reply, model) for call, reply in zip(calls, replies, strict=True)]
+        # A user's function gets whatever name the cell wrote, even that of our own model.
+        is_named = model is not self._scope.sub_model if answerer.is_metered else calls[0].model is not None
+        results = [self._result(call, reply, model, is_named) for call, reply in zip(calls, replies, strict=True)]
+        outage = self._scope.outages.first  # It may have come in a child or a backend, which then hid it.
+        if self._scope.stops_at_outage and outage is not None and outage.exception is not None:
+            raise outage.exception
+        return results
 
-    def _result(self, call: Subcall, reply: Any, model: Model) -> Any:
+    def _result(self, call: Subcall, reply: Any, model: Model, is_named: bool) -> Any:
         """Give what the cell gets for one reply, or raise if a failure must end the run."""
         scope = self._scope
         if not isinstance(reply, Exception | SubcallError):
             return type(reply)(reply[: scope.options.result_truncation_limit]) if call.answer_type is None else reply
-        failure = Failure.of(reply, cell_named_model=model is not scope.sub_model)
+        failure = Failure.of(reply, cell_named_model=is_named)
         scope.outages.note(failure)
-        if failure.exception is not None and self._ends_run(failure, model):
+        if failure.exception is not None and self._needs_sub_model and self._is_unusable(model, failure):
             raise failure.exception
         return failure.as_reply()
 
-    def _ends_run(self, failure: Failure, model: Model) -> bool:
-        scope = self._scope
-        if scope.stops_at_outage and failure.kind.is_outage:
-            return True
-        never_worked = failure.kind in _DOWN and not scope.caller.estimates.has_answered(model)
-        is_unusable = model is scope.sub_model and (never_worked or failure.kind is FailureKind.CONFIG)
-        return self._needs_sub_model and is_unusable
+    def _is_unusable(self, model: Model, failure: Failure) -> bool:
+        never_worked = failure.kind in _DOWN and not self._scope.caller.estimates.has_answered(model)
+        return model is self._scope.sub_model and (never_worked or failure.kind is FailureKind.CONFIG)
 
     async def _ask_model(self, calls: Sequence[Subcall], model: Model) -> list[Any]:
         """Send one prompt to the model. A reply of the wrong type is sent back with the reason."""
@@ -198,7 +200,7 @@ class SubcallDispatcher:
         """Play one prompt as a child run."""
         [call], scope = calls, self._scope
         if call.id not in scope.children.started:  # A child counts once, however often it is played.
-            scope.ledger.require_call()
+            scope.ledger.require_subcall()
             scope.children.take(call.id)
         has_context = call.context is not None
         task = Task(
