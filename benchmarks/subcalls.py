@@ -1,7 +1,8 @@
 """1,000 sub-calls of 200 ms, 250 at a time, beside `rlms` and the ideal 0.8 s: `python -m benchmarks.subcalls`.
 
-The time is that of the cell which makes the batch, measured inside the sandbox. It exits with 1 if any of our
-medians is over 1.5 times the ideal, or if a reply is wrong.
+The time is that of the cell which makes the batch, measured inside the sandbox. It exits with 1 if a reply is
+wrong, if a function takes over 1.5 times the ideal, or if the SDK is not 1.5 times as fast as under `rlms`. The SDK's
+own CPU time is about the ideal, so its ratio to that follows the machine's speed, and it is held to the peer.
 """
 
 import asyncio
@@ -16,7 +17,7 @@ from rlmenv import LocalRLMRunner, extract_code_blocks
 from tests.support.model_server import ModelServer
 
 CALLS, WIDTH, DELAY_S, REPEATS = 1000, 250, 0.2, 7
-LIMIT = 1.5
+MOST_OVER_IDEAL, LEAST_OVER_PEER = 1.5, 1.5
 IDEAL_S = CALLS / WIDTH * DELAY_S
 CELL = f"""```repl
 import time
@@ -49,7 +50,7 @@ def measure(name: str, sub_model: object, base_url: str | None = None) -> float:
     return report(name, [float(runner.run("", "Time a batch.").final_answer) for _ in range(REPEATS)])
 
 
-def measure_peer(base_url: str) -> None:
+def measure_peer(base_url: str) -> float:
     """The same cell in its unconfined REPL, with its handler's width raised to ours."""
     from rlm.clients.openai import OpenAIClient
     from rlm.core.lm_handler import LMHandler
@@ -60,7 +61,7 @@ def measure_peer(base_url: str) -> None:
         client = OpenAIClient(api_key="none", model_name="any-model", base_url=base_url)
         with LMHandler(client, batch_max_concurrent=WIDTH) as handler, LocalREPL(handler.address) as repl:
             times.append(float(repl.execute_code(code).stdout))
-    report("rlms, the same SDK", times)
+    return report("rlms, the same SDK", times)
 
 
 def report(name: str, times: list[float]) -> float:
@@ -75,15 +76,17 @@ def main() -> int:
     ours, theirs = multiprocessing.Pipe()
     multiprocessing.get_context("spawn").Process(target=serve, args=(theirs,), daemon=True).start()
     base_url = ours.recv()
-    ratios = [
-        measure("async function", async_model),
-        measure("blocking function", blocking_model),
-        measure("OpenAI SDK over loopback", "any-model", base_url),
-    ]
-    measure_peer(base_url)
+    slowest = max(measure("async function", async_model), measure("blocking function", blocking_model))
+    sdk = measure("OpenAI SDK over loopback", "any-model", base_url)
+    speedup = measure_peer(base_url) / sdk
     ours.send("stop")
-    print(f"At most {LIMIT}x the ideal: {'met' if max(ratios) <= LIMIT else 'MISSED'}")
-    return int(max(ratios) > LIMIT)
+    targets = {
+        f"functions: {slowest:.2f}x the ideal, at most {MOST_OVER_IDEAL}x": slowest <= MOST_OVER_IDEAL,
+        f"the SDK: {speedup:.1f}x as fast as under rlms, at least {LEAST_OVER_PEER}x": speedup >= LEAST_OVER_PEER,
+    }
+    for target, met in targets.items():
+        print(f"{'met' if met else 'MISSED':<6} {target}")
+    return int(not all(targets.values()))
 
 
 if __name__ == "__main__":
