@@ -85,12 +85,14 @@ class _ResumingCaller(ModelCaller):
             turn = turn_of_notes(call.id)
             if turn in self.recording.notes or self.recording.reply(turn):
                 return Reply(self.recording.notes.get(turn, ""), 0, 0)
-        recorded = self._recorded_reply(call)
-        reply = recorded or await super().call(call)
-        if recorded:
+        if reply := self._recorded_reply(call):
             self.estimates.learn(call.model, reply)
+            if call.purpose is Purpose.TURN:
+                self.rebuilt.add(call.parent)
+            return reply
+        reply = await super().call(call)
         if call.purpose is Purpose.TURN:
-            (self.rebuilt.add if recorded else self.rebuilt.discard)(call.parent)
+            self.rebuilt.discard(call.parent)
         return reply
 
     def leaves_room(self, turn: ModelCall) -> bool:
