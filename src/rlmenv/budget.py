@@ -44,16 +44,24 @@ class Ledger:
 
     Attributes:
         spent: What counts against the budget. A call whose price is unknown adds no dollars to it.
+        used: The same, but with no cost at all once any call's price is unknown.
     """
 
     def __init__(self, budget: Budget, spent: Usage | None = None) -> None:
         self.budget = budget
         self.spent = spent or Usage()
+        self.used = self.spent
         self._usage: dict[str, Usage] = {}
         self._in_flight = Usage()
         self._kept_for_root = Usage()
         self._waiters: list[asyncio.Future[None]] = []
         self._lock = threading.Lock()
+
+    def branch(self) -> "Ledger":
+        """Give a ledger that has spent as much so far, and spends on its own from here."""
+        branch = Ledger(self.budget, self.spent)
+        branch.used = self.used
+        return branch
 
     def keep_for_root(self, claim: Claim) -> None:
         """Hold back one turn's worth, so that sub-calls cannot leave the root unable to answer."""
@@ -80,6 +88,7 @@ class Ledger:
         """Count what a call used against the budget, and add it to each of `accounts`, which are ids."""
         with self._lock:
             self.spent += replace(used, cost_usd=used.cost_usd or 0.0)
+            self.used += used
             for account in accounts:
                 self._usage[account] = self.usage_of(account) + used
 
@@ -109,6 +118,7 @@ class Ledger:
         with self._lock:
             self.require_subcall()
             self.spent += Usage(calls=1)
+            self.used += Usage(calls=1, cost_usd=None)
 
     def remaining(self) -> list[str]:
         """Say in words what is left of each bound."""

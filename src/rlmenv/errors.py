@@ -18,7 +18,8 @@ class FailureKind(StrEnum):
         STEP_TIMEOUT: The sandbox stopped a cell at its time limit.
         MEMORY: The sandbox stopped a cell at its memory limit.
         CRASH: A cell ended its own process.
-        WRONG_TYPE: An answer or a reply did not fit its `output_type`.
+        SANDBOX_LOST: A cell ended or froze its whole sandbox, so that the episode could not go on.
+        WRONG_TYPE: An answer was too long, or an answer or a reply did not fit its `output_type`.
         NO_ANSWER: A run used up its turns.
         TIMEOUT: A run or a child reached its deadline.
         BUDGET: The tree's calls, tokens, dollars or children ran out.
@@ -32,7 +33,7 @@ class FailureKind(StrEnum):
         MODEL_ACCESS: An outage: the key or the model's name was rejected.
         CONFIG: An outage: an option is invalid, or something that it needs is missing.
         SANDBOX: An outage: the sandbox itself failed.
-        RUBRIC: An outage: the rubric raised, or one of its components gave only a fallback.
+        RUBRIC: An outage: the rubric raised or gave only a fallback, and not because of what the policy did.
         STORAGE: An outage: the trace could not be written.
         UNEXPECTED: An outage: any other exception, such as one from a user's own function.
         UNKNOWN: A trace recorded no kind, or one from a later release.
@@ -43,6 +44,7 @@ class FailureKind(StrEnum):
     STEP_TIMEOUT = "step_timeout"
     MEMORY = "memory"
     CRASH = "crash"
+    SANDBOX_LOST = "sandbox_lost"
     WRONG_TYPE = "wrong_type"
     NO_ANSWER = "no_answer"
     TIMEOUT = "timeout"
@@ -117,6 +119,10 @@ class BudgetExceededError(RLMEnvError):
 
 class SandboxError(RLMEnvError, RuntimeError):
     """The sandbox itself failed. A failing cell is a result, not this error."""
+
+
+class SandboxLostError(SandboxError):
+    """The code in a sandbox has ended or frozen it beyond recovery."""
 
 
 class EpisodeError(RLMEnvError, RuntimeError):

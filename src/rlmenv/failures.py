@@ -12,6 +12,7 @@ _KINDS: dict[type[BaseException], FailureKind] = {
     errors.InputError: FailureKind.INPUT,
     errors.WrongAnswerTypeError: FailureKind.WRONG_TYPE,
     asyncio.CancelledError: FailureKind.CANCELLED,
+    errors.SandboxLostError: FailureKind.SANDBOX_LOST,
     errors.ModelUnavailableError: FailureKind.MODEL_UNAVAILABLE,
     errors.ModelAccessError: FailureKind.MODEL_ACCESS,
     errors.ConfigError: FailureKind.CONFIG,

@@ -1,6 +1,6 @@
 """The vocabulary: actions, observations, states, usage and stop reasons."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Generic, TypeAlias, TypeVar
 
@@ -26,6 +26,7 @@ class StopReason(StrEnum):
     CONTEXT_WINDOW = "context_window"
     CANCELLED = "cancelled"
     ERROR = "error"
+    SANDBOX_LOST = "sandbox_lost"
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,6 +42,10 @@ class Usage:
     def total_tokens(self) -> int:
         """Input and output tokens together."""
         return self.input_tokens + self.output_tokens
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give the four fields as JSON data."""
+        return asdict(self)
 
     def __add__(self, other: "Usage") -> "Usage":
         cost = None if self.cost_usd is None or other.cost_usd is None else self.cost_usd + other.cost_usd
@@ -149,7 +154,10 @@ class CodeBlockResult(BaseModel):
 
 
 class REPLObservation(Observation):
-    """The outcome of one step in the REPL. `metadata` has `task_prompt`, `final_answer`, `stop_reason` and `scores`."""
+    """The outcome of one step in the REPL.
+
+    `metadata` always has `task_prompt`, `final_answer`, `stop_reason`, `usage` and `scores`.
+    """
 
     result: CodeBlockResult = Field(default_factory=CodeBlockResult)
     context_preview: str | None = None

@@ -1,7 +1,7 @@
 """The resettable REPL environment: one `Episode` after another."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -22,7 +22,7 @@ from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.rubrics.scoring import is_quick
 from rlmenv.sandbox.limits import SandboxOptions
-from rlmenv.types import DEFAULT_MAX_STEPS, REPLAction, REPLObservation, REPLState
+from rlmenv.types import DEFAULT_MAX_STEPS, REPLAction, REPLObservation, REPLState, Usage
 
 
 @dataclass(frozen=True)
@@ -145,10 +145,12 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         rlm_max_iterations: int | None = None,
         hf_token: str | None = None,
         llm_model: str | None = None,
+        task_metadata: Mapping[str, Any] | None = None,
     ) -> REPLObservation:
         """Start an episode. Overrides last for it alone, but a token and a model are kept until replaced.
 
-        If this raises, the episode before it goes on as it was.
+        `expected_answer` and `task_metadata` go to the rubric alone. If this raises, the episode before it goes on as
+        it was.
         """
         if not isinstance(episode_id, str | None):
             raise ConfigError(f"episode_id must be text, not a {type(episode_id).__name__}.")
@@ -166,6 +168,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             self.initial_task_prompt if task_prompt is None else task_prompt,
             expected_answer,
             None if output_type is None else self._answer_type(output_type),
+            metadata={} if task_metadata is None else task_metadata,
         )
         if self.client_limits is None:
             source = self._source.after_reset(hf_token, llm_model)
@@ -186,6 +189,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
                 max_steps=options.max_iterations,
                 subcalls=source.handler(scope),
                 outages=scope.outages if scope else None,
+                usage=partial(_usage_in, scope),
                 rubric=template,
                 episode_id=episode_id,
             )
@@ -219,7 +223,9 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
     async def fork_async(self) -> "REPLEnvironment":
         """Branch the live episode as `fork` does, for async code."""
         scope = self._scope and self._scope.branch()
-        episode = await self._live().fork(self._source.handler(scope), scope.outages if scope else None)
+        episode = await self._live().fork(
+            self._source.handler(scope), scope.outages if scope else None, partial(_usage_in, scope)
+        )
         branch = copy.copy(self)
         branch._adopt(episode, scope)
         return branch
@@ -249,10 +255,14 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
 
     def _adopt(self, episode: Episode, scope: Scope | None) -> None:
         self._episode, self._scope = episode, scope
-        assert episode.rubric is not None
-        self._shown = self.rubric = episode.rubric
+        assert episode.scorer is not None
+        self._shown = self.rubric = episode.scorer.rubric
 
     def _live(self) -> Episode:
         if self._episode is None:
             raise EpisodeError("The environment is not initialized: it has no episode. Call reset() first.")
         return self._episode
+
+
+def _usage_in(scope: Scope | None) -> Usage:
+    return scope.ledger.used if scope else Usage()

@@ -1,29 +1,33 @@
 """One single-use episode: execute, observe, finish, score."""
 
 import copy
+import time
 import uuid
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rlmenv.concurrency import in_thread
 from rlmenv.episode.answer_types import Answer, AnswerType
+from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS
 from rlmenv.episode.repl import CellOutcome, HostWrapper, ReplHandle, Submission
+from rlmenv.episode.scorer import Scorer
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.errors import EpisodeError, FailureKind, InputError, WrongAnswerTypeError
 from rlmenv.failures import Failure, Outages
 from rlmenv.options import Amount, check
-from rlmenv.rubrics import Rubric, Score
-from rlmenv.rubrics.scoring import explain
+from rlmenv.rubrics import Rubric, Score, TaskInfo
 from rlmenv.text import one_line
 from rlmenv.trace.events import CellFinished, CellStarted, EventSink, StepFinished, discard
-from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, REPLState, StopReason
+from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, REPLState, StopReason, Usage
 
 
 @dataclass(frozen=True)
 class Task:
     """A question about a context. Of its fields, only `context` ever enters the sandbox.
 
-    `preview` is for a child: it is the start of what its parent's cell asked.
+    `preview` is for a child: it is the start of what its parent's cell asked. `metadata`, `id` and `metric` are for the
+    rubric alone.
     """
 
     context: Any = field(repr=False)
@@ -31,12 +35,21 @@ class Task:
     expected_answer: Any = field(default=None, repr=False)
     answer_type: AnswerType | None = None
     preview: str = ""
+    metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    id: str | None = None
+    metric: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str | None):
             raise InputError(f"task_prompt must be text, not a {type(self.prompt).__name__}. The data is `context`.")
+        if not isinstance(self.metadata, Mapping):
+            raise InputError(f"task_metadata must be a dict, not a {type(self.metadata).__name__}.")
         if self.answer_type is not None and self.expected_answer is not None:
             object.__setattr__(self, "expected_answer", self.answer_type.as_expected(self.expected_answer))
+
+    def info(self) -> TaskInfo:
+        """Give what the rubric is told of the task."""
+        return TaskInfo(self.prompt, self.expected_answer, self.metadata, self.id, self.metric)
 
 
 @dataclass(frozen=True)
@@ -46,10 +59,12 @@ class Ending:
     Attributes:
         reward: The last step's reward. It is `None` after an outage, and if the rubric had nothing to score against.
         outage: The failure of the infrastructure that took the reward away, if one did.
+        total_reward: The sum of all the steps' rewards. It is `None` when `reward` is.
     """
 
     reward: float | None = None
     outage: Failure | None = None
+    total_reward: float | None = None
 
     @classmethod
     def of(cls, last: REPLObservation) -> "Ending":
@@ -57,22 +72,24 @@ class Ending:
         metadata = last.metadata
         if cause := metadata.get("outage"):
             return cls(None, Failure(FailureKind(metadata.get("outage_kind", "unknown")), cause))
-        if failed := metadata.get("failed_scores"):
+        if failed := metadata.get("failed_scores"):  # A first-release server gives no outage for these.
             name, reason = next(iter(failed.items()))
             return cls(None, Failure(FailureKind.RUBRIC, f"The rubric's component {name} failed: {reason}"))
-        return cls(None if "unscored" in metadata else last.reward)
+        return cls() if "unscored" in metadata else cls(last.reward, None, metadata.get("total_reward"))
 
 
 class Episode:
     """One attempt at a task, as a series of steps. Asking, serving, evaluating and training all step this.
 
-    The episode scores with its own clone of `rubric`, and reports the first of `outages` in its observations. Whoever
-    opened `repl` closes it.
+    The episode scores with its own clone of `rubric`, and its observations report `usage()` and the first of `outages`.
+    Whoever opened `repl` closes it.
 
     Attributes:
+        max_iterations: The limit that observations show. An iteration is a step, or a turn if a run is playing.
+        iteration: The iteration that observations show.
         score: The last step's score.
         ending: The reward that counts, once the last step has been scored.
-        is_scoring: Whether the rubric is running, or raised when it last ran.
+        scoring_since: When the rubric began to run, if it is running or raised when it last ran.
     """
 
     def __init__(
@@ -81,8 +98,10 @@ class Episode:
         task: Task,
         *,
         max_steps: int,
+        max_iterations: int | None = None,
         subcalls: SubcallHandler | None = None,
         outages: Outages | None = None,
+        usage: Callable[[], Usage] = Usage,
         rubric: Rubric | None = None,
         emit: EventSink = discard,
         episode_id: str | None = None,
@@ -91,14 +110,16 @@ class Episode:
         self.repl = repl
         self.task = task
         self.max_steps = max_steps
+        self.max_iterations = max_iterations or max_steps
         self.episode_id = episode_id or str(uuid.uuid4())
-        self.rubric = None if rubric is None else rubric.clone()
-        self.steps = 0
+        self.scorer = None if rubric is None else Scorer(rubric, task.info())
+        self.steps = self.iteration = 0
         self.answer: Answer | None = None
         self.stop_reason: StopReason | None = None
         self.score: Score | None = None
         self.ending: Ending | None = None
-        self.is_scoring = False
+        self.scoring_since: float | None = None
+        self._usage = usage
         self._subcalls = subcalls
         self._outages = outages or Outages()
         self._emit = emit
@@ -106,9 +127,6 @@ class Episode:
         self._cells_begun = 0
         self._execution_time = 0.0
         self._busy = False
-        if self.rubric is not None:
-            self.rubric.reset()
-            self.rubric.set_expected(task.expected_answer)
         repl.begin_question(typed=task.answer_type is not None)
 
     def first_observation(self) -> REPLObservation:
@@ -119,12 +137,23 @@ class Episode:
         lines += [self.task.answer_type.instruction()] if self.task.answer_type else []
         lines += [f"Tool: {tool.description}" for tool in self.repl.options.tools]
         lines.append("Call FINAL(value) to give your answer.")
-        return self._observe(CodeBlockResult(stdout="\n".join(lines)))
+        return self._observe(CodeBlockResult(stdout="\n".join(lines)), self._usage())
+
+    @property
+    def has_acted(self) -> bool:
+        """Whether any step has begun."""
+        return self._cells_begun > 0
 
     async def step(
-        self, action: REPLAction, *, timeout_s: float | None = None, cell_id: str | None = None, forced: bool = False
+        self,
+        action: REPLAction,
+        *,
+        timeout_s: float | None = None,
+        cell_id: str | None = None,
+        turn: int | None = None,
+        forced: bool = False,
     ) -> REPLObservation:
-        """Run one action. `forced` marks an answer that was demanded after the turns ran out."""
+        """Run one action, which is part of a run's `turn`. `forced` marks an answer demanded after the last turn."""
         self._require_idle()
         check("timeout_s", timeout_s, Amount | None)
         self._busy = True
@@ -133,8 +162,11 @@ class Episode:
             cell = cell_id or f"{self.episode_id}.c{self._cells_begun}"
             outcome = await self._execute(action, timeout_s, cell)
             self.steps += 1
+            self.iteration = min(turn or self.steps, self.max_iterations)
             if self.answer is not None:
                 self.stop_reason = StopReason.FORCED if forced else StopReason.FINAL
+            elif outcome.failure is FailureKind.SANDBOX_LOST:
+                self.stop_reason = StopReason.SANDBOX_LOST
             elif self.steps >= self.max_steps:
                 self.stop_reason = StopReason.MAX_ITERATIONS
             if self.steps >= self.max_steps:
@@ -144,24 +176,25 @@ class Episode:
         finally:
             self._busy = False
 
-    async def give_up(self, reason: StopReason) -> REPLObservation:
-        """End with no answer, and score that."""
-        self._require_idle()
-        self.stop_reason = reason
+    async def give_up(self, reason: StopReason, turn: int) -> REPLObservation:
+        """End with no answer, and score that. An answer whose scoring was interrupted is dropped."""
+        self.stop_reason, self.answer, self.iteration = reason, None, min(turn, self.max_iterations)
         return await self._scored(f"{self.episode_id}.end", REPLAction(), CellOutcome())
 
-    async def fork(self, subcalls: SubcallHandler | None, outages: Outages | None) -> "Episode":
+    async def fork(
+        self, subcalls: SubcallHandler | None, outages: Outages | None, usage: Callable[[], Usage]
+    ) -> "Episode":
         """Make a branch with its own variables, counters and rubric state."""
         self._require_idle()
         self._busy = True
         try:
             branch = copy.copy(self)
-            branch.rubric = None if self.rubric is None else self.rubric.clone()
+            branch.scorer = self.scorer and self.scorer.fork()
             branch.repl = await self.repl.fork()
         finally:
             self._busy = False
         branch.episode_id, branch._busy = str(uuid.uuid4()), False
-        branch._subcalls, branch._outages = subcalls, outages or Outages()
+        branch._subcalls, branch._outages, branch._usage = subcalls, outages or Outages(), usage
         return branch
 
     def state(self) -> REPLState:
@@ -192,7 +225,8 @@ class Episode:
                 cell, action.code, self._subcalls, emit=self._emit, timeout_s=timeout_s, wrap_host=self._wrap_host
             )
             self._execution_time += outcome.result.execution_time
-        if action.is_final and (action.final_answer is not None or outcome.submission is None):
+        is_stated = action.is_final and (action.final_answer is not None or outcome.submission is None)
+        if is_stated and outcome.failure is not FailureKind.SANDBOX_LOST:
             outcome.submission = Submission(action.final_answer or "")
         if outcome.submission is not None:
             await self._accept(outcome.submission, outcome)
@@ -213,38 +247,43 @@ class Episode:
         return outcome
 
     async def _accept(self, submission: Submission, outcome: CellOutcome) -> None:
-        """Take a submission as the answer, or fail the cell if it has the wrong type."""
-        if self.task.answer_type is None:
-            self.answer = Answer(submission.text, submission.text)
-            return
-        try:  # On a thread, because a user's model may have validators of its own.
-            self.answer = await in_thread(self.task.answer_type.parse, submission.text, submission.as_json)
+        """Take a submission as the answer, or fail the cell if it is too long or has the wrong type."""
+        try:
+            self.answer = await self._as_answer(submission)
         except WrongAnswerTypeError as refusal:
             result, outcome.failure = outcome.result, outcome.failure or FailureKind.WRONG_TYPE
             result.success, result.exception = False, result.exception or str(refusal)
             result.stderr += f"{refusal}\n"
 
+    async def _as_answer(self, submission: Submission) -> Answer:
+        if (length := max(len(submission.text), len(submission.as_json or ""))) > MAX_ANSWER_CHARACTERS:
+            raise WrongAnswerTypeError(f"An answer may have {MAX_ANSWER_CHARACTERS:,} characters, not {length:,}.")
+        if self.task.answer_type is None:
+            return Answer(submission.text, submission.text)
+        # On a thread, because a user's model may have validators of its own.
+        return await in_thread(self.task.answer_type.parse, submission.text, submission.as_json)
+
     async def _scored(self, cell: str, action: REPLAction, outcome: CellOutcome) -> REPLObservation:
-        observation, self.score = self._observe(outcome.result), None
+        usage = self._usage()
+        observation, self.score = self._observe(outcome.result, usage), None
         try:
-            if self.rubric is not None:
-                self.is_scoring = True
-                observation.reward, self.score = await explain(self.rubric, action, observation)
-                self.is_scoring = False
-                observation.metadata.update(self.score.as_metadata())
+            if self.scorer is not None:
+                self.scoring_since = time.monotonic()
+                self.score = await self.scorer.score(action, observation)
+                self.scoring_since = None
         except Exception as error:
             if self.answer is not None:
                 error.add_note(f"The answer that could not be scored: {self.answer.text[:2000]!r}")
             raise
         finally:  # A step that could not be scored is reported too, so that it can be scored later.
-            self._report_step(cell, action, outcome)
-        if outage := self._outages.first:
+            self._report_step(cell, action, outcome, usage)
+        if outage := self._outages.first or (self.scorer and self.scorer.outage):
             observation.metadata.update(outage=one_line(outage.message, 400), outage_kind=outage.kind.value)
-        if observation.done and self.rubric is not None:
+        if observation.done and self.scorer is not None:
             self.ending = Ending.of(observation)
         return observation
 
-    def _report_step(self, cell: str, action: REPLAction, outcome: CellOutcome) -> None:
+    def _report_step(self, cell: str, action: REPLAction, outcome: CellOutcome, usage: Usage) -> None:
         self._emit(
             StepFinished(
                 id=cell,
@@ -258,24 +297,35 @@ class Episode:
                 reward=self.score.value if self.score else None,
                 score=self.score.to_dict() if self.score else None,
                 failure=outcome.failure,
+                iteration=self.iteration,
+                usage=usage,
             )
         )
 
-    def _observe(self, result: CodeBlockResult) -> REPLObservation:
+    def _observe(self, result: CodeBlockResult, usage: Usage) -> REPLObservation:
+        answer = self.answer.text if self.answer else None
         return REPLObservation(
             result=result,
             context_preview=self.repl.shape.preview or None,
             context_length=self.repl.shape.length,
             available_variables=self.repl.names,
-            iteration=self.steps,
-            max_iterations=self.max_steps,
+            iteration=self.iteration,
+            max_iterations=self.max_iterations,
             done=self.stop_reason is not None,
             reward=0.0,
-            metadata=step_metadata(self.task.prompt, self.answer.text if self.answer else None, self.stop_reason),
+            metadata=step_metadata(self.task.prompt, answer, self.stop_reason, usage),
         )
 
 
-def step_metadata(task_prompt: str | None, answer: str | None, stop_reason: StopReason | None) -> dict[str, Any]:
+def step_metadata(
+    task_prompt: str | None, answer: str | None, stop_reason: StopReason | None, usage: Usage
+) -> dict[str, Any]:
     """Give the metadata that a rubric finds in a step's observation."""
     reason = stop_reason.value if stop_reason else None
-    return {"task_prompt": task_prompt, "final_answer": answer, "stop_reason": reason, "scores": {}}
+    return {
+        "task_prompt": task_prompt,
+        "final_answer": answer,
+        "stop_reason": reason,
+        "usage": usage.to_dict(),
+        "scores": {},
+    }

@@ -12,7 +12,7 @@ from rlmenv.episode.guest.repl import HELPER_NAMES, RESERVED_NAMES
 from rlmenv.episode.host import CellRequests, Host, LiveHost
 from rlmenv.episode.subcalls import PaidResults, SubcallHandler
 from rlmenv.episode.tools import Tool, as_tools
-from rlmenv.errors import FailureKind
+from rlmenv.errors import FailureKind, SandboxLostError
 from rlmenv.failures import kind_of_cell_exception
 from rlmenv.options import Amount, Checked, CountOrZero
 from rlmenv.sandbox.limits import SandboxOptions
@@ -126,7 +126,11 @@ class ReplHandle:
         tools, limit_s = self.options.tools, self.options.call_timeout_s
         live = LiveHost(cell, subcalls, tools, limit_s, emit, PaidResults(self._paid))
         requests = CellRequests(cell, live if wrap_host is None else wrap_host(live), tools, limit_s)
-        ran = await self._sandbox.run(code, on_call=requests, timeout_s=timeout_s, payload=self._payload or None)
+        try:
+            ran = await self._sandbox.run(code, on_call=requests, timeout_s=timeout_s, payload=self._payload or None)
+        except SandboxLostError as loss:
+            lost = CodeBlockResult(stderr=f"{loss}\n", success=False, exception=str(loss))
+            return CellOutcome(lost, None, FailureKind.SANDBOX_LOST)
 
         # A model whose cell was stopped usually sends it again, and must not pay for its sub-calls twice.
         stopped = _STOPPED.get(ran.status)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.context import ContextCache, LoadedContext
-from rlmenv.episode.episode import Task
 from rlmenv.errors import FailureKind
 from rlmenv.eval.methods import setup_for
 from rlmenv.eval.plan import Job, Rules
@@ -60,7 +59,7 @@ class Player:
                 started = time.monotonic()
                 run = await play_for_reward(
                     setup,
-                    Task(context.value, task.task_prompt, task.expected_answer),
+                    task.as_task(context.value),
                     seed=job.seed(rules.seed),
                     trace=self._new_trace(job, context),
                     timeout_s=rules.timeout_s,

@@ -17,7 +17,7 @@ from rlmenv.rubrics import REPLRubric, Score, as_rubric
 from rlmenv.rubrics.scoring import explain
 from rlmenv.trace.events import RunStarted
 from rlmenv.trace.reader import Trace, as_trace
-from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, StopReason
+from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, StopReason, Usage
 
 
 @dataclass(frozen=True)
@@ -105,5 +105,5 @@ def _observation(run: RunStarted, step: Step, taken: int, max_steps: int, helper
         max_iterations=max_steps,
         done=outcome.stop_reason is not None,
         reward=0.0,
-        metadata=step_metadata(run.task_prompt, outcome.answer, outcome.stop_reason),
+        metadata=step_metadata(run.task_prompt, outcome.answer, outcome.stop_reason, outcome.usage or Usage()),
     )

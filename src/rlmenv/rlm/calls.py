@@ -50,10 +50,15 @@ class ModelCall:
 
 
 class Estimates:
-    """The prices and reply lengths that a tree has seen. They bound a call for which nobody stated them."""
+    """The prices and reply lengths that a tree has seen. They bound a call for which nobody stated them.
+
+    Attributes:
+        slowest_s: The longest that any one call has taken.
+    """
 
     def __init__(self) -> None:
         self.first_call = Limiter(1)
+        self.slowest_s = 0.0
         self._prices: dict[tuple[int, str], Price] = {}
         self._longest: dict[tuple[int, str], int] = {}
 
@@ -159,6 +164,8 @@ class ModelCaller:
                     used = self._usage(call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
                 raise
             finally:
+                duration_s = time.monotonic() - started
+                self.estimates.slowest_s = max(self.estimates.slowest_s, duration_s)
                 self.ledger.charge(used, lineage(call.id))
                 self.ledger.release(reservation)
                 self.emit(
@@ -167,7 +174,7 @@ class ModelCaller:
                         parent=call.parent,
                         purpose=call.purpose,
                         usage=used,
-                        duration_s=time.monotonic() - started,
+                        duration_s=duration_s,
                         text=reply.text,
                         reasoning=reply.reasoning,
                         truncated=reply.truncated,

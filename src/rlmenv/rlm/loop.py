@@ -39,7 +39,7 @@ class ReplLoop:
             actions = actions_in(reply.text, _variables(run, assigned))[: options.max_cells - episode.steps]
             for number, action in enumerate(actions, 1):
                 assigned |= assigned_names(action.code)
-                observations.append(await episode.step(action, cell_id=f"{turn}.c{number}"))
+                observations.append(await episode.step(action, cell_id=f"{turn}.c{number}", turn=run.turns))
                 if episode.stop_reason is not None:
                     return _no_answer(run)
 
@@ -50,7 +50,7 @@ class ReplLoop:
         turn = _next_turn(run)
         reply = await _ask_model(run, briefing, question, turn, forced=True)
         if guess := last_answer_in(reply.text, _variables(run, assigned)):
-            await episode.step(guess, cell_id=f"{turn}.c1", forced=True)
+            await episode.step(guess, cell_id=f"{turn}.c1", turn=run.turns, forced=True)
         return _no_answer(run)
 
 

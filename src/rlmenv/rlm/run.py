@@ -41,8 +41,8 @@ class RLMRunResult:
         child_traces: Every descendant, in the order in which they ended.
         stop_reason: Why the run ended.
         usage: Calls, tokens and cost, descendants included.
-        reward: The rubric's value for the last step. It is `None` after an outage or a time-out, and with no expected
-            answer.
+        reward: The rubric's value for the last step. It is `None` after an outage, after a time-out that was not the
+            policy's doing, and with no expected answer.
         output: The answer parsed as `output_type`, or the text again.
         score: The rubric's tree for the last step, which is there after an outage too.
         error: Why there is no answer.
@@ -50,6 +50,8 @@ class RLMRunResult:
         outage: The failure of the infrastructure that left the run with no reward, if one did.
         failure: The kind of `outage`, or else of `error`.
         exception: What ended a run whose `stop_reason` is `error`. `run` and `ask` raise it.
+        total_reward: The sum of all the steps' rewards. It is `None` when `reward` is.
+        judge_usage: What the rubric's judges spent, which is no part of `usage`.
     """
 
     final_answer: str | None
@@ -67,6 +69,8 @@ class RLMRunResult:
     outage: str | None = None
     failure: FailureKind | None = None
     exception: Exception | None = field(default=None, repr=False)
+    total_reward: float | None = None
+    judge_usage: Usage = field(default_factory=Usage)
 
 
 @dataclass
@@ -104,8 +108,10 @@ async def play(
         repl,
         task,
         max_steps=scope.options.max_steps,
+        max_iterations=scope.options.max_iterations,
         subcalls=subcalls,
         outages=scope.outages,
+        usage=lambda: scope.ledger.usage_of(scope.id),
         rubric=rubric,
         emit=scope.emit,
         episode_id=scope.id,
@@ -114,22 +120,16 @@ async def play(
     run, started = Run(scope, episode, history or History()), time.monotonic()
     _report_start(run)
     try:
-        async with asyncio.timeout(timeout_s) as deadline:
-            result = await _play_within_limits(run, strategy)
+        result = await _play_in_time(run, strategy, timeout_s)
     except asyncio.CancelledError:
         cancelled = Failure(FailureKind.CANCELLED, "The run was cancelled.")
         _report_end(scope, _result(run, StopReason.CANCELLED, cancelled), started)
         raise
     except Exception as error:
-        if isinstance(error, TimeoutError) and deadline.expired():
-            whose = "run" if scope.parent is None else "child"
-            late = Failure(FailureKind.TIMEOUT, f"{whose} timeout after {timeout_s:g} s")
-            result = _result(run, StopReason.TIMEOUT, late)
-        else:
-            failure = Failure.of(error)
-            if episode.is_scoring and not failure.kind.is_permanent:
-                failure = Failure(FailureKind.RUBRIC, failure.message, error)
-            result = _result(run, StopReason.ERROR, failure)
+        failure = Failure.of(error)
+        if episode.scoring_since is not None and not failure.kind.is_permanent:
+            failure = Failure(FailureKind.RUBRIC, failure.message, error)
+        result = _result(run, StopReason.ERROR, failure)
     _report_end(scope, result, started)
     return result
 
@@ -151,18 +151,43 @@ def result_of_error(error: Exception, usage: Usage | None = None) -> RLMRunResul
     )
 
 
+async def _play_in_time(run: Run, strategy: Strategy, timeout_s: float | None) -> RLMRunResult:
+    try:
+        async with asyncio.timeout(timeout_s) as deadline:
+            return await _play_within_limits(run, strategy)
+    except TimeoutError:
+        if timeout_s is None or not deadline.expired():
+            raise
+    if run.episode.scorer is not None and _policy_used_the_time(run, timeout_s):
+        await run.episode.give_up(StopReason.TIMEOUT, run.turns)
+    whose = "run" if run.scope.parent is None else "child"
+    return _result(run, StopReason.TIMEOUT, Failure(FailureKind.TIMEOUT, f"{whose} timeout after {timeout_s:g} s"))
+
+
+def _policy_used_the_time(run: Run, timeout_s: float) -> bool:
+    """A policy chooses its cells, sub-calls and turns, but not that one model call or the rubric stalls.
+
+    Where the deadline fell decides nothing, since a cell can sleep until just before it.
+    """
+    since = run.episode.scoring_since
+    longest_wait_s = max(run.scope.caller.estimates.slowest_s, 0.0 if since is None else time.monotonic() - since)
+    return run.episode.has_acted and longest_wait_s <= timeout_s / 2
+
+
 async def _play_within_limits(run: Run, strategy: Strategy) -> RLMRunResult:
     """Reaching a limit with no answer is an ending like any other, so the rubric scores it."""
     episode = run.episode
     try:
         reason, problem = StopReason.MAX_ITERATIONS, Failure(FailureKind.NO_ANSWER, await strategy(run))
     except (BudgetExceededError, ContextWindowError) as error:
-        if episode.is_scoring:
+        if episode.scoring_since is not None:
             raise  # It is a judge's limit, not the run's.
         reason = StopReason.BUDGET if isinstance(error, BudgetExceededError) else StopReason.CONTEXT_WINDOW
         problem = Failure.of(error)
     if episode.stop_reason is None:
-        await episode.give_up(reason)
+        await episode.give_up(reason, run.turns)
+    elif episode.stop_reason is StopReason.SANDBOX_LOST:
+        problem = Failure(FailureKind.SANDBOX_LOST, "The model's code ended or froze its own sandbox.")
     return _result(run, episode.stop_reason or reason, None if episode.answer else problem)
 
 
@@ -189,6 +214,8 @@ def _result(run: Run, reason: StopReason, problem: Failure | None) -> RLMRunResu
         outage=ending.outage.message if ending.outage else None,
         failure=failure.kind if failure else None,
         exception=problem.exception if problem and reason is StopReason.ERROR else None,
+        total_reward=ending.total_reward,
+        judge_usage=episode.scorer.judge_usage if episode.scorer else Usage(),
     )
 
 
@@ -207,6 +234,9 @@ def _report_start(run: Run) -> None:
             expected_answer=task.expected_answer,
             output_schema=task.answer_type.json_schema if task.answer_type else None,
             preview=task.preview,
+            task_id=task.id,
+            metric=task.metric,
+            task_metadata=dict(task.metadata),
         )
     )
 
@@ -227,5 +257,7 @@ def _report_end(scope: Scope, result: RLMRunResult, started: float) -> None:
             error=result.error,
             outage=result.outage,
             failure=result.failure,
+            total_reward=result.total_reward,
+            judge_usage=result.judge_usage,
         )
     )

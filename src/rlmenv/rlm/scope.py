@@ -125,7 +125,7 @@ class Scope:
         """Give a copy that has spent as much so far, and spends on its own from here."""
         children = ChildQuota(self.children.limit, self.children.started)
         branch = replace(self, children=children, outages=replace(self.outages))
-        return branch.with_ledger(Ledger(self.ledger.budget, self.ledger.spent))
+        return branch.with_ledger(self.ledger.branch())
 
     def next_backend_id(self) -> str:
         """Give the id for a backend's next call."""

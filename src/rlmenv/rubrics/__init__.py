@@ -6,18 +6,19 @@
 from rlmenv.rubrics.base import HookHandle, Rubric, as_rubric
 from rlmenv.rubrics.containers import Gate, RubricDict, RubricList, Sequential, WeightedSum
 from rlmenv.rubrics.judge import LLMJudge
+from rlmenv.rubrics.oolong import OolongRubric
 from rlmenv.rubrics.outcomes import (
     CustomMetricRubric,
     ExactMatchRubric,
     FuzzyMatchRubric,
     NumericRubric,
-    OolongRubric,
     OutcomeRubric,
     SetF1Rubric,
     TokenF1Rubric,
 )
 from rlmenv.rubrics.repl import CodeExecutionRubric, REPLRubric
 from rlmenv.rubrics.score import Score, ScoreError, ScoreStatus, failed, skipped
+from rlmenv.rubrics.task import TaskInfo
 from rlmenv.rubrics.trajectory import ExponentialDiscountingTrajectoryRubric, TrajectoryRubric
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "ScoreStatus",
     "Sequential",
     "SetF1Rubric",
+    "TaskInfo",
     "TokenF1Rubric",
     "TrajectoryRubric",
     "WeightedSum",

@@ -3,6 +3,7 @@
 They share a module because each needs the other: a wrapper is a `Rubric`, and a `Rubric` wraps its children.
 """
 
+import inspect
 import reprlib
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +17,7 @@ from rlmenv.rubrics.propagation import propagate_methods
 from rlmenv.rubrics.score import Score
 from rlmenv.rubrics.scoring import CallRecord, call, current_record, explain, must_be_awaited
 from rlmenv.rubrics.settings import checked_setting
+from rlmenv.rubrics.task import TaskInfo
 from rlmenv.rubrics.tree import Hook, Node, contains, has_async_part, is_rubric, walk
 from rlmenv.rubrics.user_code import resolve
 
@@ -51,6 +53,7 @@ class Rubric(Node):
 
     Attributes:
         last_score: The latest score, or `None` if the latest call skipped this component.
+        task_info: The `TaskInfo` of the episode that is being scored.
         shared_attributes: Names of attributes that `clone` shares rather than copies, such as a large table.
     """
 
@@ -164,13 +167,18 @@ class Rubric(Node):
     def _set_children(self, children: Mapping[str, "Rubric"]) -> None:
         vars(self)["_rubric_children"] = children  # Replaced whole, so that a walk in progress is not disturbed.
 
-    # Episodes and state. `propagation` takes the first four to every descendant, even from an override.
+    # Episodes and state. `propagation` takes `reset`, `set_expected` and the state to every descendant.
 
     def reset(self) -> None:
         """Make the whole tree forget the episode: its trajectories and its expected answer."""
 
     def set_expected(self, expected: Any) -> None:
         """Give the whole tree this episode's right answer. `None` means that there is none."""
+
+    def set_task_info(self, task: TaskInfo) -> None:
+        """Give the whole tree this episode's task, as `self.task_info`. An episode does this for its rubric."""
+        for node in walk(self):
+            vars(node)["task_info"] = task
 
     def state_dict(self) -> dict[str, Any]:
         """Return the settings of the whole tree, with a child's under its dotted name."""
@@ -216,15 +224,19 @@ def as_rubric(value: Any) -> Rubric:
 
 
 class FunctionRubric(Rubric):
-    """This rubric scores with a plain `fn(action, observation)`, sync or async."""
+    """This rubric scores with a plain `fn(action, observation)`, sync or async.
+
+    A function that also has a parameter `task`, with no default, gets the `TaskInfo` in it.
+    """
 
     _wraps_user_code = True
 
-    def __init__(self, fn: Callable[[Any, Any], Any]) -> None:
+    def __init__(self, fn: Callable[..., Any]) -> None:
         self.fn = fn
+        self._takes_task = _takes_task(fn)
 
     def forward(self, action: Any, observation: Any) -> Any:
-        return self.fn(action, observation)
+        return self.fn(action, observation, **({"task": self.task_info} if self._takes_task else {}))
 
     def _has_async_forward(self) -> bool:
         return is_async(self.fn)
@@ -232,6 +244,14 @@ class FunctionRubric(Rubric):
     @property
     def _rubric_label(self) -> str:
         return getattr(self.fn, "__name__", type(self.fn).__name__)
+
+
+def _takes_task(fn: Callable[..., Any]) -> bool:
+    try:
+        further = list(inspect.signature(fn).parameters.values())[2:]
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return False
+    return any(parameter.name == "task" and parameter.default is parameter.empty for parameter in further)
 
 
 class ForeignRubric(Rubric):

@@ -55,7 +55,7 @@ class _Cloner:
         return twin
 
     def _copy_attribute(self, name: str, value: Any) -> Any:
-        if type(value) in _ATOMS:
+        if type(value) in _ATOMS or name == "task_info":
             return value
         if name == "_rubric_children":
             return {key: self.clone(child) for key, child in value.items()}

@@ -36,16 +36,12 @@ from rlmenv.rubrics.tree import contains
 NO_EXPECTED_ANSWER = "no expected answer"
 
 _ARTICLES = frozenset({"a", "an", "the"})
-_DECORATION = " \t\"'`*“”‘’"
-_PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?")
+DECORATION = " \t\"'`*“”‘’"
+PLAIN_NUMBER = re.compile(r"-?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d+)?")
 _GROUPED_NUMBER = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+)?(?!,?\d)")
 _AND = re.compile(r"(?:^|\s)and\s")
 _INNER_PUNCTUATION = re.compile(r"(?<=[^\W\d])[-.'’](?=[^\W\d])")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
-_OOLONG_LABEL = re.compile(r"\b(?:answer|label|user|date)\**:", re.IGNORECASE)
-_OOLONG_DATE = re.compile(r"datetime\.date\((\d+), (\d+), (\d+)\)")
-_OOLONG_DECAY = 0.75
-_OOLONG_LARGEST_ERROR = 10_000  # The score has long been 0.0 here, and a larger power could overflow.
 
 
 def without_expected(rubric: Rubric) -> float:
@@ -248,8 +244,8 @@ class SetF1Rubric(OutcomeRubric):
     def _key(self, item: Any) -> object:
         if (members := read_collection(item)) is not None:
             return tuple(map(self._key, members))
-        text = fold(item).strip(_DECORATION).removesuffix(".").strip(_DECORATION) or fold(item)
-        number = read_number(text) if _PLAIN_NUMBER.fullmatch(text) else None
+        text = fold(item).strip(DECORATION).removesuffix(".").strip(DECORATION) or fold(item)
+        number = read_number(text) if PLAIN_NUMBER.fullmatch(text) else None
         return text if number is None else number
 
 
@@ -270,34 +266,3 @@ class TokenF1Rubric(OutcomeRubric):
         words = list(filter(is_word, everything))
         # An answer such as "A" or "+" must not shrink to nothing, and so equal the empty answer.
         return Counter([word for word in words if word not in _ARTICLES] or words or everything)
-
-
-class OolongRubric(OutcomeRubric):
-    """This rubric follows OOLONG: 1.0 for a match, and `0.75 ** abs(error)` for a whole number.
-
-    It reads the benchmark's own forms: an answer after `Answer:` or `Label:`, and a list of equally right answers.
-    """
-
-    def compare(self, expected: Any, answer: str) -> float:
-        if isinstance(expected, str):
-            expected = _OOLONG_DATE.sub(lambda date: f"'{date[1]}-{date[2]:0>2}-{date[3]:0>2}'", expected)
-        return max(self._score(choice, answer) for choice in read_collection(expected) or [expected])
-
-    def _score(self, expected: Any, answer: str) -> float:
-        wanted, given = self._bare(expected), self._bare(answer)
-        if wanted == given:
-            return 1.0
-        target = read_number(wanted) if _PLAIN_NUMBER.fullmatch(wanted) else None
-        number = read_number(given)
-        if target is None or number is None:
-            return 0.0
-        if target.denominator != 1 or number.denominator != 1:
-            return float(number == target)
-        return _OOLONG_DECAY ** min(int(abs(number - target)), _OOLONG_LARGEST_ERROR)
-
-    def _bare(self, value: Any) -> str:
-        *before, text = _OOLONG_LABEL.split(str(value))
-        if before:  # An explanation may follow on later lines.
-            text = text.strip(_DECORATION + "\r\n").partition("\n")[0]
-        text = fold(text)
-        return text.strip(_DECORATION + "[]").removesuffix(".").strip(_DECORATION + "[]") or fold(value)

@@ -8,6 +8,8 @@ from rlmenv.rubrics.containers import Combinator, Rule
 from rlmenv.rubrics.outcomes import ExactMatchRubric
 from rlmenv.rubrics.settings import Finite
 
+FAILURE_REWARD = -0.1
+
 
 class CodeExecutionRubric(Rubric):
     """This rubric gives `error_penalty` for a cell that failed, and `success_reward` for one that ran."""
@@ -33,7 +35,7 @@ class REPLRubric(Combinator):
 
     _rubric_settings: ClassVar = {"failure_reward": Finite}
 
-    def __init__(self, outcome: Any = None, process: Any = None, failure_reward: float = -0.1) -> None:
+    def __init__(self, outcome: Any = None, process: Any = None, failure_reward: float = FAILURE_REWARD) -> None:
         self.outcome = self._as_child(ExactMatchRubric() if outcome is None else outcome)
         self.process = self._as_child(CodeExecutionRubric() if process is None else process)
         self.failure_reward = failure_reward

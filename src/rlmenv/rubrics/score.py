@@ -3,11 +3,12 @@
 import math
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, Self
 
 from rlmenv.errors import RLMEnvError
+from rlmenv.types import Usage
 
 
 class ScoreError(RLMEnvError, ValueError, TypeError):
@@ -35,6 +36,7 @@ class Score:
         status: Whether it was scored, was skipped or failed.
         reason: Why, if there is anything to say.
         children: The results of its own components.
+        usage: What its judges spent on this step, those of its children included.
     """
 
     name: str
@@ -42,6 +44,7 @@ class Score:
     status: ScoreStatus = ScoreStatus.SCORED
     reason: str | None = None
     children: tuple["Score", ...] = ()
+    usage: Usage = field(default=Usage(), compare=False)
 
     def walk(self, prefix: str = "") -> Iterator[tuple[str, "Score"]]:
         """Iterate over every descendant, depth first, under the dotted name that `named_rubrics` gives it."""

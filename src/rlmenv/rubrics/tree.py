@@ -2,7 +2,7 @@
 
 The core is a stack of modules, each of which imports only from those above it in this list:
 
-- `tree` and `score` define what is scored and what comes back.
+- `task`, `tree` and `score` define what is scored and what comes back.
 - `user_code` decides which thread and which event loop a user's code runs on.
 - `scoring` takes one call from `rubric(action, observation)` or `evaluate` to its `Score`. Start there.
 - `settings`, `propagation` and `cloning` save, reset and copy a whole tree.
@@ -16,6 +16,7 @@ from types import MethodType
 from typing import Any, ClassVar, TypeAlias, TypeVar
 
 from rlmenv.concurrency import is_async
+from rlmenv.rubrics.task import TaskInfo
 
 Hook: TypeAlias = Callable[..., Any]
 
@@ -38,6 +39,7 @@ class Node(ABC):
     _forward_pre_hooks: list[Hook]
     _forward_hooks: list[Hook]
     _rubric_times_scored: int = 0
+    task_info: TaskInfo = TaskInfo()
 
     # `Rubric` defines and documents these methods.
     forward: Callable[[Any, Any], Any]

@@ -113,19 +113,44 @@ class Conversation:
         return self._writer.path if self._writer else None
 
     def ask(
-        self, question: str, *, timeout_s: float | None = None, expected_answer: Any = None, output_type: Any = None
+        self,
+        question: str,
+        *,
+        timeout_s: float | None = None,
+        expected_answer: Any = None,
+        output_type: Any = None,
+        task_metadata: Mapping[str, Any] | None = None,
     ) -> RLMRunResult:
         """Answer the next question. With `output_type`, the result's `output` is a checked value of that type."""
         return run_blocking(
-            self.ask_async(question, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type)
+            self.ask_async(
+                question,
+                timeout_s=timeout_s,
+                expected_answer=expected_answer,
+                output_type=output_type,
+                task_metadata=task_metadata,
+            )
         )
 
     async def ask_async(
-        self, question: str, *, timeout_s: float | None = None, expected_answer: Any = None, output_type: Any = None
+        self,
+        question: str,
+        *,
+        timeout_s: float | None = None,
+        expected_answer: Any = None,
+        output_type: Any = None,
+        task_metadata: Mapping[str, Any] | None = None,
     ) -> RLMRunResult:
         """Answer the next question as `ask` does, for async callers."""
         self._require_idle()
-        task = Task(self._context, question, expected_answer, None if output_type is None else AnswerType(output_type))
+        answer_type = None if output_type is None else AnswerType(output_type)
+        task = Task(
+            self._context,
+            question,
+            expected_answer,
+            answer_type,
+            metadata={} if task_metadata is None else task_metadata,
+        )
         return _unless_failed(await self._play_new(task, timeout_s))
 
     def resume(
@@ -147,7 +172,15 @@ class Conversation:
         expected_answer = last.expected_answer if expected_answer is None else expected_answer
         output_type = last.output_schema if output_type is None else output_type
         answer_type = None if output_type is None else AnswerType(output_type)
-        task = Task(self._context, last.task_prompt, expected_answer, answer_type)
+        task = Task(
+            self._context,
+            last.task_prompt,
+            expected_answer,
+            answer_type,
+            metadata=last.task_metadata,
+            id=last.task_id,
+            metric=last.metric,
+        )
         result = _unless_failed(await self._play(last.id, task, timeout_s))
         whole = await in_thread(read_trace, self._past.path)
         return replace(result, child_traces=child_traces_in(whole.events, last.id))

@@ -138,16 +138,21 @@ class LocalRLMRunner(FlatOptions):
         output_type: Any = None,
         seed: int | None = None,
         trace: TraceLike | None = None,
+        task_metadata: Mapping[str, Any] | None = None,
     ) -> RLMRunResult:
         """Answer `task_prompt` about `context`, which is text or any JSON-like value.
 
         Reaching a limit gives a result whose `stop_reason` says so. A failure of the root model, the sandbox or the
         rubric raises. `model` names another model at the same endpoint; `seed` seeds the REPL's `random`; `trace` is a
-        new file in which to record the run.
+        new file in which to record the run. `expected_answer` and `task_metadata` go to the rubric alone.
         """
         with self.conversation(context, model=model, seed=seed, trace=trace) as conversation:
             return conversation.ask(
-                task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
+                task_prompt,
+                timeout_s=timeout_s,
+                expected_answer=expected_answer,
+                output_type=output_type,
+                task_metadata=task_metadata,
             )
 
     async def run_async(
@@ -161,11 +166,16 @@ class LocalRLMRunner(FlatOptions):
         output_type: Any = None,
         seed: int | None = None,
         trace: TraceLike | None = None,
+        task_metadata: Mapping[str, Any] | None = None,
     ) -> RLMRunResult:
         """Answer a task as `run` does, for async callers."""
         with self.conversation(context, model=model, seed=seed, trace=trace) as conversation:
             return await conversation.ask_async(
-                task_prompt, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type
+                task_prompt,
+                timeout_s=timeout_s,
+                expected_answer=expected_answer,
+                output_type=output_type,
+                task_metadata=task_metadata,
             )
 
     def conversation(

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from pydantic import Field, InstanceOf
 
 from rlmenv.context import NO_CONTEXT
-from rlmenv.errors import InputError, SandboxError
+from rlmenv.errors import InputError, SandboxError, SandboxLostError
 from rlmenv.options import Amount, check
 from rlmenv.sandbox import holders, launcher
 from rlmenv.sandbox.connection import WorkerLostError
@@ -214,4 +214,6 @@ class Sandbox:
         if self.closed:
             return SandboxError("The sandbox was closed while it ran.")
         self.close()
-        return SandboxError(f"The sandbox's worker was lost along with its variables: {reason}. Start a new episode.")
+        return SandboxLostError(
+            f"The sandbox's worker was lost along with its variables: {reason}. Start a new episode."
+        )

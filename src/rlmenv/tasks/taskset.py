@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Protocol, overload
 
 from rlmenv.context import digest_all
+from rlmenv.episode.episode import Task
 from rlmenv.errors import InputError
 from rlmenv.options import check
 from rlmenv.rubrics import REPLRubric, Rubric
@@ -59,6 +60,12 @@ class TaskSpec:
     def load_context(self) -> Any:
         """Generate or read the context, which is text or a JSON value. Each call does so again."""
         return self.context_source.load()
+
+    def as_task(self, context: Any) -> Task:
+        """Return the task as an episode plays it, given its loaded context."""
+        return Task(
+            context, self.task_prompt, self.expected_answer, metadata=self.metadata, id=self.id, metric=self.metric
+        )
 
     def rubric(self) -> Rubric:
         """Return a new `REPLRubric` whose outcome is this task's metric. The episode supplies `expected_answer`."""

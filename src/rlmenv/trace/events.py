@@ -55,6 +55,9 @@ class RunStarted(Event):
     expected_answer: Any = None
     output_schema: dict[str, Any] | None = None
     preview: str = ""
+    task_id: str | None = None
+    metric: str | None = None
+    task_metadata: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -72,6 +75,8 @@ class RunFinished(Event):
     error: str | None = None
     outage: str | None = None
     failure: FailureKind | None = None
+    total_reward: float | None = None
+    judge_usage: Usage = field(default_factory=Usage)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -126,6 +131,7 @@ class StepFinished(Event):
     """One action was scored: the cell `id`, an answer stated in prose, or the end of a run that gave none.
 
     `stated` is the answer in prose, `submitted` is any answer as it was given, and `answer` is one that was accepted.
+    `iteration` and `usage` are those that the rubric saw.
     """
 
     stated: str | None = None
@@ -137,6 +143,8 @@ class StepFinished(Event):
     reward: float | None = None
     score: dict[str, Any] | None = None
     failure: FailureKind | None = None
+    iteration: int | None = None
+    usage: Usage | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -9,7 +9,6 @@ from typing import Any
 
 from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
 from rlmenv.context import ContextCache
-from rlmenv.episode.episode import Task
 from rlmenv.errors import ConfigError, ContextWindowError, InputError
 from rlmenv.llm.base import LLMClient, Reply
 from rlmenv.llm.generation import Sampler, reply_of
@@ -135,7 +134,7 @@ class RolloutPlayer:
     async def _play(self, task: TaskSpec, recorder: "_Recorder", contexts: ContextCache) -> Rollout:
         setup = make_setup(recorder, {"rubric": task.rubric(), "sub_model": recorder.policy} | self._options)
         async with contexts.holding(task.context_key, partial(in_thread, task.load_context)) as context:
-            question = Task(context, task.task_prompt, task.expected_answer)
+            question = task.as_task(context)
             result = await play_for_reward(setup, question, seed=recorder.random.getrandbits(32))
         if result.reward is None or result.score is None:
             error = result.exception or ScoreError(f"{task.id}: {result.outage or NO_SCORE}")
