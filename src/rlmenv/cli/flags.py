@@ -88,5 +88,14 @@ MemoryLimit = Annotated[int | None, option("Megabytes that a REPL may allocate."
 Isolation = Annotated[str | None, option("auto, strict or none.", DEFAULTS["isolation"])]
 ReadablePaths = Annotated[list[Path] | None, typer.Option("--allow-read", help="A folder that code may read.")]
 
+RubricSpec = Annotated[
+    str | None,
+    typer.Option(
+        "--rubric",
+        metavar="FILE.py:NAME",
+        help="Score every episode with this rubric or reward function. MODULE:NAME and a built-in's name work too.",
+    ),
+]
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on stdout.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Show no progress.")]

@@ -10,7 +10,7 @@ from rlmenv.context import ContextShape
 from rlmenv.env.repl_environment import EnvOptions
 from rlmenv.env.subcall_source import SubcallSource
 from rlmenv.episode.repl import ReplHandle, Submission
-from rlmenv.errors import SandboxError
+from rlmenv.errors import FailureKind, SandboxError, SandboxLostError
 from rlmenv.inputs import Source, load_context
 from rlmenv.options import with_options
 from rlmenv.types import CodeBlockResult
@@ -114,8 +114,9 @@ class AgentRepl:
         async with self._lock:
             self._repl = self._repl or await self.pool.open()
             try:
-                cell = f"agent.c{next(self._numbers)}"
-                outcome = await self._repl.run(cell, code, self._subcalls)
+                outcome = await self._repl.run(f"agent.c{next(self._numbers)}", code, self._subcalls)
+                if outcome.failure is FailureKind.SANDBOX_LOST:  # There is no episode here for that to end.
+                    raise SandboxLostError(outcome.result.exception)
             except SandboxError as error:
                 self._drop_repl()
                 raise SandboxError(
