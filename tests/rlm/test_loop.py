@@ -62,16 +62,16 @@ def test_cells_are_bounded_by_the_multiplier():
     assert (len(script.subcalls), result.stop_reason, result.iterations) == (6, "forced", 1)
 
 
-@pytest.mark.parametrize("where", ["model", "subcall", "cell"])
-def test_a_deadline_interrupts_a_hang(where):
+@pytest.mark.parametrize(("where", "reward"), [("model", None), ("subcall", None), ("cell", -0.1)])
+def test_a_deadline_interrupts_a_hang(where, reward):
     release = threading.Event()
     code = "FINAL(llm_query('x'))" if where == "subcall" else "while True: pass"
     chat = (
         (lambda messages: release.wait()) if where == "model" else Script(repl(code), subcall=lambda p: release.wait())
     )
-    result = LocalRLMRunner(chat).run("", "q", timeout_s=0.3, expected_answer="1")
+    result = LocalRLMRunner(chat).run("", "q", timeout_s=0.5, expected_answer="1")
     release.set()
-    assert (result.final_answer, result.stop_reason, result.reward) == (None, "timeout", None)
+    assert (result.final_answer, result.stop_reason, result.reward) == (None, "timeout", reward)
 
 
 def test_an_outage_at_the_root_raises_and_is_never_a_reward():

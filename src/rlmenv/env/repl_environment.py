@@ -19,7 +19,7 @@ from rlmenv.errors import ConfigError, EpisodeError
 from rlmenv.options import Amount, Checked, Count, CountOrZero, FlatOptions, check, with_options
 from rlmenv.rlm.models import ModelLike, PriceLike
 from rlmenv.rlm.scope import RunOptions, Scope
-from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.rubrics import REPLRubric, TaskInfo, as_rubric
 from rlmenv.rubrics.scoring import is_quick
 from rlmenv.sandbox.limits import SandboxOptions
 from rlmenv.types import DEFAULT_MAX_STEPS, REPLAction, REPLObservation, REPLState, Usage
@@ -146,11 +146,12 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         hf_token: str | None = None,
         llm_model: str | None = None,
         task_metadata: Mapping[str, Any] | None = None,
+        task_info: TaskInfo | None = None,
     ) -> REPLObservation:
         """Start an episode. Overrides last for it alone, but a token and a model are kept until replaced.
 
-        `expected_answer` and `task_metadata` go to the rubric alone. If this raises, the episode before it goes on as
-        it was.
+        `expected_answer` and `task_metadata` go to the rubric alone. `task_info` stands in for those two and for
+        `task_prompt`, and adds a task's id and metric. If this raises, the episode before it goes on as it was.
         """
         if not isinstance(episode_id, str | None):
             raise ConfigError(f"episode_id must be text, not a {type(episode_id).__name__}.")
@@ -163,12 +164,18 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         if self.client_limits is not None:
             self.client_limits.require_within(options, self.options)
         context = self.initial_context if context is None else context
+        if not isinstance(task_info, TaskInfo | None):
+            raise ConfigError(f"task_info must be a TaskInfo, not a {type(task_info).__name__}. Use task_metadata.")
+        info = task_info or TaskInfo()
+        task_prompt = info.task_prompt if task_prompt is None else task_prompt
         task = Task(
             "" if context is None else context,
             self.initial_task_prompt if task_prompt is None else task_prompt,
-            expected_answer,
+            info.expected_answer if expected_answer is None else expected_answer,
             None if output_type is None else self._answer_type(output_type),
-            metadata={} if task_metadata is None else task_metadata,
+            metadata=info.metadata if task_metadata is None else task_metadata,
+            id=info.id,
+            metric=info.metric,
         )
         if self.client_limits is None:
             source = self._source.after_reset(hf_token, llm_model)
