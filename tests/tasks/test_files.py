@@ -155,7 +155,8 @@ def test_json_values_metrics_and_metadata(save):
     ]
     path = save(as_jsonl(rows))
     first, second, third = tasks = load_tasks(path)
-    assert (first.load_context(), first.metadata) == ({"a": [1, None]}, {"topic": "maths", "level": 2, "size": 16})
+    assert first.load_context() == {"a": [1, None]}
+    assert first.metadata == {"topic": "maths", "notes": "x" * 999, "level": 2, "size": 16}
     assert (score(first, "0"), score(second, "42"), score(third, "b, a")) == (1, 1, 1)
     assert tasks.get("8") == second
     assert {task.metric for task in load_tasks(path, metric="token_f1")} == {"token_f1"}

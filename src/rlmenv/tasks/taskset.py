@@ -36,10 +36,10 @@ class TaskSpec:
     Attributes:
         id: Unique within its set.
         task_prompt: The question.
-        expected_answer: Text or a JSON value.
+        expected_answer: Text or a JSON value. It is `None` for a task that only a user's own rubric can score.
         context_source: What loads the context.
         metric: A name in `METRICS`.
-        metadata: Short facts about the task, such as its `size`.
+        metadata: Facts about the task, such as its `size` and the other columns of its row. Only rubrics see them.
     """
 
     id: str
@@ -64,7 +64,12 @@ class TaskSpec:
     def as_task(self, context: Any) -> Task:
         """Return the task as an episode plays it, given its loaded context."""
         return Task(
-            context, self.task_prompt, self.expected_answer, metadata=self.metadata, id=self.id, metric=self.metric
+            context,
+            self.task_prompt,
+            self.expected_answer,
+            metadata=dict(self.metadata),
+            id=self.id,
+            metric=self.metric,
         )
 
     def rubric(self) -> Rubric:

@@ -1,12 +1,15 @@
 """This module defines a file of rows, whatever its format, and finds the columns that hold each field."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rlmenv.context import digest
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs.notices import show_name
+from rlmenv.rubrics.answers import read_collection, unwrap_list
 from rlmenv.text import one_line
 
 
@@ -35,6 +38,29 @@ class Table(Protocol):
         """Read one value again, from the row that had this position."""
 
 
+@dataclass(frozen=True, slots=True)
+class StoredCell:
+    """A value that stays in its file until it is needed. Its key is the digest of its content."""
+
+    key: str
+    table: Table
+    position: Any
+    column: str
+
+    @classmethod
+    def of(cls, table: Table, row: Row, column: str) -> "StoredCell":
+        return cls(digest(row.values[column]), table, row.position, column)
+
+    def load(self) -> Any:
+        try:
+            value = self.table.cell(self.position, self.column)
+        except InputError as error:
+            raise changed_on_disk(self.table.path) from error
+        if digest(value) != self.key:
+            raise changed_on_disk(self.table.path)
+        return value
+
+
 def changed_on_disk(path: str) -> InputError:
     """Return the error for a file that differs from what `load_tasks` read."""
     return InputError(f"{show_name(path)} has changed or gone since the tasks were loaded. Load them again.")
@@ -53,6 +79,19 @@ def quoted(value: object) -> str:
 def is_blank(value: object) -> bool:
     """Return whether a value is missing. pandas writes one as NaN, which is not equal to itself."""
     return value is None or value != value or (isinstance(value, str) and (not value or value.isspace()))
+
+
+def as_json(value: Any) -> Any:
+    """Return a value with Parquet's dates and decimals as text, since results could not be saved with them."""
+    return value if isinstance(value, str) else json.loads(json.dumps(value, default=str))
+
+
+def as_list(value: Any) -> Any:
+    """Return the list that a cell spells out, as JSON, Python or NumPy write one. Any other value stays as it is."""
+    if not isinstance(value, str) or not value.lstrip().startswith("["):
+        return value
+    members = read_collection(unwrap_list(value))
+    return value if members is None else members
 
 
 class ColumnFinder:

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-import json
+import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +15,19 @@ from rlmenv.inputs import load_context
 from rlmenv.inputs.notices import show_name
 from rlmenv.rubrics.answers import read_collection, read_number
 from rlmenv.tasks.files.formats import open_table
-from rlmenv.tasks.files.rows import ColumnFinder, Row, Table, changed_on_disk, is_blank, plain_name, quoted
+from rlmenv.tasks.files.metadata import characters, read_metadata
+from rlmenv.tasks.files.rows import (
+    ColumnFinder,
+    Row,
+    StoredCell,
+    Table,
+    as_json,
+    as_list,
+    changed_on_disk,
+    is_blank,
+    plain_name,
+    quoted,
+)
 from rlmenv.tasks.load_options import LoadOptions
 from rlmenv.tasks.metrics import METRICS
 from rlmenv.tasks.taskset import ContextSource, TaskSpec
@@ -33,28 +45,9 @@ _USUAL_COLUMNS = {
     "context": ("context", _OOLONG_CONTEXT),
     "context_file": ("context_file",),
     "metric": ("metric",),
+    "criteria": ("criteria",),
 }
-_NEEDED = ("task_prompt", "expected_answer", "context or context_file")
-_LONGEST_METADATA = 200
-
-
-@dataclass(frozen=True, slots=True)
-class _CellContext:
-    """A context that stays in the task file until it is needed. Its key is the digest of its content."""
-
-    key: str
-    table: Table
-    position: int
-    column: str
-
-    def load(self) -> Any:
-        try:
-            context = self.table.cell(self.position, self.column)
-        except InputError as error:
-            raise changed_on_disk(self.table.path) from error
-        if digest(context) != self.key:
-            raise changed_on_disk(self.table.path)
-        return context
+_NEEDED = ("task_prompt", "expected_answer or criteria", "context or context_file")
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +71,12 @@ def read_tasks(paths: Sequence[str], options: LoadOptions) -> list[TaskSpec]:
         wanted = " and ".join(f"{column} is {quoted(value)}" for column, value in options.where.items())
         problem = f"no row where {wanted}. Check the values" if wanted else "no tasks. Add a row for each"
         raise InputError(f"{show_name(', '.join(paths))} has {problem}.")
+    if unanswered := sum(task.expected_answer is None for task in tasks):
+        logging.getLogger("rlmenv").warning(
+            "%s: tasks with no expected answer: %d. They are unscored unless you give a rubric, with --rubric.",
+            show_name(", ".join(paths)),
+            unanswered,
+        )
     return tasks
 
 
@@ -115,9 +114,19 @@ class _TaskReader:
         prompt = _filled(row, columns["task_prompt"])
         if not isinstance(prompt, str):
             raise row.error(f"{quoted(columns['task_prompt'])} must be text, not {quoted(prompt)}.")
-        answer, metric = self._answer_and_metric(row, columns)
+        criteria = as_list(row.values.get(columns.get("criteria", "")))
+        added = {} if is_blank(criteria) else {"criteria": as_json(criteria)}
+        if added and is_blank(row.values.get(columns.get("expected_answer", ""))):
+            answer, metric = None, "exact"
+        elif "expected_answer" in columns:
+            answer, metric = self._answer_and_metric(row, columns)
+        else:
+            raise row.error("this task has neither an answer nor criteria. Fill in one, or remove the row.")
         source, size = self._context(table, row, columns)
-        return TaskSpec(task_id, prompt, answer, source, metric, _metadata(row, columns) | {"size": size})
+        used = {*columns.values(), _OOLONG_CONTEXT, _OOLONG_LABELLED_CONTEXT}
+        return TaskSpec(
+            task_id, prompt, answer, source, metric, read_metadata(table, row, used, added | {"size": size})
+        )
 
     def _id(self, row: Row, column: str | None, number: int) -> str:
         value = number if column is None else _filled(row, column)
@@ -145,8 +154,7 @@ class _TaskReader:
             raise row.error(f"the metric must be one of {', '.join(METRICS)}, not {quoted(metric)}.")
         if metric == "numeric" and read_number(answer) is None:
             raise row.error(f"the answer {quoted(answer)} is not one number. Mend it, or use another metric.")
-        # Parquet also has dates and decimals, which results could not be saved with.
-        return json.loads(json.dumps(answer, default=str)), metric
+        return as_json(answer), metric
 
     def _context(self, table: Table, row: Row, columns: dict[str, str]) -> tuple[ContextSource, int]:
         fields = [field for field in ("context", "context_file") if field in columns]
@@ -158,7 +166,7 @@ class _TaskReader:
         column = columns[given[0]]
         value = row.values[column]
         if given == ["context"]:
-            return _CellContext(digest(value), table, row.position, column), _characters(value)
+            return StoredCell.of(table, row, column), characters(value)
         names = value if isinstance(value, list) and value else [value]
         if not all(isinstance(name, str) and name.strip() for name in names):
             raise row.error(f"{quoted(column)} must be a path or a list of paths, not {quoted(value)}.")
@@ -185,23 +193,7 @@ def _read_files(paths: tuple[str, ...]) -> tuple[_FileContext, int]:
         if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
             raise InputError(f"{show_name(path)} is a pipe or a device, which cannot be read twice. Save it to a file.")
     context = load_context(paths)
-    return _FileContext(digest(context), paths), _characters(context)
-
-
-def _characters(context: Any) -> int:
-    return len(context if isinstance(context, str) else json.dumps(context, ensure_ascii=False, default=str))
-
-
-def _metadata(row: Row, columns: dict[str, str]) -> dict[str, Any]:
-    """Return the short values of the columns that are not fields, and of an object called `metadata`."""
-    nested = row.values.get("metadata")
-    left_out = {*columns.values(), _OOLONG_CONTEXT, _OOLONG_LABELLED_CONTEXT}
-    others = {column: value for column, value in row.values.items() if column not in left_out}
-    return {
-        column: value
-        for column, value in (others | (nested if isinstance(nested, dict) else {})).items()
-        if isinstance(value, str | int | float) and not is_blank(value) and len(str(value)) <= _LONGEST_METADATA
-    }
+    return _FileContext(digest(context), paths), characters(context)
 
 
 def _oolong_answer_and_metric(values: Mapping[str, Any], answer: Any) -> tuple[Any, str]:
