@@ -22,7 +22,12 @@ _ATTEMPTS = {
     "files": (
         "Code reads only Python and readable_paths, and writes only its scratch folder",
         _LANDLOCK,
-        ["open(context['file']).read()", "open(context['file'] + '.new', 'w')", "os.chmod(context['file'], 0o600)"],
+        [
+            "open(context['file']).read()",
+            "open(context['file'] + '.new', 'w')",
+            "os.chmod(context['file'], 0o600)",
+            "open(sys.modules['rlmenv'].__path__[0] + '/tasks/__init__.py').read()",
+        ],
     ),
     "network": (
         "Code has no network",
@@ -47,7 +52,7 @@ _ATTEMPTS = {
     ),
 }
 _REFUSED = """
-import mmap, os, pathlib, socket, threading, time
+import mmap, os, pathlib, socket, sys, threading, time
 try:
     exec({attempt!r})
 except (OSError, RuntimeError):

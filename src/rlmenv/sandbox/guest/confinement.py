@@ -9,21 +9,15 @@ from __future__ import annotations
 import contextlib
 import os
 import resource
-import site
 import struct
-import sys
 
-from rlmenv.sandbox.guest import files, landlock, linux, seccomp
+from rlmenv.sandbox.guest import files, landlock, linux, readable, seccomp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 _SHARED_MEMORY = "/dev/shm"  # With the scratch volume here, multiprocessing's locks work too.
-_SYSTEM_PATHS = (
-    *("/usr/lib", "/usr/lib64", "/usr/local/lib", "/lib", "/lib64", "/usr/bin", "/bin", "/nix/store"),
-    *("/usr/share/zoneinfo", "/etc/ld.so.cache", "/etc/localtime", "/etc/mime.types", "/dev/urandom", "/dev/zero"),
-)
 _CHECKPOINT_RESERVE = 8  # Processes and descriptors that cells cannot use, so that a checkpoint can always be made.
 
 _NEW_USER, _NEW_MOUNTS = 0x10000000, 0x00020000
@@ -40,10 +34,11 @@ _COUNTS_PER_NAMESPACE = _RELEASE >= (5, 14)
 class Confinement:
     """The guards that this machine offers. They are prepared once in the zygote, and applied in each worker."""
 
-    def __init__(self, packages: list[str]) -> None:
+    def __init__(self) -> None:
         self._abi = landlock.version()
         self._filter = seccomp.build(self._abi)
-        self._installation = _outermost([*_python_paths(), *packages, *_SYSTEM_PATHS])
+        self._installation = readable.installation()
+        self._generators = readable.generators(self._installation)
 
     def apply(self, options: dict[str, Any], folder: str) -> tuple[str, list[str]]:
         """Confine this process, and return its scratch volume and the guards that are not in force.
@@ -63,13 +58,15 @@ class Confinement:
         return scratch, [guard for guard, holds in held.items() if not holds]
 
     def _isolate(self, options: dict[str, Any], folder: str, held: dict[str, bool]) -> str:
-        readable = [*self._installation, *map(os.path.realpath, options["readable_paths"])]
+        named = [os.path.realpath(path) for path in options["readable_paths"]]
+        visible = [*self._installation, *named]
+        hidden = self._generators + (readable.generators(named) if named else [])
         own_mounts, held["processes"] = _separate_identity()
         if held["processes"]:
             _limit(resource.RLIMIT_NPROC, options["max_processes"], reserve=_CHECKPOINT_RESERVE)
 
         scratch = _SHARED_MEMORY
-        would_hide = any(files.is_within(path, scratch) for path in readable)
+        would_hide = any(files.is_within(path, scratch) for path in visible)
         held["disk"] = own_mounts and not would_hide and _mount_scratch(scratch, options["disk_limit_mb"])
         if not held["disk"]:
             scratch = folder
@@ -80,7 +77,9 @@ class Confinement:
         alone = not linux.has_other_threads()
         unprivileged = drop_privileges()
         if unprivileged and self._abi:
-            landlock.restrict(self._abi, readable, [scratch, os.devnull])
+            granted = readable.without(hidden, visible)
+            split = [path for path in {*visible} - {*granted} if os.path.isdir(path)]  # Imports must list these.
+            landlock.restrict(self._abi, granted, [scratch, os.devnull], listable=split)
         if unprivileged and self._filter is not None and self._filter.install():
             files.ignore_metadata_changes(scratch)
             # Without Landlock, /proc would show other processes' memory and environment.
@@ -139,17 +138,3 @@ def _limit(kind: int, value: int, reserve: int = 0) -> None:
     hard = resource.getrlimit(kind)[1]
     ceiling = value + reserve if hard == resource.RLIM_INFINITY else hard
     resource.setrlimit(kind, (min(value, ceiling), min(value + reserve, ceiling)))
-
-
-def _python_paths() -> list[str]:
-    """List the installation, but not a whole prefix or `sys.path`: either may include a project's own folder."""
-    prefixes = {sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix}
-    paths = [os.path.join(prefix, name) for prefix in prefixes for name in ("lib", sys.platlibdir, "bin", "pyvenv.cfg")]
-    paths += [os.path.join(prefix, "share", "zoneinfo") for prefix in prefixes]
-    paths += [sys.executable, os.path.dirname(os.__file__), *site.getsitepackages()]
-    return [*paths, site.getusersitepackages()] if site.ENABLE_USER_SITE else paths
-
-
-def _outermost(paths: list[str]) -> list[str]:
-    real = {os.path.realpath(path) for path in paths if os.path.exists(path)}
-    return sorted(path for path in real if not any(files.is_within(path, other) for other in real - {path}))

@@ -38,7 +38,7 @@ def rewind(positions: dict[int, int]) -> None:
 
 
 def is_within(path: str, folder: str) -> bool:
-    return f"{path}/".startswith(f"{folder}/")
+    return f"{path}/".startswith(f"{folder.rstrip('/')}/")
 
 
 def ignore_metadata_changes(scratch: str) -> None:

@@ -37,12 +37,14 @@ def version() -> int:
         return 0
 
 
-def restrict(abi: int, readable: Iterable[str], writable: Iterable[str]) -> None:
+def restrict(abi: int, readable: Iterable[str], writable: Iterable[str], listable: Iterable[str] = ()) -> None:
     """Deny this thread and its descendants every path but these. One that does not exist is skipped."""
     every_right = (1 << (_FIRST_RIGHTS + sum(abi >= added for added in _VERSIONS_THAT_ADD_A_RIGHT))) - 1
     attributes = struct.pack("QQQ", every_right, 0, _SCOPE_SOCKETS_AND_SIGNALS if abi >= SIGNAL_ABI else 0)
     ruleset = linux.call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)
     try:
+        for path in listable:
+            _allow(ruleset, path, _READ_DIR)
         for path in readable:
             _allow(ruleset, path, _EXECUTE | _READ_FILE | _READ_DIR)
         for path in writable:

@@ -38,7 +38,7 @@ class WorkerTemplate:
             importlib.import_module(preloaded)
         module, _, name = extension_name.partition(":")
         self.extension_class = getattr(importlib.import_module(module), name) if extension_name else None
-        self.confinement = Confinement(packages=list(sys.modules["rlmenv"].__path__))
+        self.confinement = Confinement()
         _thread.stack_size(_THREAD_STACK_BYTES)
         try:  # This builds the `ast` types, and imports what a traceback needs while there are descriptors to spare.
             interpreter.execute("unknown_name", "<cell 0>", {})
