@@ -40,6 +40,21 @@ def test_errors_reach_the_json_and_the_exit_status(tmp_path, out):
     assert "Left out of the mean: 1 error" in done.stderr and "\x1b" not in done.stderr
 
 
+def test_a_rubric_from_a_file_scores_every_episode_and_binds_the_resume(tmp_path, out, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = (
+        "print('loading')\ndef score(action, observation, task):\n    print('scoring')\n    return int(task.id[1]) / 2"
+    )
+    (path := tmp_path / "reward.py").write_text(source)
+    arguments = [write_tasks(tmp_path, 2), "--out", out, "--json", "--rubric", f"{path}:score"]
+    with ModelServer(SOLUTION) as server:
+        assert [json.loads(run(server, *arguments).stdout)["mean_reward"] for _ in range(2)] == [0.25, 0.25]
+        path.write_text(source.replace("/ 2", "/ 4"))
+        with pytest.raises(ConfigError, match=r"the rubric has changed \(score\(\)\)"):
+            run(server, *arguments)
+    assert len(server.requests) == 2
+
+
 def test_a_rejected_key_is_one_line(tmp_path, out):
     with ModelServer(Response("Incorrect API key", status=401)) as server:
         done = run(server, write_tasks(tmp_path, 50), "--out", out, "--quiet", "--concurrency", 1)
@@ -49,7 +64,14 @@ def test_a_rejected_key_is_one_line(tmp_path, out):
 
 @pytest.mark.parametrize(
     "arguments",
-    [["count"], ["--compare", "--methods", "rlm"], ["--column", "question"], ["--ray", "count"], ["--ray="]],
+    [
+        ["count"],
+        ["--compare", "--methods", "rlm"],
+        ["--column", "question"],
+        ["--ray", "count"],
+        ["--ray="],
+        ["--rubric", "absent.py:score"],
+    ],
 )
 def test_bad_usage_calls_no_model(out, arguments):
     with ModelServer() as server, pytest.raises((ConfigError, InputError)):

@@ -5,6 +5,7 @@ import pytest
 
 from rlmenv import ContextWindowError, ModelAccessError, ModelError, ModelUnavailableError, Sandbox, SandboxError
 from rlmenv.eval import EvalStoppedError, Status, evaluate, formatting, read_summary
+from rlmenv.rubrics import CustomMetricRubric, REPLRubric
 from rlmenv.rubrics.score import failed
 from rlmenv.tasks import load_tasks
 from tests.eval.support import SOLUTION, number_of, results_in, solver, write_tasks
@@ -143,3 +144,45 @@ def test_a_context_that_has_gone_is_an_error_of_its_task(tmp_path, out):
     evaluate(tasks, solver, out=out)
     [result] = results_in(out)
     assert (result.status, result.failed_attempts, result.trace) == (Status.ERROR, 1, None)
+
+
+@pytest.mark.parametrize(
+    ("code", "stop_reason"),
+    [
+        ("import os; os.kill(0, 9)", "sandbox_lost"),
+        ("import time; time.sleep(60)", "timeout"),
+        ("FINAL('breaks the rubric')", "final"),
+    ],
+)
+def test_an_ending_that_the_policy_brings_about_is_a_failure_and_is_not_tried_again(tmp_path, code, stop_reason):
+    calls = []
+    rubric = REPLRubric(outcome=CustomMetricRubric(lambda expected, answer: int(answer) == int(expected)))
+    timeout_s = 0.5 if stop_reason == "timeout" else None
+    summary = evaluate(
+        write_tasks(tmp_path, 1), lambda messages: calls.append(1) or repl(code), rubric=rubric, timeout_s=timeout_s
+    )
+    assert (summary.mean_reward, summary.strict_mean_reward, summary.stop_reasons) == (-0.1, -0.1, {stop_reason: 1})
+    assert (summary.failed_attempts, len(calls), summary.forfeits) == (0, 1, stop_reason == "final")
+    assert any("invalid literal" in line for line in formatting.warnings(summary)) == (stop_reason == "final")
+
+
+@pytest.mark.parametrize(
+    ("rubric", "failure_reward"),
+    [
+        (None, -0.1),
+        (REPLRubric(failure_reward=-3), -3),
+        (REPLRubric(failure_reward=0.5), 0),
+        (lambda action, observation: -7, -7),
+    ],
+)
+def test_dropping_out_never_beats_a_real_failure(tmp_path, rubric, failure_reward):
+    async def model(messages):
+        if number_of(messages):
+            raise ModelUnavailableError("down")
+        return "110"
+
+    summary = evaluate(write_tasks(tmp_path, 2), model, methods="plain", samples=2, retries=0, rubric=rubric)
+    strict = (summary.mean_reward + failure_reward) / 2
+    assert (summary.failure_reward, summary.to_dict()["strict_mean_reward"]) == (failure_reward, strict)
+    assert ["Mean, unscored as failures", f"{strict:.3f}"] in formatting.table_by_method(summary)
+    assert f"at {failure_reward:g}, the mean is {strict:.3f}" in formatting.warnings(summary)[-1]

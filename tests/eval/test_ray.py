@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import shutil
 import socket
 import threading
 from collections import Counter
@@ -16,7 +17,8 @@ import pytest
 from rlmenv import ConfigError, ModelAccessError, read_trace
 from rlmenv.eval import evaluate
 from rlmenv.eval.ray_connection import loopback_only
-from rlmenv.tasks import TaskSpec
+from rlmenv.rubrics.loading import load_rubric
+from rlmenv.tasks import TaskSpec, load_tasks
 from tests.eval.support import SOLUTION, number_of, results_in, write_tasks
 from tests.support.command import rlmenv
 from tests.support.model_server import ModelServer, Response
@@ -114,6 +116,46 @@ def test_a_context_is_loaded_once_and_sent_once_to_each_node(cluster, tmp_path):
     assert sorted((tmp_path / "loads").read_text().splitlines()) == [f"a {os.getpid()}", f"b {os.getpid()}"]
     for key in "ab":
         assert list(Counter((tmp_path / key).read_text().split()).values()) == [1, 1]
+
+
+REWARD_FILE = """
+import functools, threading
+from pathlib import Path
+import reward_helpers
+from rlmenv import LLMJudge, REPLRubric, Rubric, WeightedSum, load_model
+
+SCALE = int(Path(__file__).with_name("scale").read_text())
+LOCK = threading.Lock()
+
+@functools.cache
+def scaled(points):
+    return reward_helpers.half(points) / SCALE
+
+class Points(Rubric):
+    def reset(self):
+        self.points = None
+
+    def forward(self, action, observation):
+        with LOCK:
+            return scaled(len(self.task_info.metadata["points"]))
+
+judge = LLMJudge("Grade {{answer}}", load_model("judge", base_url={base_url!r}), cache=True)
+rubric = REPLRubric(outcome=WeightedSum([Points(), judge], [0.5, 0.5]))
+"""
+
+
+def test_a_rubric_and_large_metadata_reach_nodes_that_lack_their_files(cluster, tmp_path, monkeypatch):
+    (folder := tmp_path / "rewards").mkdir()
+    monkeypatch.syspath_prepend(folder)
+    (folder / "scale").write_text("50000")
+    (folder / "reward_helpers.py").write_text("def half(number): return number / 2")
+    tasks = [replace(task, metadata={"points": [1] * 50_000}) for task in load_tasks(write_tasks(tmp_path, 4))]
+    with ModelServer(lambda request: "1" if "Grade" in request.messages[-1]["content"] else SOLUTION) as server:
+        (folder / "reward.py").write_text(REWARD_FILE.format(base_url=server.base_url))
+        rubric = load_rubric(f"{folder}/reward.py:rubric")
+        shutil.rmtree(folder)
+        summary = evaluate(tasks, "m", base_url=server.base_url, rubric=rubric, ray=True)
+    assert (summary.mean_reward, summary.scored, summary.usage.calls) == (0.75, 4, 4)
 
 
 def test_a_rejected_key_stops_the_cluster_with_one_line(cluster, tmp_path):

@@ -25,6 +25,7 @@ from rlmenv.eval.evaluation import DEFAULT_CONCURRENCY
 from rlmenv.eval.formatting import counted
 from rlmenv.eval.plan import plain_name
 from rlmenv.eval.results import REPORT
+from rlmenv.rubrics.loading import load_reward
 from rlmenv.tasks import TaskSet, load_tasks, parse_size
 from rlmenv.tasks.families.registry import DEFAULT_COUNT
 from rlmenv.text import printable
@@ -79,6 +80,7 @@ def evaluate_command(
         list[str] | None, typer.Option("--column", metavar="FIELD=COLUMN", help="The column that holds a field.")
     ] = None,
     metric: Annotated[str | None, typer.Option(help="Replaces each task's own, as exact or numeric.")] = None,
+    rubric: flags.RubricSpec = None,
     timeout_s: flags.Timeout = None,
     max_iterations: flags.MaxIterations = None,
     max_depth: flags.MaxDepth = None,
@@ -110,6 +112,9 @@ def evaluate_command(
         options["truncate_to"] = parse_size(truncate_to)
     loading = flags.given(arguments, ("count", "sizes", "split", "seed", "csv", "metric"))
     task_set = load_tasks(source, columns=_parse_columns(columns or []), **loading)
+    if rubric is not None:
+        with contextlib.redirect_stdout(sys.stderr):  # What a rubric prints must not spoil the summary.
+            options["rubric"] = load_reward(rubric)
 
     # The model comes last, so that whatever needs none is checked first.
     options |= ModelFlags(**flags.given(arguments, flags.MODELS)).runner_options()
@@ -123,7 +128,7 @@ def _run(tasks: TaskSet, out: Path | None, options: dict[str, Any], *, as_json: 
     folder = out or Path(_FOLDERS, f"{time.strftime('%Y%m%d-%H%M')}-{plain_name(tasks.name)}-{secrets.token_hex(2)}")
     resume = f"To resume, run the same command{'' if out else f' with --out {shlex.quote(str(folder))}'}."
     try:
-        with _progress_display(folder, quiet=quiet) as on_progress:
+        with contextlib.redirect_stdout(sys.stderr), _progress_display(folder, quiet=quiet) as on_progress:
             summary = evaluate(tasks, out=folder, on_progress=on_progress, **options)
     except KeyboardInterrupt:
         say(f"Stopped. {resume}")

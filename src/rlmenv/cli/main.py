@@ -18,6 +18,7 @@ SUBCOMMANDS = {
     "serve": "Serve the REPL environment to OpenEnv clients.",
     "mcp": "Give an agent a sandboxed Python REPL, over MCP.",
     "eval": "Run a model on many tasks, and report its rewards and costs.",
+    "compare": "Say whether one evaluation beats another.",
     "replay": "Run a trace's code again with no model, or score it again.",
     "view": "Write a trace as one HTML page.",
     "export": "Write traces as chats for supervised training.",

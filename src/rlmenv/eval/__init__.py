@@ -1,5 +1,6 @@
 """Run a model on many tasks, on this machine or a Ray cluster, and account for every episode."""
 
+from rlmenv.eval.comparison import Comparison, compare
 from rlmenv.eval.evaluation import evaluate, evaluate_async
 from rlmenv.eval.methods import COMPARISON
 from rlmenv.eval.results import EpisodeResult, Status, read_results
@@ -8,6 +9,7 @@ from rlmenv.eval.summary import Component, EvalSummary, Figures, Spread, read_su
 
 __all__ = [
     "COMPARISON",
+    "Comparison",
     "Component",
     "EpisodeResult",
     "EvalProgress",
@@ -16,6 +18,7 @@ __all__ = [
     "Figures",
     "Spread",
     "Status",
+    "compare",
     "evaluate",
     "evaluate_async",
     "read_results",

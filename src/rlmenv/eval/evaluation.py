@@ -23,6 +23,8 @@ from rlmenv.eval.summary import EvalSummary, read_summary
 from rlmenv.llm.local import LocalClient
 from rlmenv.options import Count, check
 from rlmenv.rlm.models import ModelLike
+from rlmenv.rubrics import as_rubric
+from rlmenv.rubrics.fingerprint import Fingerprint, changed_parts, fingerprint
 from rlmenv.runner.conversation import Setup
 from rlmenv.runner.runner import make_setup
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
@@ -63,10 +65,11 @@ async def evaluate_async(
         samples: Episodes for each task and method.
         concurrency: Episodes at once: 8 by default, or 1 with a local model.
         retries: Further tries for an episode that the infrastructure failed.
-        timeout_s: For each episode. One that reaches it has no reward.
+        timeout_s: For each episode. One that reaches it is scored as having no answer, unless its model or its rubric
+            stalled.
         truncate_to: The most characters of context that the plain method shows. By default, all that fit.
         seed: Seeds each episode's REPL.
-        rubric: Replaces every task's own.
+        rubric: Replaces every task's own. A folder is resumed only if its code and settings are unchanged.
         ray: `True` or a cluster's address, to run the episodes there.
         on_progress: Called at the start and after each episode. It must be quick.
 
@@ -87,7 +90,10 @@ async def evaluate_async(
         path = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlmenv-eval-")) if out is None else out
         folder = stack.enter_context(ResultsFolder.open(Path(path).expanduser()))
         await _prepare(setup, on_cluster=bool(ray))
-        await in_thread(lambda: folder.adopt(describe_settings(task_set, setup, rules)))
+        parts = None if rubric is None or out is None else await in_thread(fingerprint, as_rubric(rubric))
+        await in_thread(lambda: folder.adopt(describe_settings(task_set, setup, rules), parts))
+        if parts is not None:
+            stack.callback(_exempt_state, folder, rubric, parts)
         plan = Plan(task_set, rules)
         schedule = await in_thread(Schedule, plan, folder, on_progress)
         traces = traces and out is not None
@@ -142,6 +148,11 @@ async def _prepare(setup: Setup, *, on_cluster: bool) -> None:
 
 async def _play_here(player: Player, job: Job) -> EpisodeResult:
     return await player.play(job, lambda: in_thread(load_for, job))
+
+
+def _exempt_state(folder: ResultsFolder, rubric: Any, before: Fingerprint) -> None:
+    """Whatever changed in a rubric while it scored is a counter or a cache, and no edit of its user's."""
+    folder.exempt(changed_parts(before, fingerprint(as_rubric(rubric))))
 
 
 def _publish(folder: ResultsFolder) -> EvalSummary:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from rlmenv.eval.summary import EvalSummary, Figures, Spread
+from rlmenv.types import Usage
 
 
 def dollars(amount: float | None) -> str:
@@ -29,7 +30,7 @@ def counted(count: int, noun: str) -> str:
 
 def reward(figures: Figures) -> str:
     """Format the mean reward."""
-    return "none" if figures.mean_reward is None else f"{figures.mean_reward:.3f}"
+    return _mean(figures.mean_reward)
 
 
 def interval(figures: Figures) -> str:
@@ -59,28 +60,49 @@ def table_by_size(summary: EvalSummary) -> list[list[str]]:
 
 
 def totals(summary: EvalSummary) -> str:
-    """Say in one sentence what the whole evaluation ran and consumed."""
-    usage = summary.usage
+    """Say what the whole evaluation ran and consumed."""
+    judges = f" Judges, besides: {_spend(summary.judge_usage, 'call')}." if summary.judge_usage.calls else ""
     return (
-        f"In all: {counted(summary.episodes, 'episode')}, {counted(usage.calls, 'model call')}, "
-        f"{counted(usage.total_tokens, 'token')}, cost {dollars(usage.cost_usd)}, "
-        f"{counted(summary.failed_attempts, 'failed attempt')}."
+        f"In all: {counted(summary.episodes, 'episode')}, {_spend(summary.usage, 'model call')}, "
+        f"{counted(summary.failed_attempts, 'failed attempt')}.{judges}"
     )
 
 
 def warnings(summary: EvalSummary) -> list[str]:
-    """Say which episodes the mean leaves out, and why."""
+    """Say which episodes the mean leaves out or counts as failures, and why."""
     lines = []
     if summary.missing:
         lines.append(f"Not yet run: {counted(summary.missing, 'episode')}.")
     if summary.unscored:
         lines.append(
-            f"Left out of the mean: {counted(summary.unscored, 'episode')} that timed out or had nothing to score. "
-            "If those were the harder ones, the mean is too high."
+            f"Left out of the mean: {counted(summary.unscored, 'episode')} that timed out while waiting, or had "
+            "nothing to score. If those were the harder ones, the mean is too high."
         )
     if summary.errors:
         lines.append(f"Left out of the mean: {counted(summary.errors, 'error')}. A resume tries each again.")
-    return lines + [f"{count:,} x {message}" for message, count in summary.error_messages.items()]
+    lines += [f"{count:,} x {message}" for message, count in summary.error_messages.items()]
+    if summary.unscored or summary.errors:
+        lines.append(
+            f"With each of those counted as a failure, at {summary.failure_reward:g}, "
+            f"the mean is {_mean(summary.strict_mean_reward)}."
+        )
+    if summary.forfeits:
+        lines.append(f"Counted as failures: {counted(summary.forfeits, 'answer')} that the rubric could not score.")
+        lines += [f"{count:,} x {message}" for message, count in summary.forfeit_messages.items()]
+    if summary.outdated:
+        lines.append(
+            f"An earlier release scored {counted(summary.outdated, 'episode')}, under rules that have since been "
+            "corrected. They are kept as they were. For today's scores, evaluate into a new folder."
+        )
+    return lines
+
+
+def _mean(value: float | None) -> str:
+    return "none" if value is None else f"{value:.3f}"
+
+
+def _spend(usage: Usage, call: str) -> str:
+    return f"{counted(usage.calls, call)}, {counted(usage.total_tokens, 'token')}, cost {dollars(usage.cost_usd)}"
 
 
 def _main_figures(figures: Figures) -> dict[str, str]:
@@ -88,6 +110,7 @@ def _main_figures(figures: Figures) -> dict[str, str]:
     return {
         "Mean reward": reward(figures),
         "95% interval": interval(figures),
+        "Mean, unscored as failures": _mean(figures.strict_mean_reward),
         "Tasks scored": f"{figures.tasks:,}",
         "Episodes scored": f"{figures.scored:,}",
         "Episodes unscored": f"{figures.unscored:,}",
@@ -99,8 +122,12 @@ def _main_figures(figures: Figures) -> dict[str, str]:
 
 
 def _breakdown(figures: Figures) -> dict[str, str]:
-    """The rubric's components and the stop reasons that occur in a group of episodes, by their headings."""
+    """The rubric's components, the stop reasons and whatever else occurs in a group of episodes, by their headings."""
     scores = {f"Score: {name}": f"{part.mean:.3f} (n={part.episodes:,})" for name, part in figures.components.items()}
+    if figures.mean_total_reward is not None and _mean(figures.mean_total_reward) != reward(figures):
+        scores["Mean with step rewards"] = _mean(figures.mean_total_reward)
+    if figures.forfeits:
+        scores["Forfeits"] = f"{figures.forfeits:,}"
     return scores | {f"Stopped: {reason}": f"{count:,}" for reason, count in figures.stop_reasons.items()}
 
 

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from rlmenv.context import digest
+from rlmenv.context import digest, digest_all
 from rlmenv.llm.function import FunctionClient
 from rlmenv.options import Amount, Checked, Count, CountOrZero, flatten_options
 from rlmenv.rlm.models import Model
-from rlmenv.rubrics import as_rubric
+from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.rubrics.repl import FAILURE_REWARD
 from rlmenv.runner.conversation import Setup
 from rlmenv.tasks import TaskSet, TaskSpec
 from rlmenv.trace.credentials import Credentials
@@ -100,12 +101,14 @@ def describe_settings(tasks: TaskSet, setup: Setup, rules: Rules) -> dict[str, A
         "tasks": tasks.name,
         "task_count": len(tasks),
         "task_fingerprint": tasks.fingerprint,
+        "task_metadata": digest_all(dict(task.metadata) for task in tasks),
         "methods": rules.methods,
         "samples": rules.samples,
         "seed": rules.seed,
         "timeout_s": rules.timeout_s,
         "truncate_to": rules.truncate_to,
         "rubric": None if rules.rubric is None else _describe_rubric(rules.rubric),
+        "failure_reward": FAILURE_REWARD if rules.rubric is None else _failure_reward(rules.rubric),
         **_describe_model(setup.model, ""),
         **_describe_model(setup.sub_model, "sub_"),
         **options,
@@ -132,6 +135,13 @@ def _describe_rubric(given: Any) -> str:
     rubric = as_rubric(given)
     parts = [(name, type(part).__name__) for name, part in rubric.named_rubrics()]
     return f"{_name_of(given)} {digest([parts, rubric.state_dict()])[:8]}"
+
+
+def _failure_reward(given: Any) -> float:
+    """What the rubric says that an episode with no answer earns, if it says."""
+    rubric = as_rubric(given)
+    stated = [part.failure_reward for part in (rubric, *rubric.rubrics()) if isinstance(part, REPLRubric)]
+    return min(stated, default=FAILURE_REWARD)
 
 
 def _name_of(value: Any) -> str:

@@ -7,11 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from rlmenv.context import ContextCache, LoadedContext
+from rlmenv.context import ContextCache, LoadedContext, digest
 from rlmenv.errors import FailureKind
 from rlmenv.eval.methods import setup_for
 from rlmenv.eval.plan import Job, Rules
-from rlmenv.eval.results import EpisodeResult, Status
+from rlmenv.eval.results import SCORING_VERSION, EpisodeResult, Status
 from rlmenv.failures import Failure
 from rlmenv.rlm.plain import PlainPrompt
 from rlmenv.rlm.run import RLMRunResult
@@ -39,15 +39,21 @@ class Player:
 
     async def play(self, job: Job, load: Callable[[], Awaitable[LoadedContext]]) -> EpisodeResult:
         """Give the episode's result. This raises only an error that would fail every other episode too."""
-        wasted, failures = Usage(), 0
+        wasted, judged, failures = Usage(), Usage(), 0
         while (result := await self._attempt(job, load)).status is Status.ERROR:
-            wasted, failures = wasted + result.usage, failures + 1
+            wasted, judged, failures = wasted + result.usage, judged + result.judge_usage, failures + 1
             if failures > self._rules.retries or result.failure is FailureKind.INPUT:
-                result = replace(result, usage=Usage())
+                result = replace(result, usage=Usage(), judge_usage=Usage())
                 break
             await asyncio.sleep(min(FIRST_WAIT_S * 2 ** min(failures - 1, 10), _LONGEST_WAIT_S))
         has_trace = self._folder is not None and (self._folder / job.trace_name).exists()
-        return replace(result, failed_attempts=failures, wasted=wasted, trace=job.trace_name if has_trace else None)
+        return replace(
+            result,
+            failed_attempts=failures,
+            wasted=wasted,
+            judge_usage=judged + result.judge_usage,
+            trace=job.trace_name if has_trace else None,
+        )
 
     async def _attempt(self, job: Job, load: Callable[[], Awaitable[LoadedContext]]) -> EpisodeResult:
         task, rules = job.task, self._rules
@@ -73,7 +79,9 @@ class Player:
 
     def _result(self, job: Job, run: RLMRunResult, setup: Setup, duration_s: float) -> EpisodeResult:
         if run.outage is not None:
-            return replace(failed(job, run.failure, self._credentials.clean_error(run.outage)), usage=run.usage)
+            error = failed(job, run.failure, self._credentials.clean_error(run.outage))
+            return replace(error, usage=run.usage, judge_usage=run.judge_usage)
+        forfeit = run.score.reason if run.score and run.reward is not None else None
         parts = run.score.walk() if run.score else ()
         return EpisodeResult(
             **_about(job),
@@ -88,6 +96,10 @@ class Player:
             context_shown=setup.strategy.shown if isinstance(setup.strategy, PlainPrompt) else None,
             usage=run.usage,
             duration_s=round(duration_s, 4),
+            total_reward=run.total_reward,
+            judge_usage=run.judge_usage,
+            forfeit=forfeit and _kept(self._credentials.clean_error(forfeit)),
+            metric=job.task.metric if self._rules.rubric is None else None,
         )
 
     def _new_trace(self, job: Job, context: LoadedContext) -> TraceFile | None:
@@ -120,6 +132,8 @@ def _about(job: Job) -> dict[str, Any]:
         "sample": job.sample,
         "expected_answer": _kept(job.task.expected_answer),
         "context_size": size if type(size) is int and size > 0 else 0,
+        "task_digest": digest([job.task.task_prompt, job.task.expected_answer, job.task.context_key])[:12],
+        "scoring_version": SCORING_VERSION,
     }
 
 

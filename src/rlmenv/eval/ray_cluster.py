@@ -19,6 +19,7 @@ from rlmenv.errors import ConfigError, FailureKind, RLMEnvError, describe
 from rlmenv.eval.plan import Job, Plan, Rules
 from rlmenv.eval.player import Player, failed, load_for
 from rlmenv.eval.ray_connection import connect
+from rlmenv.eval.ray_pickling import pickle_for_nodes
 from rlmenv.eval.results import EpisodeResult, ResultsFolder
 from rlmenv.eval.schedule import EvalStoppedError
 from rlmenv.failures import Failure
@@ -200,11 +201,11 @@ class Cluster:
         users = await in_thread(lambda: Counter(job.task.context_key for job in plan.missing()))
         async with connect(address) as ray:
             try:
-                pickled = ray.cloudpickle.dumps((setup, rules))
+                pickled = pickle_for_nodes(ray, (setup, rules))
             except Exception as error:
                 raise ConfigError(
                     f"The model, the tools or the rubric cannot be sent to the cluster ({describe(error)}). "
-                    "Use a model string, and functions that hold no lock or open file."
+                    "Use a model string, and have your functions open their own files and connections."
                 ) from error
             members = Members(ray, (__version__, pickled, traces))
             try:
@@ -222,9 +223,8 @@ class Cluster:
                 context = await self._stored[key]
             except Exception as error:
                 return self._failed(job, Failure.of(error), attempts=1)
-            return await self._play_somewhere(
-                replace(job, task=replace(job.task, context_source=_OnDriver(key))), context
-            )
+            task = replace(job.task, context_source=_OnDriver(key), metadata=dict(job.task.metadata))
+            return await self._play_somewhere(replace(job, task=task), context)
         finally:
             self._users[key] -= 1
             if not self._users[key]:

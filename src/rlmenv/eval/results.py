@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -13,20 +13,24 @@ from pydantic import TypeAdapter
 
 from rlmenv import __version__
 from rlmenv.errors import ConfigError, FailureKind, InputError
+from rlmenv.rubrics.fingerprint import Fingerprint, changed_parts
 from rlmenv.run_folder import RunFolder
 from rlmenv.types import StopReason, Usage
 
 FORMAT, VERSION = "rlmenv-evaluation", 1
 HEADER, RESULTS, SUMMARY, REPORT = "evaluation.json", "results.jsonl", "summary.json", "report.html"
+SCORING_VERSION = 2  # Raise it when a built-in metric, or the rule for which episodes are scored, is corrected.
 
-_FREE_TO_CHANGE = {"tasks", "max_batch_workers", "call_timeout_s"}
+_FREE_TO_CHANGE = {"tasks", "max_batch_workers", "call_timeout_s", "failure_reward"}
+_MOST_NAMED_PARTS = 4
 _LEARNT_FROM_THE_SERVER = ("context_window", "price")  # A server may state them on one day and not on the next.
 
 
 class Status(StrEnum):
     """A status says how an episode counts in the summary.
 
-    Only `SCORED` has a reward. `UNSCORED` ran to an end that has none, such as a time-out. `ERROR` did not run.
+    Only `SCORED` has a reward. `UNSCORED` ran to an end that has none, as when its model stalled. `ERROR` met an
+    outage.
     """
 
     SCORED = "scored"
@@ -46,6 +50,12 @@ class EpisodeResult:
         usage: What the attempt that counts consumed. `wasted` is what the failed attempts did.
         trace: The last attempt's trace, relative to the folder.
         failure: The kind of `error`.
+        total_reward: The sum of all the steps' rewards. `reward` is the last step's.
+        judge_usage: What the rubric's judges spent in all the attempts. It is no part of `usage` or `wasted`.
+        forfeit: Why the rubric could not score the policy's last step, which therefore counted as a failure.
+        task_digest: A hash of the task's question, answer and context, which tells apart two tasks with one id.
+        metric: The task's own metric, if that scored the episode.
+        scoring_version: The version of the built-in rules that scored the episode.
     """
 
     task_id: str
@@ -68,6 +78,12 @@ class EpisodeResult:
     wasted: Usage = field(default_factory=Usage)
     trace: str | None = None
     failure: FailureKind | None = None
+    total_reward: float | None = None
+    judge_usage: Usage = field(default_factory=Usage)
+    forfeit: str | None = None
+    task_digest: str | None = None
+    metric: str | None = None
+    scoring_version: int = 1
 
     @property
     def key(self) -> tuple[int, str, int]:
@@ -88,31 +104,64 @@ class ResultsFolder(RunFolder[EpisodeResult]):
 
     kind = "evaluation"
     lock_name = log_name = RESULTS
-    digest_settings: ClassVar[Mapping[str, str]] = {"task_fingerprint": "the tasks differ"}
+    digest_settings: ClassVar[Mapping[str, str]] = {
+        "task_fingerprint": "the tasks differ",
+        "task_metadata": "the tasks' metadata differs",
+    }
 
-    def adopt(self, settings: dict[str, Any]) -> None:
-        """Resume the stored results if they have these settings. If there are only errors, start again."""
+    def adopt(self, settings: dict[str, Any], rubric: Fingerprint | None = None) -> None:
+        """Resume the stored results if they have these settings and this rubric, which is `None` for the tasks' own.
+
+        If there are only errors, start again.
+        """
         is_new = not (self.path / HEADER).exists()
-        stored = {} if is_new else self.settings()
-        changes = self._changes(stored, _binding_settings(stored, settings))
+        header = {"settings": {}} if is_new else self._header()
+        stored, stored_rubric = header["settings"], header.get("rubric_fingerprint")
+        binding = _binding_settings(stored, settings)
+        changes = []
+        if stored_rubric and rubric:
+            del binding["rubric"]  # The fingerprint says more.
+            if parts := changed_parts(stored_rubric, rubric):
+                changes.append(f"the rubric has changed ({name_parts(parts)}), so its old scores do not hold")
+        changes += self._changes(stored, binding)
         if changes and any(result.status is not Status.ERROR for result in self.records()):
             raise self._other_settings_error(changes)
         if is_new or changes:
             os.truncate(self._log, 0)  # It is also the lock, so it must stay the same file.
             header = {"format": FORMAT, "version": VERSION, "rlmenv": __version__, "created": time.time()}
-            self.write(HEADER, json.dumps(header | {"settings": settings}, indent=2) + "\n")
+            self._write_header(header | {"settings": settings, "rubric_fingerprint": rubric})
+        elif settings.keys() - stored.keys() or (rubric and not stored_rubric):
+            # What an earlier release did not record holds from now on.
+            self._write_header(header | {"settings": settings | stored, "rubric_fingerprint": stored_rubric or rubric})
         self._mend_log()
         for stale in (SUMMARY, REPORT):
             (self.path / stale).unlink(missing_ok=True)
 
     def settings(self) -> dict[str, Any]:
         """Read the stored settings, or raise `InputError` if this release cannot open the folder."""
+        return dict(self._header()["settings"])
+
+    def rubric_fingerprint(self) -> Fingerprint | None:
+        """Read the fingerprint of the rubric that was given. There is none for the tasks' own, or in an old folder."""
+        return self._header().get("rubric_fingerprint")
+
+    def exempt(self, parts: Sequence[str]) -> None:
+        """Record that these parts of the rubric are counters or caches, whose values do not bind a resume."""
+        header = self._header()
+        stored = header["rubric_fingerprint"]
+        if state := [name for name in parts if stored.get(name) is not None]:
+            self._write_header(header | {"rubric_fingerprint": stored | dict.fromkeys(state)})
+
+    def _write_header(self, header: Mapping[str, Any]) -> None:
+        self.write(HEADER, json.dumps(header, indent=2) + "\n")
+
+    def _header(self) -> dict[str, Any]:
         try:
-            header = json.loads((self.path / HEADER).read_bytes())
+            header: dict[str, Any] = json.loads((self.path / HEADER).read_bytes())
             if header["format"] != FORMAT:
                 raise ValueError(header["format"])
             if (version := header["version"]) <= VERSION:
-                return dict(header["settings"])
+                return header | {"settings": dict(header["settings"])}
         except (OSError, ValueError, TypeError, KeyError):
             raise InputError(
                 f"{self.path} is not an evaluation's folder: its {HEADER} is missing or damaged."
@@ -153,6 +202,11 @@ class ResultsFolder(RunFolder[EpisodeResult]):
         raise InputError(
             f"Line {number} of {self._log} is damaged. Delete it, and its episode will run again."
         ) from None
+
+
+def name_parts(parts: Sequence[str]) -> str:
+    """Name the first few of a rubric's parts."""
+    return ", ".join(parts[:_MOST_NAMED_PARTS]) + (" and more" if len(parts) > _MOST_NAMED_PARTS else "")
 
 
 def _binding_settings(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:

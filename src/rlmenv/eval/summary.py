@@ -6,18 +6,19 @@ import os
 import statistics
 from array import array
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlmenv.eval.results import EpisodeResult, ResultsFolder, Status
+from rlmenv.eval.results import SCORING_VERSION, EpisodeResult, ResultsFolder, Status
+from rlmenv.rubrics.repl import FAILURE_REWARD
 from rlmenv.text import one_line
 from rlmenv.types import Usage
 
 _MOST_SIZES = 12
 _LISTED_ERRORS = 5
-_Z = 1.959964  # The normal distribution's 97.5th percentile.
+Z = 1.959964  # The normal distribution's 97.5th percentile.
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,6 +44,9 @@ class Figures:
 
     `episodes` is `scored + unscored + errors`, and only the first have a reward.
     `mean_reward` weighs each of the `tasks` that have a score equally, and `interval` is its 95% interval over them.
+    `strict_mean_reward` is the same mean with every unscored episode and error counted as a failure.
+    `mean_total_reward` is the same mean of the sums of all the steps' rewards.
+    `forfeits` are the scored episodes that counted as failures because the rubric could not score what the policy did.
     `tokens`, `cost_usd` and `duration_s` leave errors out; `cost_usd` is `None` if a price is unknown.
     """
 
@@ -58,6 +62,9 @@ class Figures:
     tokens: Spread | None
     cost_usd: Spread | None
     duration_s: Spread | None
+    strict_mean_reward: float | None = None
+    mean_total_reward: float | None = None
+    forfeits: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,7 +75,12 @@ class EvalSummary(Figures):
         missing: Episodes not yet run.
         failed_attempts: Tries that the infrastructure failed, whether or not a later one worked.
         error_messages: The most common messages of the `errors`, with their counts.
-        usage: All that was consumed, failed attempts included.
+        usage: All that the model consumed, failed attempts included.
+        judge_usage: All that the rubric's judges consumed, which is no part of `usage`.
+        failure_reward: What `strict_mean_reward` gives an episode that has no reward: the rubric's reward for no
+            answer, or the lowest reward in the evaluation if that is lower, and never more than 0.
+        forfeit_messages: The most common causes of the `forfeits`, with their counts.
+        outdated: Episodes that an earlier release ran, under scoring rules that have since been corrected.
     """
 
     missing: int
@@ -78,6 +90,10 @@ class EvalSummary(Figures):
     by_method: dict[str, Figures]
     by_size: dict[str, dict[int, Figures]]
     folder: Path | None
+    judge_usage: Usage = field(default_factory=Usage)
+    failure_reward: float = FAILURE_REWARD
+    forfeit_messages: dict[str, int] = field(default_factory=dict)
+    outdated: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         """Return the summary as JSON data."""
@@ -92,24 +108,34 @@ class _Tally:
     stop_reasons: Counter[str] = field(default_factory=Counter)
     columns: defaultdict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
     components: defaultdict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
+    forfeits: int = 0
 
     def add(self, result: EpisodeResult) -> None:
+        self.forfeits += result.forfeit is not None
         self.statuses[result.status] += 1
         self.stop_reasons[result.stop_reason.value] += 1
         if result.status is not Status.ERROR:
             self.columns["tokens"].append(result.usage.total_tokens)
             self.columns["cost"].append(math.nan if result.usage.cost_usd is None else result.usage.cost_usd)
             self.columns["time"].append(result.duration_s)
-        if result.reward is not None:
+        if result.reward is None:
+            self.columns["unrewarded"].append(result.position)
+        else:
             self.columns["position"].append(result.position)
             self.columns["reward"].append(result.reward)
+            self.columns["total"].append(math.nan if result.total_reward is None else result.total_reward)
             for name, value in result.scores.items():
                 self.components[name].append(value)
 
-    def figures(self) -> Figures:
-        means = self._task_means()
+    def figures(self, failure_reward: float) -> Figures:
+        positions, rewards, unrewarded = (self.columns[name] for name in ("position", "reward", "unrewarded"))
+        means = _task_means(positions, rewards)
+        failures = array("d", [failure_reward]) * len(unrewarded)
         return Figures(
-            mean_reward=statistics.fmean(means) if means else None,
+            mean_reward=_mean(means),
+            strict_mean_reward=_mean(_task_means(positions + unrewarded, rewards + failures)),
+            mean_total_reward=_mean(_task_means(positions, self.columns["total"])),
+            forfeits=self.forfeits,
             interval=confidence_interval(means) if means else None,
             tasks=len(means),
             episodes=self.statuses.total(),
@@ -123,19 +149,24 @@ class _Tally:
             duration_s=spread_of(self.columns["time"]),
         )
 
-    def _task_means(self) -> list[float]:
-        rewards = defaultdict(list)
-        for position, reward in zip(self.columns["position"], self.columns["reward"], strict=True):
-            rewards[position].append(reward)
-        return [statistics.fmean(samples) for samples in rewards.values()]
+
+def _task_means(positions: Iterable[float], values: Iterable[float]) -> list[float]:
+    by_task = defaultdict(list)
+    for position, value in zip(positions, values, strict=True):
+        by_task[position].append(value)
+    return [statistics.fmean(samples) for samples in by_task.values()]
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return None if not values or math.isnan(mean := statistics.fmean(values)) else mean
 
 
 def read_summary(folder: str | os.PathLike[str]) -> EvalSummary:
     """Summarise the results that a folder has so far."""
     stored = ResultsFolder(Path(folder).expanduser())
     settings = stored.settings()
-    usage, failed_attempts, has_many_sizes = _add_up(stored.records())
-    whole, messages = _Tally(), Counter[str]()
+    usage, judge_usage, failed_attempts, has_many_sizes = _add_up(stored.records())
+    whole, messages, forfeits, outdated = _Tally(), Counter[str](), Counter[str](), 0
     methods = {method: _Tally() for method in settings["methods"]}
     sizes: dict[str, dict[int, _Tally]] = {method: defaultdict(_Tally) for method in methods}
     for result in stored.latest():
@@ -146,22 +177,42 @@ def read_summary(folder: str | os.PathLike[str]) -> EvalSummary:
             tally.add(result)
         if result.status is Status.ERROR:
             messages[one_line(result.error or "", 400)] += 1
-    figures = whole.figures()
+        else:
+            outdated += result.scoring_version < SCORING_VERSION
+        if result.forfeit is not None:
+            forfeits[one_line(result.forfeit, 400)] += 1
+    failure_reward = _failure_reward(settings, whole.columns["reward"])
+    figures = whole.figures(failure_reward)
     return EvalSummary(
         **vars(figures),
         missing=max(0, settings["task_count"] * settings["samples"] * len(methods) - figures.episodes),
         failed_attempts=failed_attempts,
         error_messages=dict(messages.most_common(_LISTED_ERRORS)),
-        usage=replace(usage, cost_usd=usage.cost_usd and round(usage.cost_usd, 9)),
-        by_method={method: tally.figures() for method, tally in methods.items()},
-        by_size={name: {size: group[size].figures() for size in sorted(group)} for name, group in sizes.items()},
+        usage=_rounded(usage),
+        by_method={method: tally.figures(failure_reward) for method, tally in methods.items()},
+        by_size={
+            name: {size: group[size].figures(failure_reward) for size in sorted(group)} for name, group in sizes.items()
+        },
         folder=stored.path,
+        judge_usage=_rounded(judge_usage),
+        failure_reward=failure_reward,
+        forfeit_messages=dict(forfeits.most_common(_LISTED_ERRORS)),
+        outdated=outdated,
     )
+
+
+def _failure_reward(settings: Mapping[str, Any], rewards: Iterable[float]) -> float:
+    """A value so low that dropping out of the mean can never beat a real failure."""
+    return float(min(0.0, settings.get("failure_reward", FAILURE_REWARD), min(rewards, default=0.0)))
+
+
+def _rounded(usage: Usage) -> Usage:
+    return replace(usage, cost_usd=usage.cost_usd and round(usage.cost_usd, 9))
 
 
 def spread_of(values: Sequence[float]) -> Spread | None:
     """Return the spread of `values`, or `None` if there are none or any is unknown (NaN)."""
-    if not values or math.isnan(mean := statistics.fmean(values)):
+    if (mean := _mean(values)) is None:
         return None
     p95 = statistics.quantiles(values, n=20, method="inclusive")[-1] if len(values) > 1 else values[0]
     return Spread(mean, statistics.median(values), p95)
@@ -174,24 +225,31 @@ def confidence_interval(values: Sequence[float]) -> tuple[float, float]:
     every one of ten tasks fails. The range is 0 to 1, widened to hold every value.
     """
     low, high = min(0.0, min(values)), max(1.0, max(values))
-    imagined = _Z**2 / 2
+    centre, squares, count = padded_moments(values, low, high)
+    reach = Z * math.sqrt(squares) / count
+    return max(low, centre - reach), min(high, centre + reach)
+
+
+def padded_moments(values: Sequence[float], low: float, high: float) -> tuple[float, float, float]:
+    """Return the mean, the sum of squared deviations and the count, with about two values imagined at each end."""
+    imagined = Z**2 / 2
     count = len(values) + 2 * imagined
     centre = (math.fsum(values) + imagined * (low + high)) / count
     squares = math.fsum((value - centre) ** 2 for value in values)
     squares += imagined * ((low - centre) ** 2 + (high - centre) ** 2)
-    reach = _Z * math.sqrt(squares) / count
-    return max(low, centre - reach), min(high, centre + reach)
+    return centre, squares, count
 
 
-def _add_up(results: Iterable[EpisodeResult]) -> tuple[Usage, int, bool]:
-    """The usage and failed attempts of all results, and whether they have too many context sizes to list each."""
-    usage, failed_attempts, sizes = Usage(), 0, set[int]()
+def _add_up(results: Iterable[EpisodeResult]) -> tuple[Usage, Usage, int, bool]:
+    """The model's and the judges' usage, the failed attempts, and whether there are too many sizes to list each."""
+    usage, judge_usage, failed_attempts, sizes = Usage(), Usage(), 0, set[int]()
     for result in results:
         usage += result.usage + result.wasted
+        judge_usage += result.judge_usage
         failed_attempts += result.failed_attempts
         if len(sizes) <= _MOST_SIZES:
             sizes.add(result.context_size)
-    return usage, failed_attempts, len(sizes) > _MOST_SIZES
+    return usage, judge_usage, failed_attempts, len(sizes) > _MOST_SIZES
 
 
 def _round_size(size: int) -> int:

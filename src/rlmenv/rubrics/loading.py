@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +14,8 @@ from rlmenv.errors import ConfigError, describe
 from rlmenv.rubrics.base import Rubric, as_rubric
 
 _FORMS = "Write FILE.py:NAME, MODULE:NAME, or a built-in's name such as FuzzyMatchRubric."
+
+_imported: dict[str, ModuleType] = {}
 
 
 def load_object(spec: str) -> Any:
@@ -33,13 +35,33 @@ def load_rubric(spec: str) -> Rubric:
 
     That may be an instance, a reward function, or a class or function that builds a rubric from no arguments.
     """
+    return as_rubric(load_reward(spec))
+
+
+def load_reward(spec: str) -> Any:
+    """Find the rubric that `spec` names as `load_rubric` does, but leave a reward function unwrapped."""
     found = load_object(spec)
     if isinstance(found, type) or (inspect.isfunction(found) and not _needs_arguments(found)):
         try:
             found = found()
         except Exception as error:
             raise ConfigError(f"Building {spec} failed: {describe(error)}") from error
-    return as_rubric(found)
+    as_rubric(found)  # Refuses what cannot score.
+    return found
+
+
+def loaded_modules() -> list[ModuleType]:
+    """List the user's own modules that were imported here, and that another process may therefore not find."""
+    return [module for name, module in _imported.items() if sys.modules.get(name) is module]
+
+
+def is_library(namespace: Mapping[str, Any]) -> bool:
+    """Tell whether the module with these globals is part of Python, of rlmenv or of an installed package."""
+    package = str(namespace.get("__name__")).partition(".")[0]
+    file = str(namespace.get("__file__") or "")
+    if package in sys.stdlib_module_names and (not file or file.startswith(sys.base_prefix)):
+        return True
+    return package == "rlmenv" or "/site-packages/" in file or "/dist-packages/" in file
 
 
 def _needs_arguments(fn: Callable[..., Any]) -> bool:
@@ -54,10 +76,24 @@ def _import(source: str) -> ModuleType:
     folder = str(path.resolve().parent if is_file else Path.cwd())
     if folder not in sys.path:  # Its own imports must work as they would under `python`.
         sys.path.insert(0, folder)
+    before = dict(sys.modules)
+    # Python would take cached bytecode for a file that was edited within the same second, and kept its size.
+    was_off, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
-        return _run_file(path) if is_file else importlib.import_module(source)
+        module = _run_file(path) if is_file else importlib.import_module(source)
     except (Exception, SystemExit) as error:
         raise ConfigError(f"Importing {source} failed: {describe(error)}") from error
+    finally:
+        sys.dont_write_bytecode = was_off
+    for name, new in list(sys.modules.items()):
+        if before.get(name) is not new and type(new) is ModuleType and _is_users(new, folder):
+            _imported[name] = new
+    return module
+
+
+def _is_users(module: ModuleType, folder: str) -> bool:
+    places = [file] if (file := vars(module).get("__file__")) else vars(module).get("__path__", ())
+    return not is_library(vars(module)) and any(Path(place).resolve().is_relative_to(folder) for place in places)
 
 
 def _run_file(path: Path) -> ModuleType:

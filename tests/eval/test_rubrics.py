@@ -1,0 +1,110 @@
+"""An evaluation with a rubric of the user's: what it sees, what it spends, and when its folder may be resumed."""
+
+import json
+import shutil
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from rlmenv import ConfigError, Rubric
+from rlmenv.eval import evaluate, formatting, read_summary
+from rlmenv.rubrics.loading import load_rubric
+from rlmenv.tasks import load_tasks
+from tests.eval.support import SOLUTION, results_in, solver, write_tasks
+from tests.support.scripts import repl
+
+QUICK = {"methods": "plain", "traces": False}
+
+
+@pytest.fixture(autouse=True)
+def no_report(monkeypatch):
+    monkeypatch.setattr("rlmenv.eval.evaluation.render_report", lambda folder, summary: "")
+
+
+def defined(source):
+    exec(source, names := {})
+    return names["score"]
+
+
+def test_a_changed_function_is_refused_with_the_part_and_the_fix(tmp_path, out):
+    options = {"tasks": write_tasks(tmp_path, 1), "model": solver, "out": out, **QUICK}
+    source = "PAY = 1.0\ndef score(action, observation): return PAY"
+    evaluate(rubric=defined(source), **options)
+    with pytest.raises(ConfigError, match=r"rubric has changed \(score\.PAY\).*choose another folder"):
+        evaluate(rubric=defined(source.replace("1.0", "0.0")), **options)
+    with pytest.raises(ConfigError, match="rubric was"):
+        evaluate(**options)
+    assert evaluate(rubric=defined(f"# Pays.\n{source}"), **options).mean_reward == 1
+
+
+def test_a_file_that_is_edited_within_a_second_is_read_again(tmp_path, out, monkeypatch):
+    monkeypatch.setattr("sys.dont_write_bytecode", False)
+    monkeypatch.syspath_prepend(tmp_path)
+    for reward in (1, 2):
+        (tmp_path / "reward.py").write_text(f"def score(action, observation): return {reward}")
+        assert load_rubric(f"{tmp_path}/reward.py:score")(None, None) == reward
+
+
+def test_counters_and_caches_do_not_bar_a_resume_but_the_values_beside_them_do(tmp_path, out):
+    seen, cache, state, calls = [], {}, {"calls": 0, "pay": 1.0}, 0
+
+    class Counting(Rubric):
+        shared_attributes = ("by_answer",)
+        scored = 0
+
+        def __init__(self):
+            self.by_answer, self.calls = Counter(), 0
+
+        def forward(self, action, observation):
+            nonlocal calls
+            calls, self.calls, Counting.scored = calls + 1, self.calls + 1, Counting.scored + 1
+            seen.append(observation)
+            state["calls"] += 1
+            self.by_answer[action.final_answer] += 1
+            return cache.setdefault(len(seen), state["pay"])
+
+    options = {"tasks": write_tasks(tmp_path, 2), "model": solver, **QUICK}
+    evaluate(rubric=(rubric := Counting()), out=out, **options)
+    evaluate(rubric=rubric, **options)
+    for again in (rubric, Counting()):
+        assert (evaluate(rubric=again, out=out, **options).mean_reward, calls) == (1, 4)
+    state["pay"] = 0.5
+    with pytest.raises(ConfigError, match=r"state\[pay\]"):
+        evaluate(rubric=rubric, out=out, **options)
+
+
+def test_a_rubric_sees_all_metadata_and_a_change_in_it_is_refused(tmp_path, out):
+    def run(points):
+        task = replace(load_tasks(write_tasks(tmp_path, 1))[0], metadata={"notes": "x" * 5000, "points": points})
+        return evaluate([task], solver, out=out, rubric=lambda a, o, task: sum(task.metadata["points"]), **QUICK)
+
+    assert run([0.25, 0.5]).mean_reward == 0.75
+    with pytest.raises(ConfigError, match="metadata differs"):
+        run([0.25])
+
+
+def test_a_folder_with_no_fingerprint_resumes_and_is_bound_from_then_on(tmp_path, out):
+    options = {"tasks": write_tasks(tmp_path, 1), "model": solver, "out": out, **QUICK}
+    evaluate(rubric=defined("def score(a, o): return 1"), **options)
+    header = json.loads((out / "evaluation.json").read_text())
+    del header["rubric_fingerprint"]
+    (out / "evaluation.json").write_text(json.dumps(header))
+    assert evaluate(rubric=defined("def score(a, o): return 1"), **options).usage.calls == 1
+    with pytest.raises(ConfigError, match="rubric has changed"):
+        evaluate(rubric=defined("def score(a, o): return 0"), **options)
+
+
+def test_an_earlier_releases_scores_are_kept_and_flagged(out):
+    summary = read_summary(shutil.copytree(Path(__file__).with_name("version_1"), out))
+    assert (summary.outdated, summary.mean_total_reward) == (6, None)
+    assert summary.by_method["rlm"].strict_mean_reward == pytest.approx((1 - 0.1 - 0.1) / 3)
+    assert "evaluate into a new folder" in formatting.warnings(summary)[-1]
+
+
+def test_step_rewards_are_kept_beside_the_reward(tmp_path, out):
+    summary = evaluate(write_tasks(tmp_path, 1), lambda m: SOLUTION if len(m) > 2 else repl("1 / 0"), out=out)
+    [result] = results_in(out)
+    assert (result.reward, result.total_reward, summary.mean_total_reward, summary.outdated) == (1, 0.95, 0.95, 0)
+    assert ["Mean with step rewards", "0.950"] in formatting.table_by_method(summary)
