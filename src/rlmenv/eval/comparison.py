@@ -141,7 +141,8 @@ def paired_test(differences: Sequence[float], span: float = 1.0) -> tuple[tuple[
     size = math.sqrt(fmean(squares_of_changes)) if squares_of_changes else span
     centre, squares, count = padded_moments(differences, -size, size)
     error = math.sqrt(squares / count / (count - 1))
-    return (max(-span, centre - Z * error), min(span, centre + Z * error)), 2 * NormalDist().cdf(-abs(centre) / error)
+    low, high = sorted((centre, fmean(differences)))  # The imagined values pull the centre toward 0.
+    return (max(-span, low - Z * error), min(span, high + Z * error)), 2 * NormalDist().cdf(-abs(centre) / error)
 
 
 # Pairing
