@@ -1,6 +1,7 @@
 """Shortening and defusing text from users and models."""
 
 import re
+from collections.abc import Iterable
 
 # C0 and C1 controls other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,3 +24,9 @@ def one_line(text: str, limit: int = 80) -> str:
 def printable(text: str) -> str:
     """`text` with everything that a terminal would obey spelt out as an escape."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def problem_at(path: Iterable[object], message: str) -> str:
+    """A validator's message on one short line, after the keys and indexes that lead to the value at fault."""
+    place = one_line(".".join(map(str, path)), 300)
+    return (f"at {place}, " if place else "") + one_line(message, 300)

@@ -1,24 +1,26 @@
 """Typed answers: say what shape is wanted, and check what the model gives."""
 
-import ast
+import functools
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import pydantic
-from pydantic_core import to_json
+from pydantic_core import SchemaValidator, to_json
 
-from rlmenv.episode.guest.values import texts_in
-from rlmenv.errors import ConfigError, WrongAnswerTypeError
-from rlmenv.text import one_line
+from rlmenv.errors import ConfigError, WrongAnswerTypeError, describe
+from rlmenv.rubrics.literals import read_literal, too_complex
+from rlmenv.text import one_line, problem_at
 
 # A schema written in the sandbox is checked on the host, so it may use nothing that can run long or reach out.
 _PLAIN_KEYWORDS = {"type", "enum", "const", "required", "description", "title", "default"}
 _BOUND_KEYWORDS = {"minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength"}
 _MAX_UNTRUSTED_CHARACTERS = 20_000
-_MAX_LITERAL_CHARACTERS = 1_000_000
+_MAX_EXPLAINED_CHARACTERS = 10_000  # A longer answer is checked only as far as its first fault.
+_MAX_LISTED_ERRORS = 50_000
 
 
 @dataclass(frozen=True)
@@ -36,8 +38,10 @@ class AnswerType:
     def __init__(self, output_type: Any) -> None:
         self._adapter: pydantic.TypeAdapter[Any] | None = None
         if isinstance(output_type, dict):
+            from rlmenv.episode.json_schemas import JsonSchema  # jsonschema is slow to import.
+
             self.json_schema: dict[str, Any] = output_type
-            self._validator = _validator_for(output_type)
+            self._schema = JsonSchema(output_type)
             return
         try:
             self._adapter = pydantic.TypeAdapter(output_type)
@@ -80,47 +84,53 @@ class AnswerType:
 
     def _validate(self, candidate: str) -> Answer:
         try:
+            if problem := too_complex(candidate):
+                raise ValueError(problem)
             if self._adapter is not None:
-                value = self._adapter.validate_json(candidate, strict=True)
+                validator = self._adapter if len(candidate) <= _MAX_EXPLAINED_CHARACTERS else self._failing_fast
+                value = validator.validate_json(candidate, strict=True)
                 plain = self._adapter.dump_python(value, mode="json", by_alias=True)
             else:
                 value = plain = json.loads(candidate, parse_float=_number, parse_constant=_refuse_constant)
-                self._check_schema(value)
+                if problem := self._schema.first_problem(value, len(candidate)):
+                    raise ValueError(problem)
+            if isinstance(plain, str):
+                return Answer(plain, value)
+            return Answer(_to_text(plain), value, is_text=False)
         except pydantic.ValidationError as error:
-            problems = [_problem(item["loc"], item["msg"]) for item in error.errors()[:5]]
-            raise WrongAnswerTypeError("; ".join(problems)) from None
-        except (ValueError, RecursionError) as error:
-            raise WrongAnswerTypeError(str(error)) from None
-        if isinstance(plain, str):
-            return Answer(plain, value)
-        return Answer(json.dumps(plain, ensure_ascii=False), value, is_text=False)
+            raise WrongAnswerTypeError(_first_problems(error)) from None
+        except ValueError as error:
+            raise WrongAnswerTypeError(one_line(str(error), 700)) from None
+        except Exception as error:  # The answer made a validator raise, as a huge number does in `multipleOf`.
+            raise WrongAnswerTypeError(one_line(describe(error), 700)) from error
 
-    def _check_schema(self, value: Any) -> None:
-        error = next(self._validator.iter_errors(value), None)
-        if error is not None:
-            raise WrongAnswerTypeError(_problem(error.absolute_path, error.message))
+    @functools.cached_property
+    def _failing_fast(self) -> SchemaValidator:
+        """pydantic gathers every fault, and no other thread runs meanwhile. A long list can hold millions."""
+        assert self._adapter is not None
+        return SchemaValidator(_with_fail_fast(self._adapter.core_schema), _use_prebuilt=False)
 
 
-def _validator_for(schema: dict[str, Any]) -> Any:
-    import jsonschema
-    import referencing.exceptions
-    import referencing.jsonschema
+def _with_fail_fast(schema: Any) -> Any:
+    """Copy one of pydantic's core schemas, with each collection set to stop at its first bad member."""
+    if type(schema) in (list, tuple):
+        return type(schema)(map(_with_fail_fast, schema))
+    if type(schema) is not dict:
+        return schema
+    is_default = schema.get("type") == "default"  # Then "default" holds a value of the user's.
+    copy = {key: part if is_default and key == "default" else _with_fail_fast(part) for key, part in schema.items()}
+    return copy | {"fail_fast": True} if copy.get("type") in ("list", "tuple", "set", "frozenset", "dict") else copy
 
-    dialect = {"$schema": str(schema.get("$schema"))}
-    kind = jsonschema.validators.validator_for(dialect, default=jsonschema.Draft202012Validator)
-    try:
-        kind.check_schema(schema)
-    except jsonschema.SchemaError as error:
-        raise ConfigError(f"That is not a valid JSON Schema: {_problem(error.absolute_path, error.message)}.") from None
-    registry: referencing.Registry[Any] = referencing.Registry()  # An empty registry fetches nothing.
-    resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
-    for path, reference in texts_in(schema):
-        try:
-            if path.rpartition("/")[2] == "$ref":
-                resolver.lookup(reference)
-        except referencing.exceptions.Unresolvable:
-            raise ConfigError(f"The schema refers to {reference!r}, but only its own $defs can be used.") from None
-    return kind(schema, registry=registry)
+
+def _first_problems(error: pydantic.ValidationError) -> str:
+    if error.error_count() > _MAX_LISTED_ERRORS:  # pydantic can list only all of them.
+        return f"{error.error_count():,} of its parts do not fit"
+    return "; ".join(problem_at(item["loc"], item["msg"]) for item in error.errors(include_url=False)[:5])
+
+
+def _to_text(plain: Any) -> str:
+    """Give what `json.dumps` does, in steps between which other threads can run."""
+    return "".join(json.JSONEncoder(ensure_ascii=False).iterencode(plain))
 
 
 def _require_plain(schema: Any) -> None:
@@ -145,28 +155,19 @@ def _readings(as_json: str) -> Iterator[str]:
     if not as_json.startswith('"'):
         return
     try:
-        text = re.sub(r"\A```\w*\n|\n```\Z", "", json.loads(as_json).strip())
-    except ValueError:
+        text = re.sub(r"\A```\w*+\n", "", json.loads(as_json).strip()).removesuffix("\n```")
+        reading = _to_text(read_literal(text.lstrip(" \t")))
+    except (ValueError, TypeError):
         return
-    for read in (json.loads, ast.literal_eval) if len(text) <= _MAX_LITERAL_CHARACTERS else (json.loads,):
-        try:
-            reading = json.dumps(read(text))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        yield reading
-        return
+    yield reading
 
 
 def _number(text: str) -> float:
     """JSON Schema makes no difference between 3.0 and 3, so neither does the answer."""
-    number = float(text)
+    if math.isinf(number := float(text)):
+        raise ValueError(f"{one_line(text)} is too large a number")
     return int(number) if number.is_integer() and abs(number) < 2**53 else number
 
 
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a JSON number")
-
-
-def _problem(path: Any, message: str) -> str:
-    place = ".".join(map(str, path))
-    return (f"at {place}, " if place else "") + one_line(message, 300)

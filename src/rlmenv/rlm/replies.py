@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import contextlib
 import re
 import textwrap
 from collections.abc import Collection, Iterator
@@ -9,21 +10,28 @@ from dataclasses import dataclass
 
 from rlmenv.episode.guest.markers import Marker, find_markers
 from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.rubrics.literals import parse_expression, read_python_literal
 from rlmenv.types import REPLAction
 
-_LANGUAGE = r"[ \t]*(?i:repl|python3?|py|ipython)\b"
+_LONGEST_EXPRESSION = 5000
+_REACH = 1000  # How much of its line is read before a marker or a fence, and after a fence's language.
+
+_LANGUAGE = r"[ \t]*+(?i:repl|python3?|py|ipython)\b"
 _OPENING_FENCE = re.compile(
-    rf"(?<![`~])(`{{3,}}|~{{3,}}){_LANGUAGE}(?:[ \t]*(?:\w+=[^\n`]*)?(?:\n|\Z)|[ \t]+(?=[^\n]*\1))"
+    rf"(?<![`~])(`{{3,16}}+|~{{3,16}}+){_LANGUAGE}"
+    rf"(?:[ \t]*+(?:\w++=[^\n`]{{0,{_REACH}}}+)?(?:\n|\Z)|[ \t]++(?=(?:[^\n`~]++|(?!\1)(?:`++|~++))*+\1))"
 )
-# Strings and comments are matched whole, so that a fence inside one is passed over.
+# Strings and comments are matched whole, so that a fence inside one is passed over. No string opens after a
+# backslash, which keeps a run of escaped quotes from being read once for each of them.
 _STRING_OR_FENCE = re.compile(
-    r"""#[^\n]*|\"\"\"(?:\\.|[^\\])*?\"\"\"|'''(?:\\.|[^\\])*?'''|"(?:\\.|[^"\\\n])*+"|'(?:\\.|[^'\\\n])*+'"""
-    r"|(?P<fence>`{3,}|~{3,})",
+    r"""#[^\n]*|\\['"\\]|\"\"\"(?:[^"\\]++|\\.|"(?!""))*+\"\"\"|'''(?:[^'\\]++|\\.|'(?!''))*+'''"""
+    r"""|"(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'|(?P<fence>`{3,}|~{3,})""",
     re.DOTALL,
 )
-_ASSIGNMENT = re.compile(r"^[ \t]*(?:for .*: *)?(\w+) *[-+*/|]?=(?!=)", re.MULTILINE)
+_ASSIGNMENT = re.compile(r"^[ \t]*+(?:for .*: *+)?(\w++) *+[-+*/|]?=(?!=)", re.MULTILINE)
 _WORDS = re.compile(r"[\w ]+|n/a")  # "not found" parses as Python too.
 _DECORATION = " \t*_`>#-.!"
+_ENDS_THE_LINE = re.compile(rf"[{re.escape(_DECORATION)}]*+$", re.MULTILINE)
 _ANSWER_LEAD_IN = re.compile(r"\b(?:answer|result)(?: is)?[\s:*_`]*$", re.IGNORECASE)
 
 
@@ -50,8 +58,8 @@ def actions_in(text: str, variables: Collection[str]) -> list[REPLAction]:
     text = _clean(text)
     if blocks := [block for block in _blocks(text) if block.code or not block.closed]:
         return [REPLAction(code=block.code) for block in blocks if block.closed]
-    stated = [marker for marker in find_markers(text) if _is_stated(text, marker)]
-    return [_action_for(stated[-1], variables)] if stated and not _rests_on_unrun_code(text, stated[-1]) else []
+    stated = next((marker for marker in reversed([*find_markers(text)]) if _is_stated(text, marker)), None)
+    return [_action_for(stated, variables)] if stated and not _rests_on_unrun_code(text, stated) else []
 
 
 def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
@@ -86,8 +94,12 @@ def _blocks(text: str) -> Iterator[Block]:
             return
         # A model that forgets to close a block opens its next one with the same fence.
         position = closing.start() if _OPENING_FENCE.match(text, closing.start()) else closing.end()
-        code = _dedent(text[opening.end() : closing.start()], text[: opening.start()].rpartition("\n")[2])
+        code = _dedent(text[opening.end() : closing.start()], _line_before(text, opening.start()))
         yield Block(code, opening.start(), position, closed=True)
+
+
+def _line_before(text: str, position: int) -> str:
+    return text[max(0, position - _REACH) : position].rpartition("\n")[2]
 
 
 def _dedent(code: str, before_fence: str) -> str:
@@ -95,16 +107,15 @@ def _dedent(code: str, before_fence: str) -> str:
     if code[:1] not in (" ", "\t"):
         return code
     if before_fence.isspace():
-        code = re.sub(f"(?m)^{before_fence}", "", code)
+        code = "\n".join(line.removeprefix(before_fence) for line in code.split("\n"))
     return textwrap.dedent(code)
 
 
 def _is_stated(text: str, marker: Marker) -> bool:
     """Whether the marker is given as the answer, rather than mentioned in a plan."""
-    before = text[text.rfind("\n", 0, marker.start) + 1 : marker.start]
-    after = text[marker.end :].partition("\n")[0]
-    if after.strip(_DECORATION) or marker.value.strip() in ("", "..."):
+    if not _ENDS_THE_LINE.match(text, marker.end) or marker.value.strip() in ("", "..."):
         return False
+    before = _line_before(text, marker.start)
     return not before.strip(_DECORATION) or (bool(_ANSWER_LEAD_IN.search(before)) and not _is_plan(before))
 
 
@@ -139,10 +150,13 @@ def _action_for(marker: Marker, variables: Collection[str]) -> REPLAction:
 
 
 def _parse(value: str) -> ast.expr | None:
-    try:
-        return ast.parse(value, mode="eval").body
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return None
+    """Parse a marker's value. A long one is read only as a literal: Python's parser would hold up other sessions."""
+    if len(value) <= _LONGEST_EXPRESSION:
+        return parse_expression(value)
+    with contextlib.suppress(ValueError):
+        if value.endswith(("'", '"')) and isinstance(text := read_python_literal(value), str):
+            return ast.Constant(text)
+    return None
 
 
 def _free_names(expression: ast.expr | None) -> set[str]:

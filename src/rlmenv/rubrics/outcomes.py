@@ -1,33 +1,35 @@
 """Outcome rubrics compare an episode's final answer with the expected one."""
 
 import contextlib
+import functools
 import itertools
 import json
 import re
 import reprlib
-import unicodedata
 import warnings
 from abc import abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping
 from enum import Enum
 from fractions import Fraction
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
 from rlmenv.rubrics.answers import (
+    compose,
     field_of,
     final_answer,
     fold,
     is_word,
     read_collection,
-    read_number,
     split_items,
     tokens,
     unwrap_list,
 )
 from rlmenv.rubrics.base import Rubric
+from rlmenv.rubrics.literals import too_complex
+from rlmenv.rubrics.numerals import LONGEST_TEXT, is_expression, read_number
 from rlmenv.rubrics.score import skipped
 from rlmenv.rubrics.scoring import current_record
 from rlmenv.rubrics.settings import Flag, NonNegative
@@ -42,6 +44,22 @@ _GROUPED_NUMBER = re.compile(r"(?<![\d.])(?<!\d,)[1-9]\d{0,2}(?:,\d{3})+(?:\.\d+
 _AND = re.compile(r"(?:^|\s)and\s")
 _INNER_PUNCTUATION = re.compile(r"(?<=[^\W\d])[-.'’](?=[^\W\d])")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+_DEEPEST_ITEM = 20
+
+R = TypeVar("R")
+
+
+def bounded(compare: Callable[[R, Any, str], float]) -> Callable[[R, Any, str], float]:
+    """Make a `compare` give 0.0, without reading it, to an answer that is far longer than any right one."""
+
+    @functools.wraps(compare)
+    def compare_if_short(self: R, expected: Any, answer: str) -> float:
+        stripped = answer.strip()
+        if len(stripped) > LONGEST_TEXT and len(stripped) > LONGEST_TEXT + 10 * len(str(expected)):
+            return 0.0
+        return compare(self, expected, answer)
+
+    return compare_if_short
 
 
 def without_expected(rubric: Rubric) -> float:
@@ -104,7 +122,7 @@ def _spellings(expected: Any) -> list[str]:
 
 def _normal(text: str) -> str:
     """An accent is the same accent whether it is stored with its letter or after it."""
-    return unicodedata.normalize("NFC", text.strip().lower())
+    return compose(text.strip().lower())
 
 
 def _matches(expected: Any, answer: str, normalize: Callable[[str], str] = _normal) -> bool:
@@ -116,8 +134,10 @@ def _matches(expected: Any, answer: str, normalize: Callable[[str], str] = _norm
 
 def _is_same_json(expected: Any, answer: str) -> bool:
     """Whether `answer` is the JSON of `expected` with its keys in another order."""
+    if not isinstance(expected, list | dict) or too_complex(answer):
+        return False
     try:
-        return isinstance(expected, list | dict) and _sorted_json(json.loads(answer)) == _sorted_json(expected)
+        return _sorted_json(json.loads(answer)) == _sorted_json(expected)
     except (ValueError, TypeError, RecursionError):
         return False
 
@@ -137,6 +157,7 @@ class ExactMatchRubric(OutcomeRubric):
     def __init__(self, normalize: bool = True) -> None:
         self.normalize = normalize
 
+    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         return float(_matches(expected, answer, _normal if self.normalize else str))
 
@@ -144,6 +165,7 @@ class ExactMatchRubric(OutcomeRubric):
 class FuzzyMatchRubric(OutcomeRubric):
     """This rubric gives 1.0 for a match, and 0.5 if either text holds the other as whole words."""
 
+    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         if _matches(expected, answer):
             return 1.0
@@ -171,7 +193,8 @@ class CustomMetricRubric(OutcomeRubric):
 class NumericRubric(OutcomeRubric):
     """This rubric gives 1.0 if the answer holds just one number, and that is near the expected one.
 
-    The two may differ by `tolerance`, or by `rel_tolerance` times the expected number.
+    The two may differ by `tolerance`, or by `rel_tolerance` times the expected number. A number in an expression or a
+    hedge, such as `3x` or `at least 5`, earns nothing. `MathRubric` compares expressions.
     """
 
     _rubric_settings: ClassVar = {"tolerance": NonNegative, "rel_tolerance": NonNegative}
@@ -182,9 +205,11 @@ class NumericRubric(OutcomeRubric):
 
     def compare(self, expected: Any, answer: str) -> float:
         if (target := read_number(expected)) is None:
+            if is_expression(expected):  # Such as a speed-up of "3x", which has no value to be near.
+                return ExactMatchRubric().compare(expected, answer)
             raise ConfigError(
                 f"{self._rubric_label}: the expected answer {reprlib.repr(expected)} is not one number. "
-                "Fix the task, or score it with ExactMatchRubric."
+                "Fix the task, or score it with ExactMatchRubric or MathRubric."
             )
         number = read_number(answer)
         # In decimal, as written: 1.1 is within 0.1 of 1.0, which binary floats deny.
@@ -202,6 +227,7 @@ class SetF1Rubric(OutcomeRubric):
     Each is a JSON or Python list, or items between commas, semicolons or line breaks.
     """
 
+    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         if isinstance(expected, Mapping):
             raise ConfigError(
@@ -239,14 +265,18 @@ class SetF1Rubric(OutcomeRubric):
         is_flat = members and not any(isinstance(member, list | tuple) for member in members)
         if is_flat and has_tuples and isinstance(value, str) and value.startswith("("):
             members = [members]
-        return set(map(self._key, split_items(str(value), separators) if members is None else members))
+        return {self._key(item) for item in (split_items(str(value), separators) if members is None else members)}
 
-    def _key(self, item: Any) -> object:
-        if (members := read_collection(item)) is not None:
-            return tuple(map(self._key, members))
-        text = fold(item).strip(DECORATION).removesuffix(".").strip(DECORATION) or fold(item)
-        number = read_number(text) if PLAIN_NUMBER.fullmatch(text) else None
-        return text if number is None else number
+    def _key(self, item: Any, depth: int = 0) -> object:
+        if depth < _DEEPEST_ITEM and (members := read_collection(item)) is not None:
+            return tuple(self._key(member, depth + 1) for member in members)
+        folded = fold(item)
+        text = folded.strip(DECORATION).removesuffix(".").strip(DECORATION) or folded
+        if not PLAIN_NUMBER.fullmatch(text):
+            return text
+        text = text.replace(",", "")  # A number stays text, since a policy could choose numbers that have one hash.
+        text = text.rstrip("0").removesuffix(".") if "." in text else text
+        return "0" if text == "-0" else text
 
 
 class TokenF1Rubric(OutcomeRubric):
@@ -255,6 +285,7 @@ class TokenF1Rubric(OutcomeRubric):
     Of a list of expected answers, the best counts.
     """
 
+    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         given = self._words(answer)
         choices = None if isinstance(expected, str) else read_collection(expected)

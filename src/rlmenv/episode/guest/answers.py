@@ -1,6 +1,7 @@
 """This module reads a cell's answer from a `FINAL` call, from the `answer` dict, or from a printed marker."""
 
 import ast
+import contextlib
 import json
 import re
 import sys
@@ -123,16 +124,14 @@ class PrintedMarkers:
         """Note where this cell spells a marker."""
         if "FINAL" not in code:
             return
-        try:
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
             tree = ast.parse(code)
-        except (SyntaxError, ValueError, RecursionError, MemoryError):
-            return
-        self._spelt = self._spelt or any(_spells_marker(node) for node in ast.walk(tree))
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Call) and _prints_marker(node):
-                lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
-                bare = re.fullmatch(_TEMPLATE, ast.unparse(node.args[0])) is not None
-                self._printing_lines.update(((filename, line), bare) for line in lines)
+            self._spelt = self._spelt or any(_spells_marker(node) for node in ast.walk(tree))
+            for node in ast.walk(tree):
+                if isinstance(node, ast.Call) and _prints_marker(node):
+                    lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+                    bare = re.fullmatch(_TEMPLATE, ast.unparse(node.args[0])) is not None
+                    self._printing_lines.update(((filename, line), bare) for line in lines)
 
     def on_stdout(self, text: str) -> None:
         if not self._spelt or not text:

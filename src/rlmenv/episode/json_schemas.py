@@ -1,0 +1,125 @@
+"""Check a model's value against a JSON Schema in bounded time.
+
+jsonschema takes exponential time on some patterns and recursive schemas, and quadratic time on `uniqueItems`. Here the
+keywords for patterns and for unique items are replaced, and a whole check has a limit on its processor time.
+"""
+
+import functools
+import time
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jsonschema
+import referencing.exceptions
+import referencing.jsonschema
+import regex  # type: ignore[import-untyped]
+from jsonschema import ValidationError
+from pydantic_core import SchemaError, SchemaValidator, core_schema
+
+from rlmenv.episode.guest.values import texts_in
+from rlmenv.errors import ConfigError
+from rlmenv.text import one_line, problem_at
+
+_BASE_SECONDS = 0.5
+_SECONDS_A_CHARACTER = 1e-4
+_MOST_SECONDS = 30.0
+_SECONDS_A_MATCH = 0.5
+
+_deadline: ContextVar[float] = ContextVar("deadline")
+
+Errors = Iterator[ValidationError]
+
+
+class JsonSchema:
+    """A valid JSON Schema that refers to nothing outside itself."""
+
+    def __init__(self, schema: dict[str, Any]) -> None:
+        dialect = {"$schema": str(schema.get("$schema"))}
+        kind = jsonschema.validators.validator_for(dialect, default=jsonschema.Draft202012Validator)
+        try:
+            kind.check_schema(schema)
+        except jsonschema.SchemaError as error:
+            raise ConfigError(f"That is not a valid JSON Schema: {problem_at(error.path, error.message)}.") from None
+        registry: referencing.Registry[Any] = referencing.Registry()  # An empty registry fetches nothing.
+        resolver = registry.resolver_with_root(referencing.jsonschema.DRAFT202012.create_resource(schema))
+        for path, reference in texts_in(schema):
+            try:
+                if path.rpartition("/")[2] == "$ref":
+                    resolver.lookup(reference)
+            except referencing.exceptions.Unresolvable:
+                raise ConfigError(f"The schema refers to {reference!r}, but only its own $defs can be used.") from None
+        # On reaching a `$schema`, as through {"$ref": "#"}, jsonschema would go back to its own keywords.
+        self._validator = _bounded(kind)({key: schema[key] for key in schema if key != "$schema"}, registry=registry)
+
+    def first_problem(self, value: Any, characters: int) -> str | None:
+        """Say why `value` does not fit, if it does not. `characters` is the length of its JSON."""
+        _deadline.set(time.thread_time() + min(_BASE_SECONDS + _SECONDS_A_CHARACTER * characters, _MOST_SECONDS))
+        try:
+            error = next(self._validator.iter_errors(value), None)
+        except TimeoutError:
+            return "it takes too long to check"
+        return None if error is None else problem_at(error.absolute_path, error.message)
+
+
+@functools.cache
+def _bounded(kind: Any) -> Any:
+    keywords = kind.VALIDATORS | {
+        "pattern": _pattern,
+        "patternProperties": _pattern_properties,
+        "additionalProperties": functools.partial(_additional_properties, kind.VALIDATORS["additionalProperties"]),
+        "uniqueItems": _unique_items,
+    }
+    timed = {name: functools.partial(_if_in_time, keyword) for name, keyword in keywords.items()}
+    return jsonschema.validators.extend(kind, timed)  # type: ignore[no-untyped-call]
+
+
+def _if_in_time(work: Callable[..., Any], *arguments: Any) -> Any:
+    if time.thread_time() > _deadline.get():
+        raise TimeoutError
+    return work(*arguments)
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return bool(_if_in_time(_searcher(pattern), text.encode(errors="replace").decode()))  # Rust takes no surrogates.
+
+
+@functools.lru_cache(maxsize=256)
+def _searcher(pattern: str) -> Callable[[str], Any]:
+    """pydantic's engine takes linear time, but has no look-arounds or back-references. `regex` can be timed out."""
+    try:
+        return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")).isinstance_python
+    except SchemaError:
+        return functools.partial(regex.compile(pattern).search, timeout=_SECONDS_A_MATCH, concurrent=True)
+
+
+def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:
+    if isinstance(value, str) and not _matches(pattern, value):
+        yield ValidationError(f"{one_line(value)!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: dict[str, Any], value: Any, schema: Any) -> Errors:
+    for key in value if isinstance(value, dict) else ():
+        for pattern, inner in patterns.items():
+            if _matches(pattern, key):
+                yield from validator.descend(value[key], inner, path=key, schema_path=pattern)
+
+
+def _additional_properties(original: Any, validator: Any, inner: Any, value: Any, schema: Any) -> Errors:
+    if isinstance(value, dict) and (patterns := schema.get("patternProperties")):
+        value = {key: item for key, item in value.items() if not any(_matches(pattern, key) for pattern in patterns)}
+    yield from original(validator, inner, value, {"properties": schema.get("properties", {})})
+
+
+def _unique_items(validator: Any, is_wanted: bool, value: Any, schema: Any) -> Errors:
+    if is_wanted and isinstance(value, list) and len({_identity(item) for item in value}) < len(value):
+        yield ValidationError("the list has non-unique elements")
+
+
+def _identity(value: Any) -> str:
+    """Give a text that two values share only if JSON Schema calls them equal."""
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key!r}:{_identity(value[key])}" for key in sorted(value)) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_identity, value)) + "]"
+    return repr(int(value) if isinstance(value, float) and value.is_integer() else value)
