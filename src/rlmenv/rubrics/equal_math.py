@@ -12,8 +12,6 @@ from rlmenv.sandbox.results import CellStatus
 from rlmenv.sandbox.sandbox import Sandbox
 
 _EXTENSION = "rlmenv.rubrics.math_worker:MathWorker"
-# The worker limits its own processor time, which a busy machine does not use up. This clock only catches a fault.
-_OPTIONS = SandboxOptions(step_timeout_s=120, memory_limit_mb=512)
 
 
 class MathRubric(OutcomeRubric):
@@ -37,7 +35,12 @@ class MathRubric(OutcomeRubric):
 
 
 async def _is_equal(expected: str, answer: str) -> bool:
-    async with await Sandbox.open(_OPTIONS, extension=_EXTENSION) as sandbox:
+    # SymPy imports its parts as it needs them, and math-verify would take a failed import for a wrong answer.
+    specs = filter(None, map(importlib.util.find_spec, ("sympy", "mpmath")))
+    packages = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    # The worker limits its own processor time, which a busy machine does not use up. This clock only catches a fault.
+    options = SandboxOptions(step_timeout_s=120, memory_limit_mb=512, readable_paths=packages)
+    async with await Sandbox.open(options, extension=_EXTENSION) as sandbox:
         result = await sandbox.run("compare()", payload=json.dumps([expected, answer]))
     if result.status in (CellStatus.ERROR, CellStatus.TIMEOUT):
         raise SandboxError(f"MathRubric could not run math-verify: {result.exception}")
