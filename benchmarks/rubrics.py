@@ -37,7 +37,7 @@ CALLS_A_ROUND = 2000
 
 TIME_LIMIT = 50
 STALL_LIMIT = 3
-LENGTHS = (190_000, MAX_ANSWER_CHARACTERS)  # The first is just short enough for every metric to read.
+LENGTHS = (190_000, MAX_ANSWER_CHARACTERS)  # The first is just short enough for a metric to read.
 # Each answer is a head, a part that is repeated, and a tail.
 HOSTILE = {
     "combining marks": ("a", "\u0301\u0316", ""),

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 from rlmenv import LocalRLMRunner, extract_code_blocks
 from rlmenv.rlm.replies import actions_in, last_answer_in
+from tests.support.hostile import NAMED_CASES, hostile_text
 from tests.support.scripts import Script, cases, repl
 
 
@@ -97,3 +98,16 @@ def test_prose_answers(text, expected):
 )
 def test_the_last_marker_of_a_forced_reply_wins(text, expected):
     assert read(last_answer_in(text, set())) == expected
+
+
+@pytest.mark.filterwarnings("error")
+@given(hostile_text | st.sampled_from(NAMED_CASES))
+def test_any_reply_is_read(text):
+    for reply in (text, f"FINAL({text})", f"FINAL('{text}')", repl(text)):
+        for action in filter(None, [*actions_in(reply, {"x"}), last_answer_in(reply, {"x"})]):
+            assert action.is_final == (action.final_answer is not None)
+
+
+def test_a_long_quoted_answer_loses_its_quotes():
+    text = "It's (long).\n" * 1000
+    assert [read(action) for action in actions_in(f"FINAL({text!r})", set())] == [text]

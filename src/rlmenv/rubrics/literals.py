@@ -1,6 +1,6 @@
 """Read JSON and Python literals that a model wrote.
 
-Each of Python's parsers is one call into C, during which no other thread runs. So a text is measured before they see it.
+Each of Python's parsers is one call into C, during which no other thread runs. So a text is measured first.
 """
 
 import ast

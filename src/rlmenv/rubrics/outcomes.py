@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from enum import Enum
 from fractions import Fraction
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
@@ -45,18 +45,20 @@ _AND = re.compile(r"(?:^|\s)and\s")
 _INNER_PUNCTUATION = re.compile(r"(?<=[^\W\d])[-.'’](?=[^\W\d])")
 _THOUSANDS_COMMA = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
 _DEEPEST_ITEM = 20
+_KEPT_PADDING = 100
 
-R = TypeVar("R")
 
-
-def bounded(compare: Callable[[R, Any, str], float]) -> Callable[[R, Any, str], float]:
+def _bounded(compare: Callable[[Any, Any, str], float]) -> Callable[[Any, Any, str], float]:
     """Make a `compare` give 0.0, without reading it, to an answer that is far longer than any right one."""
 
     @functools.wraps(compare)
-    def compare_if_short(self: R, expected: Any, answer: str) -> float:
-        stripped = answer.strip()
-        if len(stripped) > LONGEST_TEXT and len(stripped) > LONGEST_TEXT + 10 * len(str(expected)):
-            return 0.0
+    def compare_if_short(self: Any, expected: Any, answer: str) -> float:
+        if len(answer) > LONGEST_TEXT:
+            start, end = len(answer) - len(answer.lstrip()), len(answer.rstrip())
+            if end - start > LONGEST_TEXT + 10 * len(str(expected)):
+                return 0.0
+            if answer != expected:
+                answer = answer[max(0, start - _KEPT_PADDING) : end + _KEPT_PADDING]
         return compare(self, expected, answer)
 
     return compare_if_short
@@ -83,6 +85,13 @@ class OutcomeRubric(Rubric):
     """
 
     _expected: Any = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """Bound the work of each built-in metric. A user's `compare` and a judge get the whole answer."""
+        super().__init_subclass__(**kwargs)
+        is_ours = cls.__module__.startswith("rlmenv.") and not cls._wraps_user_code
+        if is_ours and "compare" in vars(cls) and not is_async(cls.compare):
+            cls.compare = _bounded(cls.compare)  # type: ignore[assignment, method-assign]
 
     @abstractmethod
     def compare(self, expected: Any, answer: str) -> Any:
@@ -157,7 +166,6 @@ class ExactMatchRubric(OutcomeRubric):
     def __init__(self, normalize: bool = True) -> None:
         self.normalize = normalize
 
-    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         return float(_matches(expected, answer, _normal if self.normalize else str))
 
@@ -165,7 +173,6 @@ class ExactMatchRubric(OutcomeRubric):
 class FuzzyMatchRubric(OutcomeRubric):
     """This rubric gives 1.0 for a match, and 0.5 if either text holds the other as whole words."""
 
-    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         if _matches(expected, answer):
             return 1.0
@@ -227,7 +234,6 @@ class SetF1Rubric(OutcomeRubric):
     Each is a JSON or Python list, or items between commas, semicolons or line breaks.
     """
 
-    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         if isinstance(expected, Mapping):
             raise ConfigError(
@@ -285,7 +291,6 @@ class TokenF1Rubric(OutcomeRubric):
     Of a list of expected answers, the best counts.
     """
 
-    @bounded
     def compare(self, expected: Any, answer: str) -> float:
         given = self._words(answer)
         choices = None if isinstance(expected, str) else read_collection(expected)
