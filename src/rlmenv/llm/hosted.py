@@ -30,6 +30,7 @@ _SHORTEST_USEFUL_REPLY = 64
 _SHORTEST_SECRET = 6
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version")
 _DEFAULT_RULES = RequestRules()
+_SCHEMA_OPTION = re.compile(r"response_format|json_schema|output_config")
 _NO_KEY = "none"  # The SDKs insist on a key, and would otherwise look for one in the environment.
 
 _log = logging.getLogger(__name__)
@@ -45,6 +46,7 @@ class ChatRequest:
     max_tokens: int
     temperature: float | None
     extra: dict[str, Any]
+    schema: dict[str, Any] | None = None  # The JSON Schema that the reply should follow.
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,6 +118,7 @@ class HostedClient(LLMClient):
         self.timeout_s = timeout_s
         self.max_retries = max_retries
         self._rules: dict[str, RequestRules] = {}
+        self._takes_schema = True
         self._reached = False
         self._prepared = False
         self._preparing = Limiter(1)
@@ -172,21 +175,36 @@ class HostedClient(LLMClient):
         turns = alternate(messages, self.system_prompt)
         return await self._send(ChatRequest(turns, model or self.model, limit, self.temperature, {}))
 
+    async def chat_as_json(self, messages: Sequence[Message], schema: dict[str, Any]) -> Reply:
+        """Do as `chat` does, and ask the server to hold the reply to a JSON Schema.
+
+        A server that rejects the schema is asked without it, now and from then on. Another may ignore it. So the reply
+        can still be any text.
+        """
+        turns, wanted = alternate(messages, self.system_prompt), schema if self._takes_schema else None
+        return await self._send(ChatRequest(turns, self.model, self.max_tokens, self.temperature, {}, wanted))
+
     def token_ceiling(self, messages: Sequence[Message]) -> int:
         return byte_ceiling(alternate(messages, self.system_prompt))
 
     async def _send(self, request: ChatRequest) -> Reply:
         """Try the call until it succeeds. Rewording a refused request does not count as a retry."""
-        retries = 0
+        retries, dropped_schema = 0, False
         while True:
             rules = self._rules.get(request.model, _DEFAULT_RULES)
             try:
-                return await self._attempt(request, rules)
+                reply = await self._attempt(request, rules)
+                if dropped_schema:  # Only now is it clear that the schema was refused, and not the prompt.
+                    self._takes_schema = False
+                return reply
             except AttemptError as failure:
                 if self._learn_rules(failure, request, rules):
                     continue
                 if shorter := self._with_room_for_prompt(failure, request):
                     request = shorter
+                    continue
+                if request.schema is not None and _may_reject_schema(failure):
+                    request, dropped_schema = replace(request, schema=None), True
                     continue
                 wait_s = self._wait_before_retry(failure, retries)
                 if wait_s is None:
@@ -303,6 +321,13 @@ class HostedClient(LLMClient):
             return f"Set {variable} to a key that may use {model!r}."
         spec = f"{self._provider.name}:{model}"
         return f"No key was sent. Pass `api_key`, or name the model {spec!r} to send {variable} to this address."
+
+
+def _may_reject_schema(failure: AttemptError) -> bool:
+    """Servers word this in many ways, and a few report it as a fault of their own."""
+    if failure.cause is Cause.BUSY:
+        return bool(_SCHEMA_OPTION.search(failure.detail))
+    return failure.cause in (Cause.REFUSED, Cause.NOT_FOUND)
 
 
 # Every server has its own fields, and any may be missing or of another type. These readers accept all of that.

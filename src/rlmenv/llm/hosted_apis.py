@@ -36,7 +36,11 @@ class OpenAIClient(HostedClient):
         # OpenAI's own models want the newer name. Other servers may ignore it, and then write without bound.
         newer_name = OPENAI.owns(self._address) != rules.limit_renamed
         limit = "max_completion_tokens" if newer_name else "max_tokens"
-        return {"model": request.model, "messages": request.messages, limit: request.max_tokens}
+        body: dict[str, Any] = {"model": request.model, "messages": request.messages, limit: request.max_tokens}
+        if request.schema is not None:
+            form = {"name": "reply", "schema": request.schema, "strict": True}
+            body["response_format"] = {"type": "json_schema", "json_schema": form}
+        return body
 
     def _read_reply(self, body: dict[str, Any], request: ChatRequest) -> Reply:
         choice = next(iter(as_objects(body.get("choices"))), {})
@@ -95,6 +99,8 @@ class AnthropicClient(HostedClient):
             # Writing to the cache costs extra, so a lone prompt is not marked. The last assistant turn is marked
             # too, in case the caller rewrites its last message before the next call.
             turns[-2:] = map(_marked_for_caching, turns[-2:])
+        if request.schema is not None:
+            body["output_config"] = {"format": {"type": "json_schema", "schema": request.schema}}
         return body | {"messages": turns}
 
     def _read_reply(self, body: dict[str, Any], request: ChatRequest) -> Reply:

@@ -15,10 +15,11 @@ def split_reasoning(text: str) -> tuple[str, str]:
     a lone `</think>`, which is what a model writes when its chat template has already opened the block. A tag inside
     code or a sentence is left alone.
     """
-    thoughts = []
-    while opening := _LEADING_OPEN.match(text):
-        thought, text = _split_block(text[opening.end() :], f"</{opening[1]}>")
-        thoughts.append(thought.strip())
+    thoughts, start = [], 0
+    while opening := _LEADING_OPEN.match(text, start):
+        end, start = _block_end(text, opening.end(), f"</{opening[1]}>")
+        thoughts.append(text[opening.end() : end].strip())
+    text = text[start:]
     if not thoughts and (closing := _lone_closing_tag(text)):
         thoughts.append(text[: closing[0]].strip())
         text = text[closing[1] :]
@@ -27,10 +28,10 @@ def split_reasoning(text: str) -> tuple[str, str]:
     return "\n\n".join(filter(None, thoughts)), text.lstrip()
 
 
-def _split_block(text: str, closing: str) -> tuple[str, str]:
-    """Cut at the block's closing tag, passing over any that the thinking merely quotes."""
-    unquoted = re.search(rf"(?<![`'\"]){closing}|{closing}(?![`'\"](?!``))", text)
-    return (text[: unquoted.start()], text[unquoted.end() :]) if unquoted else (text, "")
+def _block_end(text: str, start: int, closing: str) -> tuple[int, int]:
+    """The span of the block's closing tag, passing over any that the thinking merely quotes."""
+    unquoted = re.compile(rf"(?<![`'\"]){closing}|{closing}(?![`'\"](?!``))").search(text, start)
+    return unquoted.span() if unquoted else (len(text), len(text))
 
 
 def _lone_closing_tag(text: str) -> tuple[int, int] | None:

@@ -54,13 +54,14 @@ class Score:
             yield from child.walk(f"{path}.")
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the tree as JSON data."""
+        """Return the tree as JSON data. It has `usage` where a judge spent anything."""
         return {
             "name": self.name,
             "value": self.value,
             "status": self.status.value,
             "reason": self.reason,
             "children": [child.to_dict() for child in self.children],
+            **({"usage": self.usage.to_dict()} if self.usage.calls else {}),
         }
 
     def as_metadata(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@
 Records are kept in a context variable and not on the rubric, so concurrent calls of one rubric cannot mix.
 """
 
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -19,8 +19,10 @@ from rlmenv.rubrics.answers import final_answer
 from rlmenv.rubrics.score import Marked, Score, ScoreError, ScoreStatus, bad_score, is_failed, is_skipped, to_finite
 from rlmenv.rubrics.tree import Hook, Node, contains, has_async_part, walk
 from rlmenv.rubrics.user_code import invoke, is_pending, keeping_loop_free, resolve
+from rlmenv.types import Usage
 
 _LONGEST_QUICK_ANSWER = 4096
+_NO_USAGE = Usage()
 _AWAIT_ADVICE = "To use an async child's score, write `async def forward` and await the child."
 
 current_record: ContextVar["CallRecord | None"] = ContextVar("current_record", default=None)
@@ -48,7 +50,7 @@ async def explain(rubric: Node, action: Any, observation: Any) -> tuple[float, S
     run = _run_async if record.is_async else _run_sync
     with keeping_loop_free():
         number = await invoke(run, record, action, observation, inline=is_quick(rubric, observation))
-    return float(number), _score_tree(rubric._rubric_label, rubric, record, [])
+    return float(number), _score_tree(rubric._rubric_label, rubric, [record], [])
 
 
 def explain_blocking(rubric: Node, action: Any, observation: Any) -> tuple[float, Score]:
@@ -57,14 +59,16 @@ def explain_blocking(rubric: Node, action: Any, observation: Any) -> tuple[float
         return run_blocking(explain(rubric, action, observation))
     record = _record_to_explain(rubric)
     number = resolve(_run_sync(record, action, observation))
-    return float(number), _score_tree(rubric._rubric_label, rubric, record, [])
+    return float(number), _score_tree(rubric._rubric_label, rubric, [record], [])
 
 
 def _record_to_explain(rubric: Node) -> "CallRecord":
     """A parent may evaluate its own child. Any other evaluation inside a `forward` stands alone."""
     outer = current_record.get()
     is_child = outer is not None and rubric is not outer.rubric and contains(outer.rubric, rubric)
-    return CallRecord(rubric, outer if is_child else None)
+    record = CallRecord(rubric, outer if is_child else None)
+    record.caller = outer
+    return record
 
 
 def is_quick(rubric: Node, observation: Any) -> bool:
@@ -147,6 +151,20 @@ async def _run_hooks_async(hooks: list[Hook], *args: Any) -> None:
 # 3. Recording it
 
 
+def report_usage(usage: Usage) -> None:
+    """Add what a judge has spent to the running call, and to every call that led to it."""
+    record = current_record.get()
+    while record is not None:
+        record.spent += (usage,)
+        record = record.parent or record.caller
+
+
+def report_details(details: Iterable[Score]) -> None:
+    """Give the running call's `Score` children that are no rubrics, such as the criteria of a checklist."""
+    if (record := current_record.get()) is not None:
+        record.details = tuple(details)
+
+
 class CallRecord:
     """A record holds what happened in one call of one rubric.
 
@@ -157,7 +175,14 @@ class CallRecord:
         calls: The records of the rubrics that `forward` called.
         result: The checked score, with its status if `forward` marked it. It is `None` until there is one.
         error: The error that this call raised, or the latest that it caught from a child.
+        caller: For an `evaluate` inside another rubric's `forward`, that rubric's record.
+        spent: What each model call used, in this call and those below it.
+        details: Further children for its `Score`.
     """
+
+    caller: "CallRecord | None" = None
+    spent: tuple[Usage, ...] = ()
+    details: tuple[Score, ...] = ()
 
     def __init__(self, rubric: Node, parent: "CallRecord | None") -> None:
         self.rubric = rubric
@@ -234,19 +259,25 @@ class CallRecord:
 # 4. Explaining it
 
 
-def _score_tree(name: str, rubric: Node, record: CallRecord | None, unclaimed: list[CallRecord]) -> Score:
-    """The `Score` of `rubric`, with one for each child, called or not.
+def _score_tree(name: str, rubric: Node, records: list[CallRecord], unclaimed: list[CallRecord]) -> Score:
+    """The `Score` of `rubric`, with one for each child, called or not. It shows a call that failed, or else the last.
 
     `unclaimed` holds the calls that an ancestor made. They may have reached past `rubric`, as into a `RubricDict`.
     """
+    record = next(filter(_has_failed, records[:-1]), records[-1]) if records else None
     own = list(record.calls) if record else []
     members = rubric._rubric_children
     # All children claim their calls first, so that no grandchild takes the call of a child.
     claims = {key: _claim(members, key, own) or _claim(members, key, unclaimed) for key in members}
     children = [_score_tree(key, members[key], claim, own or unclaimed) for key, claim in claims.items()]
     for index, stray in enumerate(own):  # It was called but is no child, as one in a plain list is.
-        children.append(_score_tree(f"{stray.rubric._rubric_label}_{index}", stray.rubric, stray, []))
-    return Score(name, *_outcome(record), tuple(children))
+        children.append(_score_tree(f"{stray.rubric._rubric_label}_{index}", stray.rubric, [stray], []))
+    if record is None:  # Its children may have been called past it.
+        spent = [child.usage for child in children if child.usage.calls]
+    else:
+        spent = [usage for each in records for usage in each.spent]
+        children += record.details
+    return Score(name, *_outcome(record), tuple(children), sum(spent, _NO_USAGE))
 
 
 def _outcome(record: CallRecord | None) -> tuple[float | None, ScoreStatus, str | None]:
@@ -263,15 +294,15 @@ def _outcome(record: CallRecord | None) -> tuple[float | None, ScoreStatus, str 
     return result, ScoreStatus.SCORED, None
 
 
-def _claim(members: Mapping[str, Node], key: str, pool: list[CallRecord]) -> CallRecord | None:
-    """Take the calls of the child `key` out of `pool`, and give the one to show: a failure, or else the last."""
+def _claim(members: Mapping[str, Node], key: str, pool: list[CallRecord]) -> list[CallRecord]:
+    """Take the calls of the child `key` out of `pool`."""
     child = members[key]
     matches = [record for record in pool if record.rubric is child]
     if len(matches) > 1 and key != [name for name in members if members[name] is child][-1]:
         del matches[1:]  # It is a child under a later name too, which gets the rest.
     for record in matches:
         pool.remove(record)
-    return next(filter(_has_failed, matches), matches[-1]) if matches else None
+    return matches
 
 
 def _has_failed(record: CallRecord) -> bool:

@@ -1,6 +1,7 @@
 """Find the verdict in a judge's reply. A number that merely occurs in its reasoning is never taken for one.
 
 `read_verdict` first tidies the reply down to the judge's own words, and then tries each form that a verdict may take.
+`quotes` decides between them where the policy wrote one too.
 """
 
 import json
@@ -9,14 +10,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from rlmenv.rubrics.answers import plain_numerals
+from rlmenv.rubrics.quotes import NO_QUOTES, Quotes, Verdict, verdict_at, without_thinking
+from rlmenv.rubrics.quotes import VERDICT_NAME as _NAME
 from rlmenv.rubrics.score import to_finite
-
-_NAME = r"(?:score|rating|grade|verdict|reward)"
 
 # 1. Tidying a reply
 
 _LONGEST_REPLY = 20_000  # Of a longer one, only both ends are read.
-_THINKING = re.compile(r"\A.*</think(?:ing)?>|<think(?:ing)?>.*\Z", re.DOTALL | re.IGNORECASE)
 # "Score: 8 The code is..." is two sentences, which lower case would hide.
 _RUN_ON = re.compile(r"(?<=[\d%])(?= (?!Out |Of |Points?|Stars?)[A-Z][a-z]*[ :,])")
 _PROGRAM = re.compile(r"^```(?!json|text|txt|plain|yaml|xml|markdown|md)[a-z+#]+\n.*?^```", re.DOTALL | re.MULTILINE)
@@ -62,12 +62,15 @@ _TOP_KEYS = ("maxscore", "outof", "max", "maximum", "scale")
 _JSON_TOP = re.compile(r"(?:[01] ?(?:-|to) ?)?(\d+(?:\.\d+)?)")
 
 
-def _tidy(reply: str) -> str:
-    """A reply's own words in plain lower case, with no thinking, markup, quotations or arithmetic."""
-    text = _THINKING.sub("", reply)
-    if len(text) > _LONGEST_REPLY:
-        head, tail = text[: _LONGEST_REPLY // 2], text[-_LONGEST_REPLY // 2 :]
-        text = f"{head.rpartition(' ')[0]} ...\n... {tail.partition(' ')[2]}"
+def _both_ends(text: str) -> str:
+    if len(text) <= _LONGEST_REPLY:
+        return text
+    head, tail = text[: _LONGEST_REPLY // 2], text[-_LONGEST_REPLY // 2 :]
+    return f"{head.rpartition(' ')[0]} ...\n... {tail.partition(' ')[2]}"
+
+
+def _tidy(text: str) -> str:
+    """A reply's own words in plain lower case, with no markup, quotations or arithmetic."""
     text = "".join(_without_json(text.replace("\r\n", "\n")))
     text = plain_numerals(_RUN_ON.sub(".", text).lower().replace("’", "'"))
     for borrowed in (_PROGRAM, _BLOCK_QUOTE):  # A reply may also set its own verdict apart like this.
@@ -221,20 +224,36 @@ _ENTRY = re.compile(rf"[-•] |\d+[.)] |(?!{_NAME})[a-z &/]{{1,30}}[:(]")
 _CLOSING = re.compile(rf"\b(?:{_WHOLE}|conclusion|summary|verdict|correction)\b")
 
 
-def read_verdict(reply: str, scale: float = 1.0) -> float | None:
+def read_verdict(reply: str, scale: float = 1.0, quotes: Quotes = NO_QUOTES) -> float | None:
     """Read the verdict as a share of full marks, not clamped. Give `None` if the reply holds no clear one.
 
     A verdict that gives its own scale, as "4/5" and "80%" do, is read on that. Any other is divided by `scale`.
     """
-    text = _tidy(reply)
+    reply = _both_ends(without_thinking(reply))
+    text, quotes = _tidy(reply), quotes.with_spellings(reply, _tidy)
+    return quotes.choose(text, _verdicts(text, scale, quotes))
+
+
+def _verdicts(text: str, scale: float, quotes: Quotes) -> Iterator[Verdict]:
+    """The verdicts in order of trust. Each form gives the echoes that could outrank its choice, and then that."""
+    echoed: set[int] = set()  # A later form may find the same number under other words.
     for form in _FORMS:
-        found = re.finditer(form.pattern, text, re.MULTILINE)
-        matches = [match for match in found if _is_meant(text, match, is_labelled=form.is_labelled)]
-        if form.last_wins and len(parts := set(_criteria(text, matches))) > 1:
-            matches = [match for match in matches if match not in parts]
-        if shares := [_share(text, match, scale) for match in matches]:
-            return shares[-1] if form.last_wins or len(set(shares)) == 1 else None
-    return _lone_verdict(text, scale)
+        own, echoes = {}, []
+        for match in re.finditer(form.pattern, text, re.MULTILINE):
+            if match.start("value") not in echoed and _is_meant(text, match, is_labelled=form.is_labelled):
+                if quotes.is_echo(text, verdict := verdict_at(match, _share(text, match, scale))):
+                    echoed.add(match.start("value"))
+                    echoes.append(verdict)
+                else:
+                    own[match] = verdict
+        parts = set(_criteria(text, list(own))) if form.last_wins else set()
+        found = [verdict for match, verdict in own.items() if len(parts) < 2 or match not in parts]
+        yield from (echo for echo in echoes if not (found and form.last_wins) or echo.start > found[-1].start)
+        if found:
+            is_clear = form.last_wins or len({verdict.value for verdict in found}) == 1
+            yield found[-1] if is_clear else found[-1]._replace(value=None)
+    if not echoed and (lone := _lone_verdict(text, scale)):
+        yield lone
 
 
 def _lead_in(text: str, position: int) -> str:
@@ -273,7 +292,7 @@ def _criteria(text: str, matches: list[re.Match[str]]) -> Iterator[re.Match[str]
         start = match.end()
 
 
-def _lone_verdict(text: str, scale: float) -> float | None:
+def _lone_verdict(text: str, scale: float) -> Verdict | None:
     """The reply's only number, if it looks like a grade and not like a count."""
     masked = _STATED_SCALE.sub(lambda stated: "~" * len(stated[0]), text)
     match = _LONE_VALUE.search(masked)
@@ -281,7 +300,7 @@ def _lone_verdict(text: str, scale: float) -> float | None:
         return None
     looks_like_grade = match["top"] or match["percent"] or "." in match["value"] or masked != text
     share = _share(text, match, scale) if looks_like_grade and _is_meant(text, match, is_labelled=False) else None
-    return share if share is not None and 0 <= share <= 1 else None
+    return verdict_at(match, share) if share is not None and 0 <= share <= 1 else None
 
 
 def _share(text: str, match: re.Match[str], scale: float) -> float | None:
