@@ -1,4 +1,4 @@
-"""Fill in a judge's prompt template. Only known placeholders are filled, and only once, so other braces are harmless."""
+"""Fill in a judge's prompt template. Only known placeholders are filled, and once, so other braces are harmless."""
 
 import functools
 import re

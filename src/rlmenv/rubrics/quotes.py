@@ -2,7 +2,7 @@
 
 Texts are compared word by word, so a quotation is found whatever its case, wrapping, markup or JSON escapes. A verdict
 that the policy wrote too is an *echo*. It may be a quotation, or the judge may have come to the same words, and that
-cannot always be told. So an echo may lower a score but never raise it, and it is the verdict only where it stands alone.
+cannot always be told. So an echo may lower a score but never raise it, and is the verdict only where it stands alone.
 """
 
 import copy
@@ -210,11 +210,10 @@ def _stands_alone(text: str, verdict: Verdict) -> bool:
     """Whether a verdict is neither introduced as a quotation nor a part of some other sentence."""
     _, start, end = verdict
     before = text[max(0, start - _NEARBY) : start]
-    if _IN_SENTENCE.search(before) and not _OWN_HEADING.search(before):
-        # A number with no label of its own may end a sentence: "It is right, so 10."
-        if _LETTER.search(text, start, end) or _SENTENCE_GOES_ON.match(text, end):
-            return False
-    return not _is_introduced(text, start, end)
+    is_in_sentence = _IN_SENTENCE.search(before) and not _OWN_HEADING.search(before)
+    # A number with no label of its own may end a sentence: "It is right, so 10."
+    may_end_it = not (_LETTER.search(text, start, end) or _SENTENCE_GOES_ON.match(text, end))
+    return (may_end_it or not is_in_sentence) and not _is_introduced(text, start, end)
 
 
 def verdict_at(match: re.Match[str], value: float | None) -> Verdict:
