@@ -25,11 +25,12 @@ class FailureKind(StrEnum):
         BUDGET: The tree's calls, tokens, dollars or children ran out.
         BATCH_LIMIT: A batch asked for more children than one batch may start.
         CONTEXT_WINDOW: A prompt did not fit the model's window.
-        REFUSED: A sub-call got no usable reply, although its model was reached.
+        REFUSED: A model or its provider refused a prompt, or the token limit left no reply to it.
         UNKNOWN_MODEL: A cell named a model that cannot be used.
         INPUT: A context cannot be used.
         CANCELLED: Whoever was waiting gave up.
         MODEL_UNAVAILABLE: An outage: a model could not be reached, or did not reply in time.
+        NO_REPLY: An outage: a sub-model returned something other than text, or a batch lost a reply.
         MODEL_ACCESS: An outage: the key or the model's name was rejected.
         CONFIG: An outage: an option is invalid, or something that it needs is missing.
         SANDBOX: An outage: the sandbox itself failed.
@@ -57,6 +58,7 @@ class FailureKind(StrEnum):
     CANCELLED = "cancelled"
 
     MODEL_UNAVAILABLE = "model_unavailable"
+    NO_REPLY = "no_reply"
     MODEL_ACCESS = "model_access"
     CONFIG = "config"
     SANDBOX = "sandbox"
@@ -69,7 +71,8 @@ class FailureKind(StrEnum):
     @property
     def is_outage(self) -> bool:
         """Whether the infrastructure failed, and not the policy."""
-        return self.is_permanent or self in (self.MODEL_UNAVAILABLE, self.SANDBOX, self.RUBRIC, self.UNEXPECTED)
+        passing = (self.MODEL_UNAVAILABLE, self.NO_REPLY, self.SANDBOX, self.RUBRIC, self.UNEXPECTED)
+        return self.is_permanent or self in passing
 
     @property
     def is_permanent(self) -> bool:
@@ -103,6 +106,10 @@ class ModelUnavailableError(ModelError):
 
 class ModelTimeoutError(ModelUnavailableError):
     """A model gave no reply in time. The provider may still bill for the call."""
+
+
+class NoReplyError(ModelError):
+    """A model returned something other than text, or a batch lost a reply. An empty string is a reply."""
 
 
 class ModelAccessError(ModelError):
@@ -154,6 +161,14 @@ class SubcallError(str):
         self = super().__new__(cls, "Error: " + reason.removeprefix("Error: "))
         self.outage, self.kind = outage, kind
         return self
+
+
+class _NoText(str):
+    __slots__ = ()
+
+
+NO_TEXT: str = _NoText()
+"""The text of a reply that had none, as when a function returns `None`. It equals "", so test for it with `is`."""
 
 
 def describe(error: BaseException) -> str:

@@ -14,12 +14,15 @@ _KINDS: dict[type[BaseException], FailureKind] = {
     asyncio.CancelledError: FailureKind.CANCELLED,
     errors.SandboxLostError: FailureKind.SANDBOX_LOST,
     errors.ModelUnavailableError: FailureKind.MODEL_UNAVAILABLE,
+    errors.NoReplyError: FailureKind.NO_REPLY,
     errors.ModelAccessError: FailureKind.MODEL_ACCESS,
     errors.ConfigError: FailureKind.CONFIG,
     errors.SandboxError: FailureKind.SANDBOX,
     errors.TraceWriteError: FailureKind.STORAGE,
 }
-_REJECTED_STATUSES = (400, 404)
+# A function may meet a name that it does not know in any way at all: it may raise anything, or return `None`.
+_FROM_A_WRONG_NAME = (FailureKind.MODEL_ACCESS, FailureKind.CONFIG, FailureKind.NO_REPLY, FailureKind.UNEXPECTED)
+_DIAGNOSIS = "_rlmenv_diagnosis"
 _RESOURCE_ERRORS = (
     TimeoutError,
     MemoryError,
@@ -41,14 +44,24 @@ class Failure:
 
     @classmethod
     def of(cls, error: Exception | SubcallError, *, cell_named_model: bool = False) -> "Failure":
-        """Classify an exception or a failed sub-call. A model that a cell named may be one that it made up."""
+        """Classify an exception or a failed sub-call.
+
+        A model that a cell named may be one that it made up, so that failure is the cell's unless the service is known
+        to have failed.
+        """
         if isinstance(error, SubcallError):
             kind = error.kind or (FailureKind.REFUSED if error.outage is None else kind_of(error.outage))
             return cls(kind, error.removeprefix("Error: "), error.outage)
         kind = kind_of(error)
-        if cell_named_model and kind.is_outage and _rejects_a_name(error):
+        if cell_named_model and kind in _FROM_A_WRONG_NAME and diagnosis_of(error) is None:
             kind = FailureKind.UNKNOWN_MODEL
         return cls(kind, str(error) if kind is FailureKind.WRONG_TYPE else describe(error), error)
+
+    def as_error(self) -> Exception:
+        """Give an exception with this failure's owner."""
+        if self.exception is not None:
+            return self.exception
+        return errors.NoReplyError(self.message) if self.kind.is_outage else errors.ModelError(self.message)
 
     def as_reply(self) -> SubcallError:
         """Give the text that a cell gets for this failure."""
@@ -69,9 +82,26 @@ class Outages:
 
 def kind_of(error: BaseException) -> FailureKind:
     """Give the kind of an exception on the host."""
+    if (diagnosis := diagnosis_of(error)) is not None and not diagnosis.is_outage:
+        return diagnosis
     if type(error) is errors.ModelError:  # Its subclasses have causes of their own.
         return FailureKind.REFUSED
     return next((kind for cls, kind in _KINDS.items() if isinstance(error, cls)), FailureKind.UNEXPECTED)
+
+
+def set_diagnosis(error: BaseException, kind: FailureKind | None) -> None:
+    """Record what a failed model call showed of its cause, where the exception's type cannot say.
+
+    A kind of the policy's becomes the exception's kind. An outage's kind says only that the service failed, and so
+    that neither the prompt nor the model's name is to blame.
+    """
+    if kind is not None:
+        vars(error)[_DIAGNOSIS] = kind
+
+
+def diagnosis_of(error: BaseException) -> FailureKind | None:
+    """Give what `set_diagnosis` recorded."""
+    return vars(error).get(_DIAGNOSIS)
 
 
 def kind_of_cell_exception(line: str) -> FailureKind:
@@ -83,8 +113,3 @@ def kind_of_cell_exception(line: str) -> FailureKind:
 def exception_name(line: str) -> str:
     """Give the class that the last line of a traceback names, as in `KeyError: 'x'`."""
     return line.partition(":")[0]
-
-
-def _rejects_a_name(error: Exception) -> bool:
-    is_rejection = isinstance(error, errors.ModelAccessError | LookupError | ValueError)
-    return is_rejection or getattr(error, "status_code", None) in _REJECTED_STATUSES

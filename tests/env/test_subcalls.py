@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from rlmenv import ClientLimits
+from rlmenv import ClientLimits, LocalREPLEnv, Reply
 from tests.support.scripts import repl
 
 
@@ -168,3 +168,70 @@ def test_a_seed_reaches_the_children(make_env):
     env = make_env(sub_model=lambda messages: repl("import random; FINAL(random.random())"), rlm_max_depth=2)
     draws = [output(env, "print(rlm_query('Draw.'))", seed=seed, episode_id="e") for seed in (1, 1, 2)]
     assert draws[0] == draws[1] != draws[2]
+
+
+@pytest.mark.parametrize(
+    "callback",
+    [
+        {"llm_query_fn": lambda prompt: None},
+        {"llm_query_fn": lambda prompt: {"choices": []}},
+        {"sub_model": lambda messages: Reply(None, 1, 1)},
+        {"sub_model": lambda messages: None, "rlm_max_depth": 2},
+        {"llm_batch_fn": lambda prompts: prompts[1:]},
+        {"llm_batch_fn": lambda prompts: ["a", None]},
+        {"llm_batch_fn": lambda prompts: None},
+        {"llm_batch_fn": dict.fromkeys},
+        {"subcall_fn": lambda prompt: b"bytes"},
+    ],
+)
+def test_a_missing_reply_is_an_outage(make_env, callback):
+    env = make_env(**callback)
+    env.reset()
+    assert env.execute("rlm_query_batched(['a', 'b'])").observation.metadata["outage_kind"] == "no_reply"
+
+
+@pytest.mark.parametrize("callback", [{"llm_query_fn": lambda prompt: ""}, {"llm_batch_fn": lambda prompts: [""]}])
+def test_asking_for_an_empty_reply_is_no_way_out(make_env, callback):
+    env = make_env(**callback)
+    env.reset()
+    observation = env.execute("llm_batch(['Say nothing.'])").observation
+    assert observation.result.stdout == "['']\n" and "outage" not in observation.metadata
+
+
+@pytest.mark.parametrize(
+    ("function", "is_outage"),
+    [
+        (lambda prompt, model: {"big": "ok"}.get(model), False),
+        (lambda prompt, model: {"big": str}.get(model).upper(prompt), False),
+        (lambda prompt: None, True),
+        (lambda prompt, model: next(iter(())) if prompt == "b" else "ok", True),
+    ],
+    ids=["none", "any exception", "the name is ignored", "the name has worked"],
+)
+def test_a_made_up_name_is_the_cells_doing(function, is_outage):
+    with LocalREPLEnv(llm_query_fn=function) as env:
+        env.reset()
+        observation = env.execute("llm_query('a', model='x'); llm_query('b', model='x')").observation
+    assert "sub-calls failed" in observation.result.stderr and ("outage" in observation.metadata) == is_outage
+
+
+def test_a_name_that_the_operator_offers_is_not_made_up(make_env):
+    env = make_env(llm_query_fn=lambda prompt, model: None, client_limits=ClientLimits(models=("big",)))
+    env.reset()
+    assert env.execute("llm_query('a', model='big')").observation.metadata["outage_kind"] == "no_reply"
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_no_request_that_a_cell_can_write_is_an_outage(make_env, depth):
+    env = make_env(sub_model=lambda messages: repl("FINAL('1e999')") if messages[1:] else "1e999", rlm_max_depth=depth)
+    env.reset()
+    for call in [
+        r"rlm_query('\udcff\0', context={'\udcff': float('nan')})",
+        "rlm_query('')",
+        "x = []\nfor _ in range(900): x = [x]\nrlm_query('a', context=x)",
+        "rlm_query('a', context=10 ** 4000)",
+        "rlm_query('a', output_type={'type': 'string', 'minimum': 10 ** 400})",
+        "rlm_query('a', output_type={'const': {'$ref': '#/nowhere'}})",
+        r"llm_query('a', model='\0')",
+    ]:
+        assert "outage" not in env.execute(call).observation.metadata, call

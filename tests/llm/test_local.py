@@ -86,6 +86,16 @@ async def test_weights_that_fail_to_run_are_an_outage(client, monkeypatch):
         await client.complete("Hi.")
 
 
+async def test_running_out_of_memory_is_the_prompts_doing_only_if_it_is_long(client, monkeypatch):
+    import torch
+
+    monkeypatch.setattr("torch.nn.Embedding.forward", lambda *args: torch.empty(2**60, dtype=torch.uint8))
+    with pytest.raises(ContextWindowError, match="out of memory"):
+        await client.complete("word " * 7000)
+    with pytest.raises(ModelUnavailableError):
+        await client.complete("Hi.")
+
+
 async def test_a_cancelled_call_stops_part_way_through_its_prompt(client):
     from torch.nn.modules.module import register_module_forward_pre_hook
 

@@ -225,3 +225,15 @@ def test_a_preview_has_only_what_the_cell_asked():
     script = Script(repl("FINAL(rlm_query('Add 2 and 2.'))"), "FINAL(4)")
     result = LocalRLMRunner(script, on_subcall_start=lambda *args: seen.append(args[2])).run("", "q")
     assert seen == [child.prompt_preview for child in result.child_traces] == ["Add 2 and 2."]
+
+
+@pytest.mark.parametrize("call", ["llm_query('a')", "rlm_query('a')"])
+def test_a_sub_model_with_no_text_takes_the_reward_but_not_the_answer(call, tmp_path):
+    runner = LocalRLMRunner(Script(repl(call), "FINAL(1)"), sub_model=lambda messages: None)
+    result = runner.run("", "q", expected_answer=2, trace=tmp_path)
+    assert (result.final_answer, result.reward, result.failure) == ("1", None, "no_reply")
+    assert rlmenv.rescore_trace(result.trace_path).reward is None
+
+
+def test_a_root_with_no_text_is_scored():
+    assert LocalRLMRunner(lambda messages: None, max_iterations=1).run("", "q", expected_answer=2).reward == -0.1

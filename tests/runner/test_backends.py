@@ -1,3 +1,7 @@
+import time
+
+import pytest
+
 import rlmenv
 from rlmenv import BackendLimits, LocalChildRLMBackend, LocalRLMRunner
 from tests.support.scripts import by_task, is_subcall, repl
@@ -38,3 +42,30 @@ def test_backends_and_the_controller_stand_alone():
         env.reset()
         assert env.execute("rlm_query('kid'), llm_query('a')").observation.result.stdout == "('child', 'echo:a')\n"
     deep.close()
+
+
+def behind_a_controller(chat, **options):
+    controller = rlmenv.create_server_recursive_controller(chat, max_depth=2, max_iterations=3)
+    return rlmenv.LocalREPLEnv(subcall_fn=lambda prompt: controller.rlm_query_fn(prompt), **options)
+
+
+def test_an_outage_inside_a_controllers_child_reaches_only_its_own_episode():
+    child = by_task(asks=repl("llm_query('a'); FINAL('guess')"), knows="FINAL(fact)")
+    with behind_a_controller(lambda messages: None if is_subcall(messages) else child(messages)) as env:
+        for task, answer, kind in [("asks", "guess", "no_reply"), ("knows", "fact", None)]:
+            env.reset()
+            observation = env.execute(f"print(rlm_query({task!r}))").observation
+            assert (observation.result.stdout.strip(), observation.metadata.get("outage_kind")) == (answer, kind)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model_s", "kind"), [(0, None), (9, "model_unavailable")])
+def test_time_that_a_controllers_child_sleeps_away_is_the_policys(model_s, kind):
+    def chat(messages):
+        time.sleep(model_s)
+        return repl("import time; time.sleep(9)")
+
+    with behind_a_controller(chat, call_timeout_s=3) as env:
+        env.reset()
+        observation = env.execute("print(rlm_query('kid'))").observation
+    assert "call_timeout_s" in observation.result.stdout and observation.metadata.get("outage_kind") == kind

@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from rlmenv.context import as_text
 from rlmenv.episode.answer_types import AnswerType
+from rlmenv.errors import InputError
 
 T = TypeVar("T")
 
@@ -37,7 +38,10 @@ class Subcall:
         """Give the whole request as one text, for a model that has no REPL."""
         parts = [self.prompt]
         if with_context and self.context is not None:
-            parts.append(as_text(self.context))
+            try:
+                parts.append(as_text(self.context))
+            except RecursionError:
+                raise InputError("The context is nested too deeply to put in a prompt. Flatten it.") from None
         if self.answer_type is not None:
             parts.append(f"{self.answer_type.instruction()} Reply with that JSON value alone.")
         return "\n\n".join(parts)

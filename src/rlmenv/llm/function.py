@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rlmenv.concurrency import call_user
-from rlmenv.errors import ConfigError, ModelError, SubcallError
+from rlmenv.errors import NO_TEXT, ConfigError, NoReplyError, SubcallError
+from rlmenv.failures import Failure
 from rlmenv.llm.base import LLMClient, Reply, estimate_tokens, flatten
 from rlmenv.types import Message
 
@@ -34,6 +35,11 @@ class Callback:
         self._by_position = any(p.kind is p.VAR_POSITIONAL for p in parameters) or (
             second is not None and (second.default in (None, second.empty) or "model" in second.name)
         )
+
+    @property
+    def takes_model(self) -> bool:
+        """Whether the function is told a model's name."""
+        return self._by_keyword or self._by_position
 
     async def __call__(self, value: Any, model: str | None, **keywords: Any) -> Any:
         if model is not None or self._needs_model:
@@ -68,7 +74,7 @@ class FunctionClient(LLMClient):
         if isinstance(reply, Reply):
             return reply
         if isinstance(reply, SubcallError):
-            raise reply.outage or ModelError(reply.removeprefix("Error: "))
+            raise Failure.of(reply).as_error()
         if not isinstance(reply, str | None):
-            raise ModelError(f"{self.callback.option} must return the reply's text, not a {type(reply).__name__}.")
-        return Reply(reply or "", self.count_tokens(messages), estimate_tokens(reply or ""))
+            raise NoReplyError(f"{self.callback.option} must return the reply's text, not a {type(reply).__name__}.")
+        return Reply(NO_TEXT if reply is None else reply, self.count_tokens(messages), estimate_tokens(reply or ""))

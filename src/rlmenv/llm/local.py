@@ -13,6 +13,7 @@ from rlmenv.errors import ContextWindowError, ModelError, ModelUnavailableError,
 from rlmenv.llm.base import LLMClient, Reply, byte_ceiling
 from rlmenv.llm.generation import Draw, PrefixCache, Sampler, reply_of
 from rlmenv.llm.messages import ChatEncoder, alternate
+from rlmenv.llm.user_errors import LONG_PROMPT_TOKENS, is_out_of_memory
 from rlmenv.llm.weights import (
     best_device,
     best_dtype,
@@ -121,6 +122,7 @@ class LocalClient(SamplerClient):
         self._device, self._dtype = device, dtype
         self._sampler: Sampler | None = None
         self._cache = PrefixCache()
+        self._known_to_fit = LONG_PROMPT_TOKENS - 1
         self._loading = Limiter(1)
 
     def __repr__(self) -> str:
@@ -202,9 +204,13 @@ class LocalClient(SamplerClient):
                 )
             )
         except Exception as error:
+            if is_out_of_memory(error) and len(prompt) > self._known_to_fit:
+                size = f"The prompt has {len(prompt):,} tokens"
+                raise ContextWindowError(f"{size}, and {self.model} ran out of memory. Send less text.") from error
             raise self._crash(error) from error
         finally:
             draw.cancelled.set()
+        self._known_to_fit = max(self._known_to_fit, len(prompt))
         return reply_of(draw)
 
 

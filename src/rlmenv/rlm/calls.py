@@ -7,10 +7,19 @@ from dataclasses import dataclass, field, replace
 
 from rlmenv.budget import Claim, Ledger
 from rlmenv.concurrency import Limiter
-from rlmenv.errors import ConfigError, ContextWindowError, FailureKind, ModelTimeoutError, describe
+from rlmenv.errors import (
+    NO_TEXT,
+    ConfigError,
+    ContextWindowError,
+    FailureKind,
+    ModelTimeoutError,
+    NoReplyError,
+    describe,
+)
 from rlmenv.failures import kind_of
 from rlmenv.llm.base import Reply
 from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.llm.user_errors import diagnosing
 from rlmenv.rlm.models import Model
 from rlmenv.trace.events import CallFinished, CallStarted, EventSink, Purpose, lineage
 from rlmenv.types import Message, Price, Usage
@@ -18,6 +27,7 @@ from rlmenv.types import Message, Price, Usage
 _LEAST_REPLY_TOKENS = 128
 _ASSUMED_REPLY_TOKENS = 256
 _FULL_AT = 0.8
+_MAY_BE_BILLED = (FailureKind.CANCELLED, FailureKind.REFUSED, FailureKind.NO_REPLY)
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +144,11 @@ class ModelCaller:
                 "per million input and output tokens: price=(IN, OUT) or --price IN,OUT (sub_price, --sub-price)."
             )
 
+    def may_be_unusable(self, model: Model) -> bool:
+        """Say whether a failure may come of a cell's choice of `model`: a made-up name, or one with no price."""
+        is_unproven = model.is_guess and not self.estimates.has_answered(model)
+        return is_unproven or (model.named_in_run and self._lacks_price(model))
+
     def _lacks_price(self, model: Model) -> bool:
         return self.ledger.budget.max_cost_usd is not None and self.estimates.price(model) is None
 
@@ -160,7 +175,7 @@ class ModelCaller:
                 failure = kind_of(error)
                 problem = "The call was cancelled." if failure is FailureKind.CANCELLED else describe(error)
                 # The model may have read the prompt, if we stopped waiting or if it withheld its reply.
-                if failure in (FailureKind.CANCELLED, FailureKind.REFUSED) or isinstance(error, ModelTimeoutError):
+                if failure in _MAY_BE_BILLED or isinstance(error, ModelTimeoutError):
                     used = self._usage(call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
                 raise
             finally:
@@ -199,13 +214,18 @@ class ModelCaller:
     async def _send(self, call: ModelCall, max_tokens: int) -> Reply:
         client, limit = call.model.client, self.timeout_s
         bound = max_tokens if client.max_tokens and max_tokens < client.max_tokens else None
+        prompts = [message["content"] for message in call.messages if message["content"]] or [""]
         try:
-            async with asyncio.timeout(limit) as deadline:
+            async with asyncio.timeout(limit) as deadline, diagnosing(prompts, call.model.name):
                 reply = await client.chat(call.messages, model=call.model.name, max_tokens=bound, stop=call.stop)
-        except TimeoutError:
-            if not deadline.expired():
-                raise
-            raise ModelTimeoutError(f"{call.model.label} did not reply in {limit:g} s (call_timeout_s).") from None
+        except Exception as error:
+            if isinstance(error, TimeoutError) and deadline.expired():
+                raise ModelTimeoutError(f"{call.model.label} did not reply in {limit:g} s (call_timeout_s).") from None
+            is_too_long = kind_of(error) is FailureKind.CONTEXT_WINDOW and not isinstance(error, ContextWindowError)
+            if is_too_long and call.purpose is not Purpose.SUBCALL:  # The loop shortens its history on this type.
+                raise ContextWindowError(describe(error)) from error
+            raise
+        _require_text(call, reply)
         reasoning, text = split_reasoning(reply.text)
         return reply if text == reply.text else replace(reply, text=text, reasoning=reply.reasoning or reasoning)
 
@@ -222,6 +242,16 @@ def _require_fit(call: ModelCall) -> None:
             f"The prompt has about {size:,} tokens, and the window of {call.model.label} holds {window:,}. "
             "It was not sent. Split the text into smaller pieces."
         )
+
+
+def _require_text(call: ModelCall, reply: object) -> None:
+    """A reply with no text at all is an outage. An empty one is not, since a prompt can ask for that."""
+    if not (isinstance(reply, Reply) and isinstance(reply.text, str)):
+        found = type(reply.text if isinstance(reply, Reply) else reply).__name__
+        raise NoReplyError(f"{call.model.label} must give a Reply that holds text, not a {found}.")
+    # The root is the policy, so its silence is its own. Thinking or the token limit explains any model's.
+    if reply.text is NO_TEXT and not (call.for_root or reply.reasoning or reply.truncated):
+        raise NoReplyError(f"{call.model.label} returned no text. Return an empty string for an empty reply.")
 
 
 def _key(model: Model) -> tuple[int, str]:

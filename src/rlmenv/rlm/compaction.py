@@ -1,10 +1,9 @@
 """Shorten a history that nears the model's window. The whole of it stays readable in the REPL."""
 
-import contextlib
 from dataclasses import replace
 
 from rlmenv.episode.guest.repl import RESERVED_NAMES
-from rlmenv.errors import BudgetExceededError, ContextWindowError
+from rlmenv.failures import kind_of
 from rlmenv.rlm.run import Run
 from rlmenv.text import excerpt
 from rlmenv.trace.events import HistoryCompacted, Purpose, without_attempt
@@ -63,11 +62,14 @@ async def _take_notes(run: Run, call_id: str) -> str:
         return ""
     call = run.history.as_call(scope, f"{call_id}.notes", Purpose.SUMMARY)
     whole = replace(call, messages=[*visible[:-1], request], spare_calls=1)  # The turn itself needs that one.
-    # If even that is too long, it is sent once more without the last exchange.
+    # If even that is too long or is refused, it is sent once more without the last exchange.
     shorter = replace(whole, id=f"{call_id}.notes2", messages=[*visible[:-3], request], kept_messages=0, kept_tokens=0)
     for call in (whole, shorter):
-        with contextlib.suppress(ContextWindowError, BudgetExceededError):
+        try:
             return (await scope.caller.call(call)).text.strip()
+        except Exception as error:
+            if kind_of(error).is_outage:
+                raise
     return ""
 
 

@@ -101,6 +101,16 @@ class Model:
         """The model's window in tokens, if it is known."""
         return self.stated.window or (None if self.name else self.client.context_window)
 
+    def offers(self, name: str | None) -> bool:
+        """Say whether a server's operator listed `name` as another model for cells to use."""
+        return name in (self.offered or ())[1:]
+
+    @property
+    def is_guess(self) -> bool:
+        """Whether its client is given a name that came up during the run, and that nobody has vouched for."""
+        ignores_name = isinstance(self.client, FunctionClient) and not self.client.callback.takes_model
+        return self.named_in_run and not (ignores_name or self.offers(self.name))
+
     def renamed(self, name: str | None) -> "Model":
         """Give this model under the name that the user gave for it. What they stated still holds."""
         return self if name in (None, self.label) else replace(self, name=name)

@@ -1,7 +1,10 @@
 """The one sub-call handler. It admits each call, has it answered, and gives the cell a result or an error."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import contextlib
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self, TypeAlias
 
@@ -13,11 +16,14 @@ from rlmenv.errors import (
     FailureKind,
     ModelError,
     ModelTimeoutError,
+    NoReplyError,
     SubcallError,
     WrongAnswerTypeError,
+    describe,
 )
-from rlmenv.failures import Failure
+from rlmenv.failures import Failure, Outages
 from rlmenv.llm.function import Callback
+from rlmenv.llm.user_errors import diagnose, diagnosing
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.messages import task_held_in_context
 from rlmenv.rlm.models import Model
@@ -30,6 +36,18 @@ RunChild: TypeAlias = Callable[[Scope, Task], Awaitable[RLMRunResult]]
 
 _TYPED_ATTEMPTS = 3
 _DOWN = (FailureKind.MODEL_ACCESS, FailureKind.MODEL_UNAVAILABLE)
+
+
+@dataclass(frozen=True)
+class WaitingCell:
+    """The cell that a callback is running for: its tree's outages, and the `time.monotonic` at which it gives up."""
+
+    outages: Outages
+    deadline: float
+
+
+WAITING_CELL: ContextVar[WaitingCell | None] = ContextVar("waiting_cell", default=None)
+"""A callback passes on only text, so a backend that it calls learns from this whom it is working for."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +74,14 @@ class _Answerer:
         takes_batch: Whether it gets a whole batch at once, and not one call at a time.
         starts_children: Whether the limits on children apply.
         is_metered: Whether it charges the ledger and the child quota itself. A user's function cannot.
+        takes_model: Whether it is told the name of the model that the cell chose.
     """
 
     answer: Callable[[Sequence[Subcall], Model], Awaitable[list[Any]]]
     takes_batch: bool = False
     starts_children: bool = False
     is_metered: bool = True
+    takes_model: bool = True
 
 
 class SubcallDispatcher:
@@ -132,7 +152,7 @@ class SubcallDispatcher:
         async def answer(calls: Sequence[Subcall], model: Model) -> list[Any]:
             return await self._ask_callback(callback, calls, takes_batch)
 
-        return _Answerer(answer, takes_batch, starts_children, is_metered=False)
+        return _Answerer(answer, takes_batch, starts_children, is_metered=False, takes_model=callback.takes_model)
 
     def _admit(self, calls: Sequence[Subcall], answerer: _Answerer, batched: bool) -> tuple[int, SubcallError | None]:
         """Give the number of leading calls that the limits allow, and the error for the rest."""
@@ -157,13 +177,19 @@ class SubcallDispatcher:
         except Exception as error:
             replies = [error] * len(calls)
             await asyncio.sleep(0)  # A refusal never waits, and a huge batch of them must not hold the loop.
-        # A user's function gets whatever name the cell wrote, even that of our own model.
-        is_named = model is not self._scope.sub_model if answerer.is_metered else calls[0].model is not None
+        is_named = self._may_be_unusable(calls[0].model, answerer, model)
         results = [self._result(call, reply, model, is_named) for call, reply in zip(calls, replies, strict=True)]
         outage = self._scope.outages.first  # It may have come in a child or a backend, which then hid it.
         if self._scope.stops_at_outage and outage is not None and outage.exception is not None:
             raise outage.exception
         return results
+
+    def _may_be_unusable(self, name: str | None, answerer: _Answerer, model: Model) -> bool:
+        """Whether the cell's choice of a model may be why its call failed."""
+        if answerer.is_metered:
+            return model is not self._scope.sub_model and self._scope.caller.may_be_unusable(model)
+        # A user's function gets whatever name the cell wrote, even that of our own model.
+        return name is not None and answerer.takes_model and not model.offers(name)
 
     def _result(self, call: Subcall, reply: Any, model: Model, is_named: bool) -> Any:
         """Give what the cell gets for one reply, or raise if a failure must end the run."""
@@ -224,25 +250,44 @@ class SubcallDispatcher:
         keywords = {keyword: contexts if takes_batch else contexts[0]} if apart else {}
         model = calls[0].model or self._scope.sub_model.name
         limit = self._scope.options.episode.call_timeout_s * len(calls)
+        async with self._callbacks_in_flight, self._waiting_for(callback, limit), diagnosing(prompts, model):
+            returned = await callback(prompts if takes_batch else prompts[0], model, **keywords)
+            replies = await _replies_in(returned, len(calls)) if takes_batch else [returned]
+        if len(replies) != len(calls):
+            raise NoReplyError(f"{callback.option} returned {len(replies)} replies for {len(calls)} prompts.")
+        return [await _read_returned(callback, *each) for each in zip(calls, prompts, replies, strict=True)]
+
+    @contextlib.asynccontextmanager
+    async def _waiting_for(self, callback: Callback, limit_s: float) -> AsyncIterator[None]:
+        waiting = WAITING_CELL.set(WaitingCell(self._scope.outages, time.monotonic() + limit_s))
         try:
-            async with self._callbacks_in_flight, asyncio.timeout(limit) as deadline:
-                returned = await callback(prompts if takes_batch else prompts[0], model, **keywords)
+            async with asyncio.timeout(limit_s) as deadline:
+                yield
         except TimeoutError:
             if not deadline.expired():
                 raise
-            raise ModelTimeoutError(f"{callback.option} did not reply in {limit:g} s (call_timeout_s).") from None
-        replies = list(returned) if takes_batch and not isinstance(returned, str) else [returned]
-        if len(replies) != len(calls):
-            raise ModelError(f"{callback.option} returned {len(replies)} replies for {len(calls)} prompts.")
-        return [await _read_returned(callback, call, reply) for call, reply in zip(calls, replies, strict=True)]
+            raise ModelTimeoutError(f"{callback.option} did not reply in {limit_s:g} s (call_timeout_s).") from None
+        finally:
+            WAITING_CELL.reset(waiting)
 
 
-async def _read_returned(callback: Callback, call: Subcall, reply: object) -> Any:
+async def _replies_in(returned: object, count: int) -> list[Any]:
+    """What a batch function returned, as a list. One error stands for every prompt."""
+    if isinstance(returned, SubcallError | Exception):
+        return [returned] * count
+    if isinstance(returned, str | bytes | Mapping) or not isinstance(returned, Iterable):
+        return [returned]
+    return returned if isinstance(returned, list) else await in_thread(list, returned)  # A generator may block.
+
+
+async def _read_returned(callback: Callback, call: Subcall, prompt: str, reply: object) -> Any:
     if isinstance(reply, SubcallError | Exception):
+        if error := reply if isinstance(reply, Exception) else reply.outage:
+            await diagnose(error, [prompt], call.model)
         return reply
-    if not isinstance(reply, str | None):
-        return ModelError(f"{callback.option} must return text, not a {type(reply).__name__}.")
-    return await _read(call, str.__str__(reply or ""))  # Plain text, even from an enum.
+    if not isinstance(reply, str):
+        return NoReplyError(f"{callback.option} must return text, not a {type(reply).__name__}.")
+    return await _read(call, str.__str__(reply))  # Plain text, even from an enum.
 
 
 async def _read(call: Subcall, text: str) -> Any:
@@ -253,3 +298,5 @@ async def _read(call: Subcall, text: str) -> Any:
         return (await in_thread(call.answer_type.parse, text)).value
     except WrongAnswerTypeError as error:
         return error
+    except Exception as error:  # The cell wrote the schema and asked for the reply, so this is no outage.
+        return WrongAnswerTypeError(f"The reply cannot be checked against output_type: {describe(error)}")

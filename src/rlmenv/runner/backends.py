@@ -1,5 +1,7 @@
 """Backends: blocking objects that answer sub-calls, for programs that wire a runner or an environment themselves."""
 
+import asyncio
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, runtime_checkable
@@ -7,18 +9,20 @@ from typing import Any, Protocol, runtime_checkable
 from rlmenv.budget import Budget, ChildQuota, Ledger
 from rlmenv.concurrency import run_blocking
 from rlmenv.episode.subcalls import Subcall, SubcallHandler
-from rlmenv.errors import ConfigError
-from rlmenv.failures import Failure
+from rlmenv.errors import ConfigError, FailureKind, ModelTimeoutError, SubcallError
+from rlmenv.failures import Failure, Outages
 from rlmenv.options import with_options
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.loop import run_child
 from rlmenv.rlm.models import Model, ModelLike, resolve_client
 from rlmenv.rlm.run import ChildTrace
 from rlmenv.rlm.scope import RunOptions, Scope
-from rlmenv.rlm.subcalls import Callbacks, SubcallDispatcher
+from rlmenv.rlm.subcalls import WAITING_CELL, Callbacks, SubcallDispatcher, WaitingCell
 from rlmenv.runner.observers import EventCallbacks, Observer
-from rlmenv.trace.events import Event, Purpose
+from rlmenv.trace.events import CallFinished, Event, Purpose
 from rlmenv.types import Message
+
+_TIME_TO_REPORT_S = 5.0
 
 
 @runtime_checkable
@@ -63,7 +67,8 @@ class MeteredChat:
         try:
             return run_blocking(scope.caller.call(call)).text
         except Exception as error:  # The backend may turn it into text, which would hide an outage.
-            scope.outages.note(Failure.of(error, cell_named_model=chosen is not scope.sub_model))
+            is_named = chosen is not scope.sub_model and scope.caller.may_be_unusable(chosen)
+            scope.outages.note(Failure.of(error, cell_named_model=is_named))
             raise
 
 
@@ -127,9 +132,9 @@ class DirectLMBackend:
         recursive: bool,
         batched: bool,
     ) -> list[str]:
-        scope = self._scope
+        scope, cell = self._scope, WAITING_CELL.get()
         if not self._in_run:  # A backend may serve for ever, so the default bounds apply to each request.
-            scope = scope.with_ledger(Ledger(scope.ledger.budget))
+            scope = replace(scope, outages=Outages()).with_ledger(Ledger(scope.ledger.budget))
             if self.limits.max_children_total is None:
                 scope = replace(scope, children=ChildQuota(scope.children.limit))
         calls = [
@@ -138,11 +143,47 @@ class DirectLMBackend:
         ]
 
         async def answer() -> list[str]:
-            results = await SubcallDispatcher(scope, run_child)(calls, batched=batched)
+            limit_s = _time_for_children(cell) if cell and recursive and scope.may_recurse else None
+            results = await _answer_in_time(scope, calls, batched, limit_s)
             await self._observer.flush()
             return results
 
-        return run_blocking(answer())
+        results = run_blocking(answer())
+        # A child may answer in spite of an outage in its own sub-calls. No result then shows it.
+        is_shown = any(isinstance(result, SubcallError) and Failure.of(result).kind.is_outage for result in results)
+        if cell and scope.outages.first and not is_shown:
+            cell.outages.note(scope.outages.first)
+        return results
+
+
+def _time_for_children(cell: WaitingCell) -> float:
+    """They must end, and say why, before the cell gives up on the callback, which would be an outage."""
+    left_s = max(0.0, cell.deadline - time.monotonic())
+    return left_s - min(_TIME_TO_REPORT_S, left_s / 4)
+
+
+async def _answer_in_time(scope: Scope, calls: list[Subcall], batched: bool, limit_s: float | None) -> list[str]:
+    """Time that children use up is the policy's, as a run's is, unless one model call took over half of it."""
+    slowest_s = 0.0
+
+    def emit(event: Event) -> None:
+        nonlocal slowest_s
+        slowest_s = max(slowest_s, event.duration_s if isinstance(event, CallFinished) else 0.0)
+        scope.caller.emit(event)
+
+    timed = replace(scope, caller=replace(scope.caller, emit=emit))
+    try:
+        async with asyncio.timeout(limit_s) as deadline:
+            return await SubcallDispatcher(timed, run_child)(calls, batched=batched)
+    except TimeoutError:
+        if limit_s is None or not deadline.expired():
+            raise
+    if slowest_s > limit_s / 2:
+        stall = ModelTimeoutError(f"A child's model took {slowest_s:.3g} s over one call (call_timeout_s).")
+        return [Failure.of(stall).as_reply()] * len(calls)
+    return [SubcallError(f"child timeout after {limit_s:.3g} s (call_timeout_s)", kind=FailureKind.TIMEOUT)] * len(
+        calls
+    )
 
 
 class LocalChildRLMBackend(DirectLMBackend):
