@@ -70,7 +70,9 @@ SAVINGS = {
 
 
 @pytest.mark.parametrize("saving", SAVINGS)
-@pytest.mark.parametrize("text", [as_csv(), as_jsonl()], ids=["csv", "jsonl"])
+@pytest.mark.parametrize(
+    "text", [as_csv(), as_jsonl(), json.dumps(ROWS, indent=1, ensure_ascii=False)], ids=["csv", "jsonl", "array"]
+)
 def test_a_file_reads_the_same_however_it_was_saved(save, text, saving):
     tasks = load_tasks(save(SAVINGS[saving](text)))
     assert contents(tasks) == TABLE
@@ -118,6 +120,16 @@ def test_a_context_of_many_megabytes_stays_on_disk(save, form):
     table = [["big", "q", "a", 'é, "x"' * 500_000 + "\nend"], *TABLE]
     rows = [dict(zip(HEADER, cells, strict=True)) for cells in table]
     packed = pickle.dumps(load_tasks(save(as_csv([HEADER, *table]) if form == "csv" else as_jsonl(rows))))
+    assert len(packed) < 3000
+    assert contents(pickle.loads(packed)) == table
+
+
+@pytest.mark.parametrize("saving", ["plain", "UTF-16", "gzip"])
+def test_a_json_array_is_read_an_object_at_a_time(save, saving):
+    lengths = [1, 9000, 9000, 100_000, 1, 1, 30_000, 2]
+    table = [[str(number), "q", "a", 'é"},]\n' * length] for number, length in enumerate(lengths)]
+    text = json.dumps([dict(zip(HEADER, cells, strict=True)) for cells in table], indent=2, ensure_ascii=False)
+    packed = pickle.dumps(load_tasks(save(SAVINGS[saving](text))))
     assert len(packed) < 3000
     assert contents(pickle.loads(packed)) == table
 
@@ -237,9 +249,17 @@ def test_a_bad_csv_row_is_refused_with_the_line_where_it_starts(save, bad, messa
             as_jsonl([row(context="Привет, мир")]).encode("cp1251"),
             "line 1: this is not valid UTF-8",
         ),
-        (json.dumps(ROWS, indent=1), "JSON array"),
+        (json.dumps(ROWS, indent=1)[:-9], "item 2: this is not valid JSON"),
+        (json.dumps(ROWS)[:-1], "item 3: this is not valid JSON"),
+        (json.dumps([ROWS[0], 7]), "item 2: '7' is not a JSON object"),
+        (json.dumps(ROWS) * 2, "goes on after its JSON array"),
+        ('[{"id": 1, "id": 2}]', "item 1: .*'id' comes twice"),
+        ("question,answer,Documents\nq,a,c", "no column context. If 'Documents' holds it"),
+        ("question,anwser,context\nq,a,c", "columns.expected_answer=anwser"),
+        (as_jsonl([ROWS[0], row(context=...)]), "line 2: there is no column context, though .*line 1 has"),
+        (as_jsonl([row(expected_answer=...), ROWS[0]]), "line 1: there is no column expected_answer, though .*line 2"),
     ],
-    ids=range(12),
+    ids=range(20),
 )
 def test_an_unusable_file(save, content, message):
     with pytest.raises(InputError, match=message):

@@ -43,6 +43,16 @@ def test_labels_that_differ_in_case_are_one(tmp_path):
     assert load_tasks("labels", csv=path)[0].metadata["terms"]["labels"] == '"Good", "bad"'
 
 
+def test_labels_that_differ_only_by_punctuation_get_a_warning(tmp_path, caplog):
+    load_tasks("labels", csv=write(tmp_path / "a.csv", ROWS))
+    assert not caplog.text
+    extra = ["a,good.", "b,good.", "c,so-so", "d,so-so", "e,so so", "f,so_so"]
+    load_tasks("labels,pairs", csv=write(tmp_path / "a.csv", [*ROWS, *extra]))
+    assert len(caplog.messages) == 2
+    assert "'good' and 'good.' differ only by punctuation" in caplog.text
+    assert "'so so' and 'so-so' and 'so_so' differ only by punctuation" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("rows", "message"),
     [

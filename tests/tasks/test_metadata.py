@@ -62,3 +62,9 @@ def test_a_task_with_no_answer_is_unscored_until_a_rubric_is_given(tmp_path, cap
     assert evaluate(tasks, lambda messages: "FINAL(Ada)").mean_reward is None
     rubric = REPLRubric(outcome=lambda action, observation, task: float(task.metadata["criteria"] == CRITERIA))
     assert evaluate(tasks, lambda messages: "FINAL(Ada)", rubric=rubric).mean_reward == 1
+
+
+def test_rows_with_no_answer_column_are_for_the_users_own_rubric(tmp_path, caplog):
+    [task] = load_tasks(save(tmp_path, {"question": "Who?", "context": "It was Ada.", "reference": "Ada"}))
+    assert (task.expected_answer, task.metadata["reference"]) == (None, "Ada")
+    assert "columns.expected_answer=NAME" in caplog.text

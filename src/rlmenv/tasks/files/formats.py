@@ -1,4 +1,4 @@
-"""This module reads rows from JSON Lines, CSV and Parquet files, one at a time, since a file may exceed memory."""
+"""This module reads rows from JSON, CSV and Parquet files, one at a time, since a file may exceed memory."""
 
 import csv
 import gzip
@@ -22,8 +22,11 @@ from rlmenv.inputs.notices import UnusableInput, show_name, unreadable
 from rlmenv.inputs.reading import HEAD_BYTES, is_gzip, refuse_binary
 from rlmenv.tasks.files.rows import ColumnFinder, Row, Table, is_blank, plain_name, quoted
 
-_JSON_START = re.compile(r"\{|\[\s*(?:\{|$)")  # An array is JSON too, and is refused as such.
+_JSON_START = re.compile(r"\{|\[\s*(?:\{|$)")
 _ONE_TO_A_LINE = "Write one JSON object to a line"
+
+_BEFORE_ELEMENT = re.compile(r"\s*+(?:\[\s*+|,\s*+)?")
+_ARRAY_CHUNK = 1 << 16
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 30
@@ -50,7 +53,7 @@ def open_table(path: str, finder: ColumnFinder) -> Table:
     if not start:
         raise InputError(f"{name} is empty. Check the path, or the command that wrote it.")
     if _JSON_START.match(start) or path.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
-        return _JsonLinesTable(file)
+        return _JsonArrayTable(file) if start.startswith("[") else _JsonLinesTable(file)
     return _CsvTable.detect(file, finder)
 
 
@@ -140,7 +143,7 @@ class _JsonLinesTable:
 def _parse_json_line(line: str, place: str) -> dict[str, Any]:
     line = line.lstrip("\ufeff")  # Joining files leaves their byte-order marks inside.
     if line[:100].lstrip().startswith("["):
-        raise InputError(f"{place}: this is a JSON array. {_ONE_TO_A_LINE}, as `jq -c '.[]'` does.")
+        raise InputError(f"{place}: this is a JSON array among other lines. {_ONE_TO_A_LINE}.")
     try:
         value = json.loads(line, object_pairs_hook=_without_repeats)
     except json.JSONDecodeError as error:
@@ -162,6 +165,51 @@ def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 @dataclass(frozen=True, slots=True)
+class _JsonArrayTable:
+    """A file that is one JSON array of objects. A position is a result of `tell`, and the characters to skip."""
+
+    file: _TextFile
+
+    @property
+    def path(self) -> str:
+        return self.file.path
+
+    def rows(self) -> Iterator[Row]:
+        return self._rows_from(0, 0)
+
+    def cell(self, position: tuple[int, int], column: str) -> Any:
+        return next((row.values.get(column) for row in self._rows_from(*position)), None)
+
+    def _rows_from(self, mark: int, at: int) -> Iterator[Row]:
+        """`at` is the place in `buffer` that has been parsed, and `marked` is the place that `mark` stands for."""
+        decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+        with self.file.open(mark) as text:
+            buffer, marked = text.read(at + _ARRAY_CHUNK), 0
+            for number in itertools.count(1):
+                position, place = (mark, at - marked), f"{self.file.name}, item {number}"
+                while True:
+                    start = cast(re.Match[str], _BEFORE_ELEMENT.match(buffer, at)).end()
+                    if buffer.startswith("]", start):
+                        if (buffer[start + 1 :] + text.read(_ARRAY_CHUNK)).strip().strip("\x1a"):
+                            raise InputError(f"{self.file.name} goes on after its JSON array. {_ONE_TO_A_LINE}.")
+                        return
+                    try:
+                        value, at = decoder.raw_decode(buffer, start)
+                        break
+                    except json.JSONDecodeError as error:  # Unless the file has ended, the object is only unfinished.
+                        mark, more = text.tell(), text.read(max(_ARRAY_CHUNK, 2 * (len(buffer) - at)))
+                        if not more:
+                            cause = f"{error.msg.removesuffix(' at')} at its character {error.pos - start + 1}"
+                            raise InputError(f"{place}: this is not valid JSON ({cause}). Mend the file.") from None
+                        buffer, marked, at = buffer[at:] + more, len(buffer) - at, 0
+                    except (ValueError, RecursionError) as error:
+                        raise InputError(f"{place}: this JSON cannot be used ({error}).") from None
+                if not isinstance(value, dict):
+                    raise InputError(f"{place}: {quoted(value)} is not a JSON object. Write one object for each row.")
+                yield Row(place, position, value)
+
+
+@dataclass(frozen=True, slots=True)
 class _CsvTable:
     """A file of delimited rows, as spreadsheets save them."""
 
@@ -173,7 +221,7 @@ class _CsvTable:
 
     @classmethod
     def detect(cls, file: _TextFile, finder: ColumnFinder) -> "_CsvTable":
-        """The header is the first line that, split by one of the usual delimiters, has the columns needed."""
+        """The header is the first line that, split by one of the usual delimiters, has the most of the fields."""
         with file.open() as text:
             lines = [text.readline(_LONGEST_HEADER) for _ in range(_LINES_BEFORE_HEADER)]
         tables = []
@@ -182,10 +230,10 @@ class _CsvTable:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
                 header = tuple(cell.strip() for cell in cells)
                 tables.append(cls(file, header, number, delimiter, f"{delimiter} " in line))
-        for table in tables:
-            if not finder.missing_column(table.header):
-                table._refuse_repeated_columns()
-                return table
+        if usable := [table for table in tables if not finder.missing_column(table.header)]:
+            table = max(usable, key=lambda table: len(finder.find(table.header)))
+            table._refuse_repeated_columns()
+            return table
         likeliest = max(tables, key=lambda t: (len(finder.find(t.header)), sum(map(bool, t.header)) > 1))
         raise InputError(f"{file.name}, line {likeliest.header_line}: {finder.missing_column(likeliest.header)}")
 
@@ -204,7 +252,7 @@ class _CsvTable:
                 if cells is None:
                     return
                 if not self._is_padding(cells):
-                    yield Row(place, position, self._values(cells, place))
+                    yield Row(place, position, self._values(cells, place), self.delimiter)
 
     def cell(self, position: int, column: str) -> Any:
         with self.file.open(position) as text:

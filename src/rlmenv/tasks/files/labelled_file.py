@@ -2,9 +2,10 @@
 
 import logging
 import os
+import string
 import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from rlmenv.context import digest
@@ -42,6 +43,12 @@ class LabelledFile:
             logging.getLogger("rlmenv").warning(
                 "%s: texts left out for having two labels: %d", show_name(path), disputed
             )
+        for labels in _look_alikes(texts):
+            logging.getLogger("rlmenv").warning(
+                "%s: the labels %s differ only by punctuation but count as different. Spell one label one way.",
+                show_name(path),
+                " and ".join(map(quoted, labels)),
+            )
         return cls(os.path.abspath(path), tuple(columns.items()), digest(texts))
 
     @property
@@ -74,6 +81,15 @@ def _read(path: str, named: Mapping[str, str]) -> tuple[dict[str, list[str]], in
             texts[label_names[min(labels)]].append(spellings[text])
     disputed = sum(len(labels) > 1 for labels in labels_of.values())
     return {label: sorted(texts[label]) for label in sorted(texts)}, disputed
+
+
+def _look_alikes(labels: Iterable[str]) -> list[list[str]]:
+    """Return the groups of labels that are equal without their punctuation and spaces."""
+    groups: defaultdict[str, list[str]] = defaultdict(list)
+    for label in labels:
+        kept = (c for c in fold(label) if c not in string.punctuation and unicodedata.category(c)[0] not in "PZ")
+        groups["".join(kept)].append(label)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _remember(spellings: dict[str, str], text: str) -> str:

@@ -18,8 +18,9 @@ class Row:
     """One row of a file, with its values by column."""
 
     place: str  # Such as "tasks.csv, line 7".
-    position: int  # What `Table.cell` needs to find the row again.
+    position: Any  # What `Table.cell` needs to find the row again.
     values: dict[str, Any]
+    delimiter: str | None = None  # Set in a CSV file, where every value is text.
 
     def error(self, problem: str) -> InputError:
         return InputError(f"{self.place}: {problem}")
@@ -34,7 +35,7 @@ class Table(Protocol):
     def rows(self) -> Iterator[Row]:
         """Read the rows one at a time."""
 
-    def cell(self, position: int, column: str) -> Any:
+    def cell(self, position: Any, column: str) -> Any:
         """Read one value again, from the row that had this position."""
 
 

@@ -1,11 +1,12 @@
 """This module turns the rows of task files into tasks, and refuses a bad row before any model is called."""
 
+import difflib
 import functools
 import itertools
 import logging
 import os
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,10 @@ from rlmenv.context import digest
 from rlmenv.errors import InputError
 from rlmenv.inputs import load_context
 from rlmenv.inputs.notices import show_name
-from rlmenv.rubrics.answers import read_collection, read_number
+from rlmenv.rubrics.answers import read_number
+from rlmenv.tasks.files.answer_shapes import Shape, shape_of
+from rlmenv.tasks.files.benchmarks import OOLONG_CONTEXT, OOLONG_LABELLED_CONTEXT, longbench_question, ruler_question
+from rlmenv.tasks.files.choices import choices_of, with_choices
 from rlmenv.tasks.files.formats import open_table
 from rlmenv.tasks.files.metadata import characters, read_metadata
 from rlmenv.tasks.files.rows import (
@@ -32,22 +36,20 @@ from rlmenv.tasks.load_options import LoadOptions
 from rlmenv.tasks.metrics import METRICS
 from rlmenv.tasks.taskset import ContextSource, TaskSpec
 
-# The published OOLONG data sets, oolongbench/oolong-synth and oolongbench/oolong-real, load with no mapping.
-_OOLONG_CONTEXT = "context_window_text"
-_OOLONG_LABELLED_CONTEXT = "context_window_text_with_labels"
-_OOLONG_METRICS = {"ANSWER_TYPE.USER": "oolong_user", "ANSWER_TYPE.COMPARISON": "oolong_comparison"}
-_OOLONG_DATE = re.compile(r"datetime\.date\((\d+), (\d+), (\d+)\)")
-
 _USUAL_COLUMNS = {
     "id": ("id", "task_id"),
-    "task_prompt": ("task_prompt", "question", "prompt"),
-    "expected_answer": ("expected_answer", "answer"),
-    "context": ("context", _OOLONG_CONTEXT),
+    "task_prompt": ("task_prompt", "question", "prompt", "input", "problem"),
+    "expected_answer": ("expected_answer", "answer", "answers", "outputs"),
+    "context": ("context", OOLONG_CONTEXT),
     "context_file": ("context_file",),
     "metric": ("metric",),
     "criteria": ("criteria",),
 }
-_NEEDED = ("task_prompt", "expected_answer or criteria", "context or context_file")
+# A file may do without these two fields, but not if it has a column that was probably meant for one.
+_LIKELY_COLUMNS = {
+    "expected_answer": ("expected_answer", "answer", "expected", "correct_answer", "final_answer", "gold_answer"),
+    "context": ("context", "text", "document", "doc", "passage", "article", "story", "input", "transcript", "file"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,25 +67,24 @@ class _FileContext:
 
 
 def read_tasks(paths: Sequence[str], options: LoadOptions) -> list[TaskSpec]:
-    """Read the files once, holding one context at a time, and stop at `options.count` tasks."""
-    tasks = list(itertools.islice(_TaskReader(options).tasks(paths), options.count))
+    """Read the files once, holding one context at a time, and stop at `options.count` tasks. Log what was assumed."""
+    reader, name = _TaskReader(options), show_name(", ".join(paths))
+    tasks = list(itertools.islice(reader.tasks(paths), options.count))
     if not tasks:
         wanted = " and ".join(f"{column} is {quoted(value)}" for column, value in options.where.items())
         problem = f"no row where {wanted}. Check the values" if wanted else "no tasks. Add a row for each"
-        raise InputError(f"{show_name(', '.join(paths))} has {problem}.")
-    if unanswered := sum(task.expected_answer is None for task in tasks):
-        logging.getLogger("rlmenv").warning(
-            "%s: tasks with no expected answer: %d. They are unscored unless you give a rubric, with --rubric.",
-            show_name(", ".join(paths)),
-            unanswered,
-        )
+        raise InputError(f"{name} has {problem}.")
+    for notice, count in reader.notices.items():
+        logging.getLogger("rlmenv").warning("%s, %s of %s tasks: %s", name, f"{count:,}", f"{len(tasks):,}", notice)
     return tasks
 
 
 class _TaskReader:
     def __init__(self, options: LoadOptions) -> None:
+        self.notices: Counter[str] = Counter()
         self._options = options
-        self._finder = ColumnFinder(_USUAL_COLUMNS, options.columns, _NEEDED)
+        self._finder = ColumnFinder(_USUAL_COLUMNS, options.columns, ["task_prompt"])
+        self._first_place: dict[tuple[str, bool], str] = {}  # Of a row with a field's column, and of one without.
         self._place_of_id: dict[str, str] = {}
         self._read_files = functools.cache(_read_files)
 
@@ -111,22 +112,17 @@ class _TaskReader:
             raise row.error(problem)
         columns = self._finder.find(list(row.values))
         task_id = self._id(row, columns.get("id"), number)
-        prompt = _filled(row, columns["task_prompt"])
-        if not isinstance(prompt, str):
-            raise row.error(f"{quoted(columns['task_prompt'])} must be text, not {quoted(prompt)}.")
-        criteria = as_list(row.values.get(columns.get("criteria", "")))
-        added = {} if is_blank(criteria) else {"criteria": as_json(criteria)}
-        if added and is_blank(row.values.get(columns.get("expected_answer", ""))):
-            answer, metric = None, "exact"
-        elif "expected_answer" in columns:
-            answer, metric = self._answer_and_metric(row, columns)
-        else:
-            raise row.error("this task has neither an answer nor criteria. Fill in one, or remove the row.")
+        prompt = self._prompt(row, columns)
+        shape = self._answer(row, columns, prompt)
         source, size = self._context(table, row, columns)
-        used = {*columns.values(), _OOLONG_CONTEXT, _OOLONG_LABELLED_CONTEXT}
-        return TaskSpec(
-            task_id, prompt, answer, source, metric, read_metadata(table, row, used, added | {"size": size})
-        )
+        added: dict[str, Any] = {"size": size}
+        if (criteria := _criteria(row, columns)) is not None:
+            added["criteria"] = criteria
+        used = {*columns.values(), OOLONG_CONTEXT, OOLONG_LABELLED_CONTEXT}
+        if shape.metric == "final_number" and (solution := _value(row, columns, "expected_answer")) != shape.answer:
+            added["solution"] = as_json(solution)
+        metadata = read_metadata(table, row, used, added)
+        return TaskSpec(task_id, prompt, as_json(shape.answer), source, shape.metric, metadata)
 
     def _id(self, row: Row, column: str | None, number: int) -> str:
         value = number if column is None else _filled(row, column)
@@ -142,22 +138,67 @@ class _TaskReader:
         self._place_of_id[task_id] = row.place
         return task_id
 
-    def _answer_and_metric(self, row: Row, columns: dict[str, str]) -> tuple[Any, str]:
-        answer = _filled(row, columns["expected_answer"])
-        metric = "numeric" if isinstance(answer, float) else "exact"  # As text, 42.0 would not match 42.
-        if _OOLONG_CONTEXT in row.values:
-            answer, metric = _oolong_answer_and_metric(row.values, answer)
-        if not is_blank(own := row.values.get(columns.get("metric", ""))):
-            metric = plain_name(str(own))
-        metric = self._options.metric or metric
-        if metric not in METRICS:
-            raise row.error(f"the metric must be one of {', '.join(METRICS)}, not {quoted(metric)}.")
-        if metric == "numeric" and read_number(answer) is None:
-            raise row.error(f"the answer {quoted(answer)} is not one number. Mend it, or use another metric.")
-        return as_json(answer), metric
+    def _prompt(self, row: Row, columns: dict[str, str]) -> str:
+        column = columns["task_prompt"]
+        prompt = (column == "input" and longbench_question(row)) or _filled(row, column)
+        if not isinstance(prompt, str):
+            raise row.error(f"{quoted(column)} must be text, not {quoted(prompt)}.")
+        if _is_all_in_one(columns):
+            prompt = ruler_question(prompt)
+        if choices := choices_of(row):
+            if str(_value(row, columns, "expected_answer")).strip().strip("().").upper() in choices:
+                return with_choices(prompt, choices)
+            if not all(text in prompt for text in choices.values()):
+                self.notices[
+                    "the choices are not shown to the model, because the answer is not one of their letters."
+                ] += 1
+        return prompt
+
+    def _answer(self, row: Row, columns: dict[str, str], prompt: str) -> Shape:
+        own = _value(row, columns, "metric")
+        named = self._options.metric or (None if own is None else plain_name(str(own)))
+        if named is not None and named not in METRICS:
+            raise row.error(f"the metric must be one of {', '.join(METRICS)}, not {quoted(named)}.")
+        is_judged = _criteria(row, columns) is not None and _value(row, columns, "expected_answer") is None
+        if is_judged or not self._has(row, "expected_answer", "expected_answer" in columns, columns):
+            self.notices[
+                "there is no expected answer, so they are unscored unless you give a rubric, with --rubric. "
+                "If a column holds the answer, name it with columns.expected_answer=NAME."
+            ] += 1
+            return Shape(None, named or "exact")
+        column = columns["expected_answer"]
+        shape = shape_of(row, column, _filled(row, column), prompt, named)
+        if shape.metric in ("numeric", "final_number") and read_number(shape.answer) is None:
+            raise row.error(f"the answer {quoted(shape.answer)} is not one number. Mend it, or use another metric.")
+        if shape.reason:
+            self.notices[f"scored by {shape.metric} ({shape.reason}). Choose another with metric=NAME."] += 1
+        return shape
+
+    def _has(self, row: Row, field: str, is_there: bool, columns: dict[str, str]) -> bool:
+        """Return `is_there`. A field's column must be in every row or in none, so that a slip is not taken as meant."""
+        if (field, is_there) in self._first_place:
+            return is_there
+        self._first_place[field, is_there] = row.place
+        if (field, not is_there) in self._first_place:
+            lacking, having = self._first_place[field, False], self._first_place[field, True]
+            raise InputError(f"{lacking}: there is no column {field}, though {having} has one. Add it.")
+        for column in () if is_there else [column for column in row.values if column not in columns.values()]:
+            if difflib.get_close_matches(plain_name(column), _LIKELY_COLUMNS[field], cutoff=0.8):
+                raise row.error(
+                    f"there is no column {field}. If {quoted(column)} holds it, name it with "
+                    f"columns.{field}={show_name(column)}. If not, rename that column."
+                )
+        return is_there
 
     def _context(self, table: Table, row: Row, columns: dict[str, str]) -> tuple[ContextSource, int]:
         fields = [field for field in ("context", "context_file") if field in columns]
+        if not self._has(row, "context", bool(fields), columns):
+            column = columns["task_prompt"]
+            self.notices[
+                f"there is no context column, so {quoted(column)} is the context too. "
+                "If another column holds it, name that with columns.context=NAME."
+            ] += 1
+            return StoredCell.of(table, row, column), characters(row.values[column])
         fields = [field for field in fields if field in self._options.columns] or fields
         given = [field for field in fields if not is_blank(row.values[columns[field]])]
         if len(given) != 1:
@@ -167,13 +208,30 @@ class _TaskReader:
         value = row.values[column]
         if given == ["context"]:
             return StoredCell.of(table, row, column), characters(value)
-        names = value if isinstance(value, list) and value else [value]
+        listed = as_list(value)
+        names = listed if isinstance(listed, list) and listed else [value]
         if not all(isinstance(name, str) and name.strip() for name in names):
             raise row.error(f"{quoted(column)} must be a path or a list of paths, not {quoted(value)}.")
         try:
             return self._read_files(tuple(_beside(table.path, name) for name in names))
         except InputError as error:
             raise row.error(str(error)) from None
+
+
+def _is_all_in_one(columns: dict[str, str]) -> bool:
+    """Return whether one column holds the context and then the question, as RULER's `input` does."""
+    context = columns.get("context") or columns.get("context_file") or "input"
+    return columns["task_prompt"] == context == "input" and columns.get("expected_answer") == "outputs"
+
+
+def _value(row: Row, columns: dict[str, str], field: str) -> Any:
+    """Return a field's value, or `None` if it has no column or is blank."""
+    value = row.values[columns[field]] if field in columns else None
+    return None if is_blank(value) else value
+
+
+def _criteria(row: Row, columns: dict[str, str]) -> Any:
+    return as_json(as_list(_value(row, columns, "criteria")))
 
 
 def _filled(row: Row, column: str) -> Any:
@@ -194,15 +252,3 @@ def _read_files(paths: tuple[str, ...]) -> tuple[_FileContext, int]:
             raise InputError(f"{show_name(path)} is a pipe or a device, which cannot be read twice. Save it to a file.")
     context = load_context(paths)
     return _FileContext(digest(context), paths), characters(context)
-
-
-def _oolong_answer_and_metric(values: Mapping[str, Any], answer: Any) -> tuple[Any, str]:
-    """oolong-synth stores the text of a Python list of right answers. oolong-real has no `answer_type`."""
-    if "answer_type" not in values:
-        return answer, "oolong_real"
-    if isinstance(answer, str):
-        # Its questions ask for a date as MM/DD/YYYY.
-        spelt = _OOLONG_DATE.sub(lambda d: f"'{d[2]:0>2}/{d[3]:0>2}/{d[1]}', '{d[1]}-{d[2]:0>2}-{d[3]:0>2}'", answer)
-        choices = read_collection(spelt)
-        answer = answer if choices is None else choices
-    return answer, _OOLONG_METRICS.get(str(values["answer_type"]), "oolong")
