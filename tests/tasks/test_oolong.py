@@ -78,6 +78,8 @@ def test_rows_are_known_by_their_answer_type_alone(tmp_path):
     task, other = load(tmp_path, row, row | {"answer_type": "extractive"})
     assert (task.metric, other.metric) == ("oolong", "exact")
     assert [score(task, answer) for answer in ("Label: spam", "['spam']", "Label: ham")] == [1, 1, 0]
+    [tied] = load(tmp_path, row | {"answer": ["ham", "spam"]})
+    assert [score(tied, answer) for answer in ("ham", '["ham", "spam"]', '["ham", "eggs"]')] == [1, 1, 0]
 
 
 def test_a_date_in_any_usual_spelling(tmp_path):

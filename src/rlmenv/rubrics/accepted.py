@@ -31,7 +31,7 @@ class AnyOfRubric(OutcomeRubric):
         stated = _without_lead_in(answer)
         if _key(answer) in accepted or _key(stated) in accepted:
             return 1.0
-        listed = read_collection(answer) or read_collection(stated)
+        listed = read_collection(unwrap_list(stated))
         return 1.0 if listed and set(map(_key, listed)) <= accepted else ExactMatchRubric().compare(expected, answer)
 
 

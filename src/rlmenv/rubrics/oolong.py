@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any
 
 from rlmenv.rubrics.accepted import share_of
-from rlmenv.rubrics.answers import fold, read_collection, read_number
+from rlmenv.rubrics.answers import fold, read_collection, read_number, unwrap_list
 from rlmenv.rubrics.outcomes import DECORATION, PLAIN_NUMBER, OutcomeRubric
 
 _LABEL = re.compile(r"\b(?:answer|label|user|date)\**:", re.IGNORECASE)
@@ -34,9 +34,9 @@ class OolongRubric(OutcomeRubric):
         given = _stated(answer)
         if given is None:
             return 0.0
-        if given == _bare(expected):
-            return 1.0
         choices = read_collection(_with_iso_dates(expected) if isinstance(expected, str) else expected)
+        if given == _bare(expected) or (choices and _is_same_list(choices, answer)):
+            return 1.0
         return max(_score(_stated(str(choice)) or "", given) for choice in choices or [expected])
 
 
@@ -115,6 +115,11 @@ def _score(wanted: str, given: str) -> float:
     if target.denominator != 1 or number.denominator != 1:
         return float(number == target)
     return decay(int(number - target))
+
+
+def _is_same_list(choices: list[Any], answer: str) -> bool:
+    listed = read_collection(unwrap_list(answer)) if len(answer) < _LONGEST_LIST else None
+    return listed is not None and set(map(fold, listed)) == set(map(fold, choices))
 
 
 def _date_parts(text: str) -> tuple[int | None, ...] | None:

@@ -45,7 +45,8 @@ def shape_of(row: Row, column: str, answer: Any, prompt: str, metric: str | None
 def _infer(row: Row, column: str, answer: Any, prompt: str) -> Shape:
     if oolong_metric := benchmarks.oolong_metric(row):
         if oolong_metric != "oolong_real" and isinstance(answer, str):  # The text of a Python list of right answers.
-            choices = read_collection(python_dates(answer, "'{month}/{day}/{year}', '{year}-{month}-{day}'"))
+            spelt = python_dates(answer, "'{month}/{day}/{year}', '{year}-{month}-{day}'")
+            choices = read_collection(as_list(spelt))
             answer = answer if choices is None else choices
         return Shape(answer, oolong_metric, "OOLONG rows; metric=oolong_official gives the paper's scores")
     # JSON and Parquet have lists of their own, so text there is text unless the column's name promises a list.
