@@ -94,6 +94,11 @@ number = 3
 def run(tmp_path, monkeypatch, capsys):
     (tmp_path / "my_rewards.py").write_text(REWARDS)
     (tmp_path / "broken.py").write_text("1 / 0")
+    rows = [{"id": "a", "answer": "x"}, {"id": "b", "answer": 7, "metric": "numeric"}]
+    lines = [
+        json.dumps({"question": "How many?", "context": "There were 5, and now there are 7."} | row) for row in rows
+    ]
+    (tmp_path / "tasks.jsonl").write_text("\n".join(lines))
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
 
@@ -123,6 +128,10 @@ def run(tmp_path, monkeypatch, capsys):
         ("LLMJudge", 2, "prompt_template"),
         ("--step my_rewards.py:build", 2, "(action, observation)"),
         ("--wrong 42", 2, "is the expected one"),
+        ("--tasks tasks.jsonl --task-id b", 0, "NumericRubric"),
+        ("--tasks tasks.jsonl --task-id c", 2, "no task with the id 'c'"),
+        ("--tasks tasks.jsonl --expect 3", 2, "give --right"),
+        ("--task-id b", 2, "Give that too"),
     ],
 )
 def test_the_command(run, line, status, text):

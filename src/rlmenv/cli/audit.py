@@ -1,4 +1,4 @@
-"""`rlmenv audit` checks a rubric for ways in which it can be gamed."""
+"""`rlmenv audit` plays cheats against a rubric, and reports those that pay."""
 
 import contextlib
 import sys
@@ -6,11 +6,14 @@ from typing import Annotated
 
 import typer
 
+from rlmenv.audit import audit_rubric
 from rlmenv.cli import flags
 from rlmenv.cli.flags import default_of
 from rlmenv.cli.output import FAILED, print_json, print_text
-from rlmenv.rubrics.audit import audit_rubric
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.rubrics import REPLRubric
 from rlmenv.rubrics.loading import load_object, load_rubric
+from rlmenv.tasks import TaskSpec, load_tasks
 
 _EXPECTED = default_of(audit_rubric, "expected")
 
@@ -20,22 +23,48 @@ app = flags.subcommand()
 @app.command()
 def audit(
     rubric: Annotated[
-        str, typer.Argument(help="FILE.py:NAME, MODULE:NAME, or a built-in rubric's name.")
-    ] = "REPLRubric",
-    expect: Annotated[str, typer.Option(help="The right answer to a typical task.")] = _EXPECTED,
+        str | None,
+        typer.Argument(
+            help="FILE.py:NAME, MODULE:NAME, or a built-in rubric's name. Default: the task's own, or REPLRubric."
+        ),
+    ] = None,
+    expect: Annotated[str | None, flags.option("The expected answer of a typical task.", _EXPECTED)] = None,
     wrong: Annotated[str | None, typer.Option(help="A plausible wrong answer.")] = None,
     step: Annotated[
         str | None,
         typer.Option(help="For your own environment: FILE.py:NAME of a function from answer to (action, observation)."),
     ] = None,
     as_json: flags.Json = False,
+    right: Annotated[str | None, flags.option("An answer that deserves full marks.", "the expected one")] = None,
+    tasks: Annotated[str | None, typer.Option(help="Play a task of this family or file, in place of --expect.")] = None,
+    task_id: Annotated[str | None, flags.option("Which of --tasks to play.", "the first")] = None,
 ) -> None:
-    """Try a rubric before training on it, and flag what can be gamed. Exits with 1 if anything is flagged."""
+    """Play cheats against a rubric before training on it, and flag those that pay. Exits with 1 if any is flagged."""
+    if tasks is not None and expect is not None:
+        raise ConfigError("A task has its own expected answer. Leave out --expect, or give --right.")
+    task = _chosen_task(tasks, task_id)
     with contextlib.redirect_stdout(sys.stderr):  # What the rubric prints must not spoil the report.
-        make_step = None if step is None else load_object(step)
-        report = audit_rubric(load_rubric(rubric), expect, wrong=wrong, make_step=make_step)
+        report = audit_rubric(
+            load_rubric(rubric) if rubric is not None else task.rubric() if task else REPLRubric(),
+            _EXPECTED if expect is None else expect,
+            wrong=wrong,
+            make_step=None if step is None else load_object(step),
+            right=right,
+            task=task,
+        )
     if as_json:
         print_json(report.to_dict())
     else:
         print_text(str(report))
     raise typer.Exit(0 if report.clean else FAILED)
+
+
+def _chosen_task(source: str | None, task_id: str | None) -> TaskSpec | None:
+    if source is None:
+        if task_id is not None:
+            raise ConfigError("--task-id picks one task of --tasks. Give that too.")
+        return None
+    tasks = load_tasks(source)
+    if not tasks:
+        raise InputError(f"{tasks.name} has no task to play.")
+    return tasks[0] if task_id is None else tasks.get(task_id)

@@ -74,5 +74,5 @@ class CostPenalty(Combinator):
             )
             return 1.0
         tokens = usage.get("input_tokens", 0) + usage.get("output_tokens", 0)
-        spends = [(tokens, self.tokens), (usage.get("calls", 0), self.calls), (dollars, self.cost_usd)]
+        spends = [(tokens, self.tokens), (usage.get("calls", 0), self.calls), (dollars or 0.0, self.cost_usd)]
         return min(1.0, max((spent / limit for spent, limit in spends if limit is not None), default=0.0))
