@@ -72,8 +72,8 @@ class LiveHost:
         if timeout_s <= 0:
             return None
         tool, started = next(tool for tool in self.tools if tool.name == call.name), time.monotonic()
-        try:
-            outcome = await asyncio.wait_for(tool.call(call.args, call.kwargs), timeout_s)
+        try:  # In a task of its own, so that the step's clock does not take an async tool's work for the cell's.
+            outcome = await asyncio.wait_for(asyncio.create_task(tool.call(call.args, call.kwargs)), timeout_s)
             failure = FailureKind.EXCEPTION if "raise" in outcome else None
         except TimeoutError:
             outcome, failure = _out_of_time(self.tool_limit_s), FailureKind.TIMEOUT

@@ -2,6 +2,7 @@
 
 import builtins
 import inspect
+import json
 import keyword
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -29,10 +30,12 @@ class Tool:
         except (Exception, SystemExit) as error:
             return raise_in_cell(error)
         try:
-            return {"value": to_jsonable_python(result, fallback=lambda value: value.tolist())}
+            plain = to_jsonable_python(result, fallback=lambda value: value.tolist())
+            json.dumps(plain)  # The cell chose the arguments, and `pow(10, 5000)` has too many digits to be sent.
         except (PydanticSerializationError, AttributeError, ValueError):
             kind = type(result).__name__
             return raise_in_cell(TypeError(f"The tool {self.name} returned a {kind}, which has no JSON form."))
+        return {"value": plain}
 
 
 Tools: TypeAlias = Iterable[Callable[..., Any] | Tool] | Mapping[str, Callable[..., Any]]
@@ -92,8 +95,11 @@ def raise_in_cell(error: BaseException) -> dict[str, Any]:
         ),
         RuntimeError,
     )
-    message = error.args[0] if isinstance(error, KeyError) and error.args else error
-    return {"raise": {"name": type(error).__name__, "base": base.__name__, "message": str(message)}}
+    try:
+        message = str(error.args[0] if isinstance(error, KeyError) and error.args else error)
+    except Exception:  # It may hold a value that the cell chose, such as a number with too many digits.
+        message = "<its message cannot be shown>"
+    return {"raise": {"name": type(error).__name__, "base": base.__name__, "message": message}}
 
 
 def _takes_message(kind: type) -> bool:

@@ -16,5 +16,5 @@ The code of those processes is in `guest/`. Workers import this file, so it re-e
     reach       `require_out_of_reach`, which keeps files with answers from cells
     probes      `check_sandbox`, which `rlmenv doctor` runs
 
-`step`, `worker_handle`, `connection` and `launcher` are the parts of `Sandbox`.
+`step`, `clock`, `worker_handle`, `connection` and `launcher` are the parts of `Sandbox`.
 """

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -31,7 +32,9 @@ class WorkerSource:
 
 @dataclass(eq=False)
 class _Holder:
-    server: ForkServer
+    source: WorkerSource
+    closer: "weakref.finalize[[], WorkerSource]"
+    """It closes the holder when `source` is dropped, so one that is evicted still serves the sandboxes now opening."""
     extension: str | None
     key: str | Fingerprint
     """The text itself, or the fingerprint of any other value."""
@@ -55,17 +58,16 @@ async def source_of(context: object, extension: str | None) -> WorkerSource:
     if len(context) < MIN_SHARED_SIZE:
         return WorkerSource(zygote, {"text": context})
     for holder in _holders:  # The same object again needs no comparison, and so no thread.
-        if holder.key is context and holder.extension == extension and not holder.server.has_hung_up:
+        if holder.key is context and holder.extension == extension and not holder.source.server.has_hung_up:
             holder.used_at = time.monotonic()
-            return WorkerSource(holder.server)
+            return holder.source
     return await in_thread(_hold, context, text_pieces(context), sys.getsizeof(context), extension)
 
 
 def release_contexts() -> None:
     """Drop every shared context. Live sandboxes keep theirs."""
     with _lock:
-        while _holders:
-            _holders.pop().server.close()
+        _holders.clear()
 
 
 def _source_of_value(value: object, extension: str | None) -> WorkerSource:
@@ -79,15 +81,16 @@ def _source_of_value(value: object, extension: str | None) -> WorkerSource:
 def _hold(key: str | Fingerprint, pieces: Iterable[bytes], size: int, extension: str | None) -> WorkerSource:
     """Find the holder of this context, or start one from `pieces`. `size` is the memory that it would take."""
     with _lock:
-        _close_all_but([holder for holder in _holders if holder.server.is_alive()])
+        _holders[:] = [holder for holder in _holders if holder.source.server.is_alive()]
         holder = next((held for held in _holders if held.extension == extension and _same(held.key, key)), None)
         if holder is None:
             _make_room(size)
             server = _start_holder("text" if isinstance(key, str) else "value", pieces, extension)
-            holder = _Holder(server, extension, key, size)
+            source = WorkerSource(server)
+            holder = _Holder(source, weakref.finalize(source, server.close), extension, key, size)
             _holders.append(holder)
         holder.key, holder.used_at = key, time.monotonic()  # This object is the likeliest to come again.
-        return WorkerSource(holder.server)
+        return holder.source
 
 
 def _same(one: str | Fingerprint, other: str | Fingerprint) -> bool:
@@ -97,17 +100,10 @@ def _same(one: str | Fingerprint, other: str | Fingerprint) -> bool:
 
 
 def _make_room(size: int) -> None:
-    """Close the least recently used holders until a new one of `size` bytes fits."""
+    """Drop the least recently used holders until a new one of `size` bytes fits."""
     kept = sorted(_holders, key=lambda holder: holder.used_at)
     while kept and (len(kept) >= MAX_HOLDERS or size + sum(holder.size for holder in kept) > MAX_HELD_BYTES):
         del kept[0]
-    _close_all_but(kept)
-
-
-def _close_all_but(kept: list[_Holder]) -> None:
-    for holder in _holders:
-        if holder not in kept:
-            holder.server.close()
     _holders[:] = kept
 
 
@@ -131,7 +127,9 @@ def _reset_after_fork() -> None:
     global _lock
     _lock = threading.Lock()
     while _holders:
-        _holders.pop().server.abandon()
+        holder = _holders.pop()
+        holder.closer.detach()
+        holder.source.server.abandon()
 
 
 os.register_at_fork(after_in_child=_reset_after_fork)

@@ -112,6 +112,9 @@ class Zygote(ForkServer):
                 self.abandon()
                 raise SandboxError(f"The sandbox could not start {sys.executable}: {error.strerror}.") from None
 
+    def has_died(self) -> bool:
+        return self.process.poll() is not None
+
     def last_error(self) -> str:
         """Return the last line on the zygote's stderr, which its children share until they capture their own."""
         try:
@@ -143,7 +146,7 @@ def zygote_for(extension: str | None) -> Zygote:
     """Return the running zygote that has `extension` imported, and start one if there is none."""
     with _lock:
         zygote = _zygotes.get(extension)
-        if zygote is not None and not zygote.has_hung_up and zygote.process.poll() is None:
+        if zygote is not None and not zygote.has_hung_up and not zygote.has_died():
             return zygote
         if zygote is not None:
             _zygotes.pop(extension).close()
@@ -152,6 +155,11 @@ def zygote_for(extension: str | None) -> Zygote:
             if its_extension == extension:
                 _notify_zygote(extension, ("watch", *group))
         return zygote
+
+
+def running_zygote(extension: str | None) -> Zygote | None:
+    zygote = _zygotes.get(extension)
+    return None if zygote is None or zygote.has_died() else zygote
 
 
 def last_error(extension: str | None) -> str:

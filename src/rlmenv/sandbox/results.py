@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from rlmenv.sandbox.connection import WorkerLostError
+from rlmenv.sandbox.guest.protocol import MAX_VARIABLES
 from rlmenv.sandbox.limits import SandboxOptions
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ class CellResult:
     """One line, such as `ValueError: x`, unless the status is OK."""
     duration_s: float
     variables: dict[str, str]
-    """A short description of every name that does not start with an underscore."""
+    """A short description of every name that does not start with an underscore, up to the first 10,000."""
     rolled_back: bool
     """Whether the variables are back as they were before this step."""
     report: Any
@@ -82,6 +84,11 @@ def rolled_back_result(
     return CellResult(status, stdout, stderr, reason, duration_s, _variables(ready), True, None)
 
 
+def unsent_result(reason: str) -> CellResult:
+    """Build the result of a cell that never reached the worker."""
+    return CellResult(CellStatus.ERROR, "", f"{reason}\n", reason, 0.0, {}, True, None)
+
+
 def _timeout_reason(limit_s: float) -> str:
     return f"TimeoutError: the step timed out at its limit of {limit_s:g} s."
 
@@ -99,7 +106,8 @@ def _variables(message: Message) -> dict[str, str]:
     variables = message.get("variables")
     if not isinstance(variables, dict):
         return {}
-    return {_text(name, _LINE_CHARS): _text(value, _LINE_CHARS) for name, value in variables.items()}
+    listed = islice(variables.items(), MAX_VARIABLES)
+    return {_text(name, _LINE_CHARS): _text(value, _LINE_CHARS) for name, value in listed}
 
 
 def _text(value: object, limit: int) -> str:

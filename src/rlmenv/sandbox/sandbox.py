@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import time
 import weakref
+from collections.abc import Iterator
 from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -18,7 +20,7 @@ from rlmenv.sandbox import holders, launcher
 from rlmenv.sandbox.connection import WorkerLostError
 from rlmenv.sandbox.guest.protocol import FrameError
 from rlmenv.sandbox.limits import SandboxOptions, report_missing_guards
-from rlmenv.sandbox.results import CellResult, CellStatus, finished_result, rolled_back_result
+from rlmenv.sandbox.results import CellResult, CellStatus, finished_result, rolled_back_result, unsent_result
 from rlmenv.sandbox.step import CallHandler, Step
 from rlmenv.sandbox.worker_handle import WorkerHandle, prefork, take_or_spawn
 
@@ -32,17 +34,31 @@ _LOST_STEP_NOTE = "Note: the Python process died just after the previous step, s
 _START_ATTEMPTS = 4  # The zygote may have just died, or the holder just been evicted.
 
 
+@dataclasses.dataclass
+class _Blame:
+    """What tells whether code could have caused a loss. A sandbox shares it with its forks, which can end it too."""
+
+    extension: str | None
+    zygote: launcher.Zygote | None = None
+    """The one that was running when a cell last began."""
+    has_run_code: bool = False
+
+
 class Sandbox:
     """A sandbox runs cells, one at a time, in a confined worker whose variables outlast any failure of a cell.
 
     Make one with `open`. It may move between event loops and threads from one call to the next.
     """
 
-    def __init__(self, worker: WorkerHandle, options: SandboxOptions, missing_guards: tuple[str, ...]) -> None:
+    def __init__(
+        self, worker: WorkerHandle, options: SandboxOptions, missing_guards: tuple[str, ...], blame: _Blame
+    ) -> None:
         self.options = options
         self.missing_guards = missing_guards
         """The guards that are not in force here."""
         self._worker = worker
+        self._blame = blame
+        self._loss: str | None = None  # Why the sandbox is closed, if its code could have caused that.
         self._cells = 0
         # Each step and each rollback begins a numbered epoch. A cancelled step can leave checkpoints of two epochs.
         self._epochs = itertools.count(1)
@@ -82,7 +98,7 @@ class Sandbox:
                 reason = launcher.last_error(extension) or str(error)
         else:
             raise SandboxError(f"The sandbox's worker could not start: {reason}")
-        sandbox = cls(worker, options, tuple(ready["missing"]))
+        sandbox = cls(worker, options, tuple(ready["missing"]), _Blame(extension))
         try:
             report_missing_guards(sandbox.missing_guards, options.isolation)
         except BaseException:
@@ -98,12 +114,16 @@ class Sandbox:
         """Run one cell. `on_call` answers the extension's calls, and `payload` goes to its `before_cell`.
 
         If `on_call` raises or this call is cancelled, the exception propagates and an unfinished cell is rolled back.
+
+        Raises:
+            SandboxLostError: The worker and its checkpoint are both gone, and a cell could have caused that.
+            SandboxError: The sandbox was closed, or lost in a way that no cell could cause.
         """
         check("timeout_s", timeout_s, Amount | None)
         if not isinstance(code, str):
             raise InputError(f"A cell's code must be text, not {type(code).__name__}.")
         limit_s = self.options.step_timeout_s if timeout_s is None else timeout_s
-        with self._worker.in_use():
+        with self._in_use():
             command = {"op": "run", "code": code, "payload": payload}
             result = await self._step(command, limit_s, on_call)
         if self._lost_finished_step:
@@ -113,13 +133,13 @@ class Sandbox:
 
     async def fork(self) -> Sandbox:
         """Return a new sandbox with a copy of the variables and scratch folder. Either may outlive the other."""
-        with self._worker.in_use():
+        with self._in_use():
             await self._until_idle()
             try:
                 worker = await self._worker.fork()
             except (WorkerLostError, OSError) as error:
                 raise SandboxError(f"The sandbox could not be forked: {error}.") from None
-        child = Sandbox(worker, self.options, self.missing_guards)
+        child = Sandbox(worker, self.options, self.missing_guards, self._blame)
         child._cells, child._lost_finished_step = self._cells, self._lost_finished_step
         return child
 
@@ -145,13 +165,21 @@ class Sandbox:
     async def __aexit__(self, *_: object) -> None:
         self.close()
 
+    @contextlib.contextmanager
+    def _in_use(self) -> Iterator[None]:
+        if self._loss is not None:  # A loss that a fork or an earlier question met is still the code's doing.
+            raise SandboxLostError(f"The sandbox is closed. {self._loss}")
+        with self._worker.in_use():
+            yield
+
     async def _step(self, command: Message, limit_s: float, on_call: CallHandler | None) -> CellResult:
         await self._until_idle()
         began, epoch = time.perf_counter(), next(self._epochs)
         try:
             self._worker.connection.send({**command, "epoch": epoch, "cell": self._cells + 1})
         except FrameError as error:
-            raise InputError(f"This cell is too large. {error}") from None
+            return unsent_result(f"ValueError: This cell is too large. {error}")
+        self._blame.has_run_code, self._blame.zygote = True, launcher.running_zygote(self._blame.extension)
         self._cells += 1
         self._idle = False
         step, status = Step(self._worker, limit_s, on_call), CellStatus.CRASHED
@@ -201,8 +229,11 @@ class Sandbox:
         settled, self._settled_epoch = self._settled_epoch, next(self._epochs)
         try:
             ready = await self._worker.wake_checkpoint(self._saved_epoch, self._settled_epoch)
-        except (WorkerLostError, OSError):
+        except WorkerLostError:
             raise self._close_as_lost("its checkpoint is gone too") from None
+        except OSError as error:  # The host itself has run short of descriptors or memory.
+            self.close()
+            raise SandboxError(f"The sandbox's checkpoint could not be woken: {error}.") from None
         except BaseException:
             self.close()
             raise
@@ -214,6 +245,11 @@ class Sandbox:
         if self.closed:
             return SandboxError("The sandbox was closed while it ran.")
         self.close()
-        return SandboxLostError(
-            f"The sandbox's worker was lost along with its variables: {reason}. Start a new episode."
-        )
+        message = f"The sandbox's worker was lost along with its variables: {reason}. Start a new episode."
+        # Whatever killed the zygote is the likelier cause. A cell cannot do that, if its signals are confined.
+        zygote = self._blame.zygote
+        is_external = zygote is not None and zygote.has_died() and "signals" not in self.missing_guards
+        if is_external or not self._blame.has_run_code:
+            return SandboxError(message)
+        self._loss = message
+        return SandboxLostError(message)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from rlmenv.sandbox.clock import StepClock
 from rlmenv.sandbox.connection import WorkerLostError
 from rlmenv.sandbox.guest.protocol import FrameError
 from rlmenv.sandbox.worker_handle import WorkerHandle
@@ -18,23 +18,18 @@ CallHandler = Callable[[Any], Awaitable[Any]]
 
 GRACE_S = 0.5
 """How long an interrupted cell has to end before its worker is killed."""
-MIN_WAIT_S = 0.01
-"""A call answered sooner counts as running time, so that a loop of such calls still meets the limit."""
 MAX_OPEN_CALLS = 4096
 MAX_OPEN_CALL_BYTES = 2**30
 
 
 class Step:
-    """One run of a cell, as the host sees it. Its clock stands still while the cell waits for a call."""
+    """One run of a cell, as the host sees it."""
 
     def __init__(self, worker: WorkerHandle, limit_s: float, on_call: CallHandler | None) -> None:
         self._worker = worker
         self._on_call = on_call
-        self._limit_s = limit_s
-        self._deadline = time.monotonic() + limit_s
-        self._credited_until = 0.0
+        self._clock = StepClock(worker, limit_s)
         self._timer: asyncio.TimerHandle | None = None
-        self._calls: dict[asyncio.Task[None], float] = {}  # When each began, oldest first.
         self._call_bytes: dict[asyncio.Task[None], int] = {}
         self._handler_error: BaseException | None = None
         self.timed_out = False
@@ -42,7 +37,7 @@ class Step:
     async def last_message(self) -> Message:
         """Serve calls until the worker sends anything else, and return that. An error in `on_call` is raised first."""
         connection = self._worker.connection
-        self._after(self._deadline - time.monotonic(), self._check_clock)
+        self._after(self._clock.until_next_reading(), self._check_clock)
         try:
             message = await connection.receive()
             while message["op"] == "call":
@@ -59,7 +54,7 @@ class Step:
         """Stop the clock, and cancel the calls that are still open."""
         if self._timer is not None:
             self._timer.cancel()
-        if calls := list(self._calls):
+        if calls := list(self._call_bytes):
             for call in calls:
                 call.cancel()
             await asyncio.wait(calls)
@@ -73,11 +68,15 @@ class Step:
             self._refuse(call_id, "This step has no handler for calls to the host.")
         elif self.timed_out:
             self._refuse(call_id, "This step is out of time.")
-        elif len(self._calls) >= MAX_OPEN_CALLS or size + sum(self._call_bytes.values()) > MAX_OPEN_CALL_BYTES:
+        elif len(self._call_bytes) >= MAX_OPEN_CALLS or size + sum(self._call_bytes.values()) > MAX_OPEN_CALL_BYTES:
             self._refuse(call_id, "Too many calls to the host, or too large ones, are open. Make fewer at a time.")
         elif self._handler_error is None:
+            # The loop runs these three in order, so the clock sees what the handler does before it first waits.
+            loop = asyncio.get_running_loop()
+            loop.call_soon(self._clock.begin_checking)
             call = asyncio.create_task(self._answer(self._on_call, call_id, message.get("payload")))
-            self._calls[call], self._call_bytes[call] = time.monotonic(), size
+            loop.call_soon(self._clock.begin_wait, call)
+            self._call_bytes[call] = size
             call.add_done_callback(self._end_call)
 
     async def _answer(self, on_call: CallHandler, call_id: int, payload: Any) -> None:
@@ -99,21 +98,12 @@ class Step:
         self._worker.connection.send({"op": "reply", "id": call_id, "error": reason})
 
     def _end_call(self, call: asyncio.Task[None]) -> None:
-        if time.monotonic() - self._calls[call] >= MIN_WAIT_S:
-            self._extend_deadline()
-        del self._calls[call], self._call_bytes[call]
-
-    def _extend_deadline(self) -> None:
-        """Move the deadline by the time since the oldest open call began, counting no moment twice."""
-        now, oldest = time.monotonic(), next(iter(self._calls.values()))
-        self._deadline += now - max(oldest, self._credited_until)
-        self._credited_until = now
+        self._clock.end_wait(call)
+        del self._call_bytes[call]
 
     def _check_clock(self) -> None:
-        if self._calls and time.monotonic() - next(iter(self._calls.values())) >= MIN_WAIT_S:
-            self._extend_deadline()
-        if (left := self._deadline - time.monotonic()) > 0:
-            self._after(max(left, MIN_WAIT_S), self._check_clock)
+        if self._clock.read() > 0:
+            self._after(self._clock.until_next_reading(), self._check_clock)
             return
         self.timed_out = True
         self._worker.interrupt()

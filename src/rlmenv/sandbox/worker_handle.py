@@ -63,7 +63,7 @@ class WorkerHandle:
         """Send a spawned worker its context and settings. Its `ready` message is trusted, as no cell has run yet."""
         try:
             self.connection.send({"op": "start", **details})
-            ready = await self._expect_ready(_START_TIMEOUT_S)
+            ready = await self._expect_start(_START_TIMEOUT_S)
         except BaseException:
             self.close()
             processes.remove_folder(self._folder)
@@ -80,7 +80,7 @@ class WorkerHandle:
         try:
             child = self._connect(lambda fds: self.connection.send_with_fds(command, fds))
             child._group, child._number = self._group, number
-            await child._expect_ready(_REPLY_TIMEOUT_S)
+            await child._expect_start(_REPLY_TIMEOUT_S)
         except BaseException:
             if child is None:
                 self._group.end_sandbox(number, 0)
@@ -92,6 +92,16 @@ class WorkerHandle:
     async def expect_idle(self) -> None:
         """Wait for the worker to say that it has made its checkpoint."""
         await self.connection.expect("idle", _REPLY_TIMEOUT_S)
+
+    def processor_time(self) -> float:
+        """Return the seconds that the worker's threads have run, without its subprocesses."""
+        return processes.processor_time(self.pid)
+
+    def is_running_code(self, *, count_worker: bool) -> bool:
+        """Tell whether any of this sandbox's processes is busy at this moment."""
+        assert self._group is not None
+        found = self._group.processes_of(self._number)
+        return any(processes.is_running(pid) for pid in found if count_worker or pid != self.pid)
 
     def interrupt(self) -> None:
         """Stop the running cell. An exception would leave its subprocesses running, so then the worker goes too."""
@@ -110,6 +120,8 @@ class WorkerHandle:
 
     async def wake_checkpoint(self, oldest: int, epoch: int) -> Message:
         """Replace the killed worker with a checkpoint from epoch `oldest` or later, and return its `ready` message."""
+        assert self._group is not None
+        self._group.resume()
         ours, theirs = socket.socketpair()
         with theirs, self._lock:
             self.connection.close()
@@ -118,7 +130,7 @@ class WorkerHandle:
                 send_fds(self._control, WAKE_UP.pack(oldest, epoch), [theirs.fileno()])
             except OSError:
                 raise WorkerLostError("it has no checkpoint") from None
-        return await self._expect_ready(_REPLY_TIMEOUT_S)
+        return self._note_pid(await self.connection.expect("ready", _REPLY_TIMEOUT_S))
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -168,10 +180,13 @@ class WorkerHandle:
         sockets[1].setblocking(False)
         return cls(*sockets)
 
-    async def _expect_ready(self, timeout_s: float) -> Message:
+    async def _expect_start(self, timeout_s: float) -> Message:
         ready = await self.connection.expect("ready", timeout_s)
         if "error" in ready:
             raise SandboxError(" ".join(str(ready["error"])[:1000].split()))
+        return self._note_pid(ready)
+
+    def _note_pid(self, ready: Message) -> Message:
         if not isinstance(ready.get("pid"), int):
             raise WorkerLostError("it did not report its pid")
         self.pid = ready["pid"]
@@ -216,6 +231,16 @@ class ProcessGroup:
         if processes.is_member(pid, self._id):
             with contextlib.suppress(OSError):
                 os.kill(pid, signum)
+
+    def processes_of(self, number: int) -> list[int]:
+        """List the processes that belong to no other sandbox of the group."""
+        with self._lock:
+            others = [tag(other) for other in self._live - {number} for tag in (worker_tag, checkpoint_tag)]
+        return processes.find_others(self._id, others)
+
+    def resume(self) -> None:
+        """Undo a `SIGSTOP` that a cell sent to its whole group, which no checkpoint can block."""
+        processes.signal_group(self._id, self._started, signal.SIGCONT)
 
     def has_subprocesses(self, number: int, worker: int) -> bool:
         return any(pid != worker for pid in processes.find_tagged(self._id, [worker_tag(number)]))

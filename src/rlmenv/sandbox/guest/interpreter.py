@@ -19,6 +19,7 @@ from itertools import islice
 from rlmenv.sandbox.guest import linux
 from rlmenv.sandbox.guest.channel import Channel, StepTimeout, disable_interrupt, enable_interrupt
 from rlmenv.sandbox.guest.output import Capture, Stream, shorten
+from rlmenv.sandbox.guest.protocol import MAX_VARIABLES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -194,7 +195,8 @@ def _reserve(size: int) -> mmap.mmap:
 
 def _describe_variables(namespace: dict[str, Any]) -> dict[str, str]:
     """Describe each variable briefly, without running any of the cell's code or copying anything large."""
-    return {name: _describe(value) for name, value in list(namespace.items()) if type(name) is str and name[:1] != "_"}
+    public = (item for item in list(namespace.items()) if type(item[0]) is str and item[0][:1] != "_")
+    return {name: _describe(value) for name, value in islice(public, MAX_VARIABLES)}
 
 
 def _describe(value: Any) -> str:

@@ -22,6 +22,7 @@ FIRST_SANDBOX = 0
 """This is the number of the sandbox that starts a group. Its forks count up from it."""
 
 _RLIMIT_LOCKS = 10
+_SCHEDULER_CLOCK = 2  # With a pid, this makes the id that `clock_getcpuclockid` gives. `time` lacks that call.
 _SIGKILL = 9
 _REMOVAL_ATTEMPTS = 5
 
@@ -78,8 +79,26 @@ def set_tag(tag: int) -> None:
 
 def find_tagged(group: int, tags: Collection[int]) -> list[int]:
     """List the processes of `group` that carry one of `tags`. The list is empty where there is no /proc."""
-    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()] if os.path.isdir("/proc") else []
-    return [pid for pid in pids if is_member(pid, group) and _tag_of(pid) in tags]
+    return [pid for pid in _members(group) if _tag_of(pid) in tags]
+
+
+def find_others(group: int, tags: Collection[int]) -> list[int]:
+    """List the processes of `group` that carry none of `tags`. Code can change its own tag, but cannot leave."""
+    return [pid for pid in _members(group) if not tags or _tag_of(pid) not in tags]
+
+
+def is_running(pid: int) -> bool:
+    """Tell whether any thread of this process has a core, or is waiting for one or for the disk."""
+    states = (_read_proc(pid, f"task/{thread}/stat").rpartition(")")[2][1:2] for thread in _ids_in(f"/proc/{pid}/task"))
+    return any(state in ("R", "D") for state in states)
+
+
+def processor_time(pid: int) -> float:
+    """Return the seconds that all the threads of a process have run, or 0 where that cannot be known."""
+    try:
+        return time.clock_gettime(~pid << 3 | _SCHEDULER_CLOCK) if sys.platform == "linux" and pid > 0 else 0.0
+    except (OSError, OverflowError):
+        return 0.0
 
 
 def is_member(pid: int, group: int) -> bool:
@@ -94,11 +113,16 @@ def start_time(pid: int) -> str:
     return "".join(_read_proc(pid, "stat").rpartition(")")[2].split()[19:20])
 
 
-def end_group(group: int, started: str, folder: str | None) -> None:
-    """Kill the group whose leader began at `started`, and remove its scratch folder if that is on the host's disk."""
+def signal_group(group: int, started: str, signum: int) -> None:
+    """Signal the group whose leader began at `started`."""
     if start_time(group) in ("", started):  # Otherwise the group has ended, and another process has its id.
         with contextlib.suppress(OSError):
-            os.killpg(group, _SIGKILL)
+            os.killpg(group, signum)
+
+
+def end_group(group: int, started: str, folder: str | None) -> None:
+    """Kill the group whose leader began at `started`, and remove its scratch folder if that is on the host's disk."""
+    signal_group(group, started, _SIGKILL)
     if folder is not None:
         remove_folder(folder)
 
@@ -118,6 +142,17 @@ def remove_folder(folder: str) -> None:
             for tool, *flags in (("chmod", "-R", "u+rwX"), ("rm", "-rf")):
                 with contextlib.suppress(OSError):
                     os.waitpid(os.posix_spawn(f"/bin/{tool}", [tool, *flags, folder], {}), 0)
+
+
+def _members(group: int) -> list[int]:
+    return [pid for pid in _ids_in("/proc") if is_member(pid, group)]
+
+
+def _ids_in(folder: str) -> list[int]:
+    try:
+        return [int(name) for name in os.listdir(folder) if name.isdigit()]
+    except OSError:
+        return []
 
 
 def _tag_of(pid: int) -> int | None:

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 Request = tuple[str | int | None, ...]
 
 MAX_FRAME_BYTES = 256 * 2**20
+MAX_VARIABLES = 10_000
+"""A message describes this many variables at most. Each description goes into observations and traces."""
 REQUEST_BYTES = 512
 """Requests have one size, so that each read gives one request and the open files that came with it."""
 WAKE_UP = struct.Struct("qq")

@@ -34,7 +34,7 @@ def generators(readable: list[str]) -> list[str]:
     for folder in readable:
         roots += [folder, os.path.join(folder, "src"), os.path.join(folder, "build", "lib")]
         for lib in (folder, *(os.path.join(folder, name, "lib") for name in ("", ".venv", "venv"))):
-            pythons = [os.path.join(lib, name) for name in _names_in(lib) if name.startswith("python")]
+            pythons = [entry.path for entry in _entries(lib) if entry.name.startswith("python")]
             roots += [os.path.join(python, name) for python in pythons for name in ("site-packages", "dist-packages")]
     packages = [_PACKAGE, *(os.path.join(root, "rlmenv") for root in roots)]
     parts = [os.path.join(package, part) for package in packages for part in _PARTS_WITH_ANSWERS]
@@ -46,20 +46,21 @@ def without(hidden: list[str], paths: list[str]) -> list[str]:
 
     Landlock can only grant, so a folder that holds a hidden one is replaced by its other entries.
     """
-    kept = []
-    for path in paths:
-        if any(is_within(path, each) for each in hidden):
-            continue
-        if any(is_within(each, path) for each in hidden):
-            entries = [os.path.join(path, name) for name in _names_in(path)]
-            kept += without(hidden, [entry for entry in entries if not os.path.islink(entry)])
+    above = set()
+    for path in hidden:
+        while (path := os.path.dirname(path)) not in above:
+            above.add(path)
+    kept, pending = [], [path for path in paths if not any(is_within(path, each) for each in hidden)]
+    while pending:
+        if (path := pending.pop()) in above:
+            pending += [entry.path for entry in _entries(path) if not entry.is_symlink() and entry.path not in hidden]
         else:
             kept.append(path)
     return kept
 
 
-def _names_in(folder: str) -> list[str]:
+def _entries(folder: str) -> list[os.DirEntry[str]]:
     try:
-        return os.listdir(folder)
+        return list(os.scandir(folder))
     except OSError:
         return []
