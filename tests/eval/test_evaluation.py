@@ -118,6 +118,16 @@ def test_a_bad_option_is_refused_before_anything_is_written(tmp_path, out, optio
     assert not out.exists()
 
 
+@pytest.mark.parametrize("readable", ["tasks", "runs"])
+def test_cells_may_read_neither_the_task_file_nor_the_folder(tmp_path, readable):
+    for name in ("tasks", "runs"):
+        (tmp_path / name).mkdir()
+    tasks, out = load_tasks(write_tasks(tmp_path / "tasks")), tmp_path / "runs" / "out"
+    with pytest.raises(ConfigError, match="would let cells read the answers"):
+        evaluate(tasks, solver, out=out, readable_paths=[tmp_path / readable])
+    assert not out.exists()
+
+
 @pytest.mark.parametrize("tasks", [[], [{"id": "a"}], None])
 def test_tasks_of_the_wrong_kind_are_refused(tasks):
     with pytest.raises(InputError):

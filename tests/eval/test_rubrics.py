@@ -8,11 +8,14 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv import ConfigError, Rubric
+from rlmenv import ConfigError, LLMClient, LLMJudge, NumericRubric, REPLRubric, Rubric, load_model
 from rlmenv.eval import evaluate, formatting, read_summary
+from rlmenv.eval.plan import Rules, describe_settings
 from rlmenv.rubrics.loading import load_rubric
+from rlmenv.runner.runner import make_setup
 from rlmenv.tasks import load_tasks
 from tests.eval.support import SOLUTION, results_in, solver, write_tasks
+from tests.support.model_server import ModelServer, Response
 from tests.support.scripts import repl
 
 QUICK = {"methods": "plain", "traces": False}
@@ -101,6 +104,30 @@ def test_an_earlier_releases_scores_are_kept_and_flagged(out):
     assert (summary.outdated, summary.mean_total_reward) == (6, None)
     assert summary.by_method["rlm"].strict_mean_reward == pytest.approx((1 - 0.1 - 0.1) / 3)
     assert "evaluate into a new folder" in formatting.warnings(summary)[-1]
+
+
+def test_judges_spend_is_apart_from_the_models_and_includes_failed_attempts(tmp_path, out):
+    verdict = Response("1", input_tokens=90, output_tokens=10)
+    unreadable = replace(verdict, text="Hm.")
+    with ModelServer([unreadable, unreadable, verdict]) as server:  # The second is the check on an honest answer.
+        judge = LLMJudge("{answer}", load_model("judge", base_url=server.base_url, price=(1000, 1000)))
+        summary = evaluate(write_tasks(tmp_path, 1), solver, out=out, rubric=judge, **QUICK)
+    assert (summary.mean_reward, summary.failed_attempts, summary.usage.calls, summary.forfeits) == (1, 1, 2, 0)
+    assert results_in(out)[0].judge_usage.total_tokens == summary.judge_usage.total_tokens == 300
+    assert formatting.totals(summary).endswith("Judges, besides: 3 calls, 300 tokens, cost $0.3.")
+
+
+@pytest.mark.parametrize(
+    ("rubric", "stored"),
+    [
+        (REPLRubric(), "REPLRubric ea276b04"),
+        (NumericRubric(), "NumericRubric 255ee414"),
+        (LLMJudge("{answer}", LLMClient()), "LLMJudge 9c3b5192"),
+    ],
+)
+def test_a_built_in_rubric_keeps_the_name_that_the_first_release_stored(tmp_path, rubric, stored):
+    rules = Rules(("rlm",), 1, 0, None, None, 0, rubric)
+    assert describe_settings(load_tasks(write_tasks(tmp_path, 1)), make_setup(solver, {}), rules)["rubric"] == stored
 
 
 def test_step_rewards_are_kept_beside_the_reward(tmp_path, out):

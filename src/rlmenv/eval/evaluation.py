@@ -27,7 +27,9 @@ from rlmenv.rubrics import as_rubric
 from rlmenv.rubrics.fingerprint import Fingerprint, changed_parts, fingerprint
 from rlmenv.runner.conversation import Setup
 from rlmenv.runner.runner import make_setup
+from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.tasks.files.rows import StoredCell
 
 Tasks: TypeAlias = str | os.PathLike[str] | Iterable[TaskSpec]
 
@@ -76,7 +78,7 @@ async def evaluate_async(
     Raises:
         ModelAccessError: The key or the model's name was rejected.
         EvalStoppedError: Ten episodes in a row ended in an error.
-        ConfigError: An option is invalid, or `out` has other settings or is in use.
+        ConfigError: An option is invalid, `out` has other settings or is in use, or cells could read the answers.
     """
     rules = Rules(parse_methods(methods), samples, seed, timeout_s, truncate_to, retries, rubric)
     check("concurrency", concurrency, Count | None)
@@ -88,6 +90,9 @@ async def evaluate_async(
 
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlmenv-eval-")) if out is None else out
+        await in_thread(
+            lambda: require_out_of_reach(setup.options.episode.sandbox, [path, *_files_of(tasks, task_set)])
+        )
         folder = stack.enter_context(ResultsFolder.open(Path(path).expanduser()))
         await _prepare(setup, on_cluster=bool(ray))
         parts = None if rubric is None or out is None else await in_thread(fingerprint, as_rubric(rubric))
@@ -137,6 +142,12 @@ def _as_task_set(tasks: Tasks) -> TaskSet:
     if not tasks:
         raise InputError("There are no tasks to evaluate.")
     return tasks
+
+
+def _files_of(given: Tasks, tasks: TaskSet) -> set[str]:
+    """The task files, which hold the answers."""
+    named = {os.fspath(given)} if isinstance(given, str | os.PathLike) and os.path.isfile(given) else set()
+    return named | {task.context_source.table.path for task in tasks if isinstance(task.context_source, StoredCell)}
 
 
 async def _prepare(setup: Setup, *, on_cluster: bool) -> None:

@@ -81,7 +81,7 @@ class Player:
         if run.outage is not None:
             error = failed(job, run.failure, self._credentials.clean_error(run.outage))
             return replace(error, usage=run.usage, judge_usage=run.judge_usage)
-        forfeit = run.score.reason if run.score and run.reward is not None else None
+        forfeit = run.score.reason if run.score and (run.reward or 0.0) < 0 else None
         parts = run.score.walk() if run.score else ()
         return EpisodeResult(
             **_about(job),

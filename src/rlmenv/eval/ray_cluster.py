@@ -221,9 +221,10 @@ class Cluster:
         try:
             try:
                 context = await self._stored[key]
+                metadata = await in_thread(lambda: dict(job.task.metadata))  # Long values are in the driver's files.
             except Exception as error:
                 return self._failed(job, Failure.of(error), attempts=1)
-            task = replace(job.task, context_source=_OnDriver(key), metadata=dict(job.task.metadata))
+            task = replace(job.task, context_source=_OnDriver(key), metadata=metadata)
             return await self._play_somewhere(replace(job, task=task), context)
         finally:
             self._users[key] -= 1
