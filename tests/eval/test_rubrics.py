@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv import ConfigError, LLMClient, LLMJudge, NumericRubric, REPLRubric, Rubric, load_model
+from rlmenv import ConfigError, LLMClient, LLMJudge, NumericRubric, Price, REPLRubric, Rubric, load_model
 from rlmenv.eval import evaluate, formatting, read_summary
 from rlmenv.eval.plan import Rules, describe_settings
 from rlmenv.rubrics.loading import load_rubric
@@ -110,7 +110,7 @@ def test_judges_spend_is_apart_from_the_models_and_includes_failed_attempts(tmp_
     verdict = Response("1", input_tokens=90, output_tokens=10)
     unreadable = replace(verdict, text="Hm.")
     with ModelServer([unreadable, unreadable, verdict]) as server:  # The second is the check on an honest answer.
-        judge = LLMJudge("{answer}", load_model("judge", base_url=server.base_url, price=(1000, 1000)))
+        judge = LLMJudge("{answer}", load_model("judge", base_url=server.base_url, price=Price(1000, 1000)))
         summary = evaluate(write_tasks(tmp_path, 1), solver, out=out, rubric=judge, **QUICK)
     assert (summary.mean_reward, summary.failed_attempts, summary.usage.calls, summary.forfeits) == (1, 1, 2, 0)
     assert results_in(out)[0].judge_usage.total_tokens == summary.judge_usage.total_tokens == 300
@@ -128,6 +128,20 @@ def test_judges_spend_is_apart_from_the_models_and_includes_failed_attempts(tmp_
 def test_a_built_in_rubric_keeps_the_name_that_the_first_release_stored(tmp_path, rubric, stored):
     rules = Rules(("rlm",), 1, 0, None, None, 0, rubric)
     assert describe_settings(load_tasks(write_tasks(tmp_path, 1)), make_setup(solver, {}), rules)["rubric"] == stored
+
+
+@pytest.mark.parametrize("answer", [["110"], "100 + 10 = 110\n#### 110"])
+def test_a_first_release_folder_resumes_although_its_answers_shape_now_chooses_the_metric(tmp_path, out, answer):
+    (path := tmp_path / "t.jsonl").write_text(json.dumps({"question": "Sum?", "context": "110", "answer": answer}))
+    evaluate(load_tasks(path, metric="exact"), lambda messages: "110", out=out, **QUICK)
+    header = json.loads((out / "evaluation.json").read_text())
+    del header["settings"]["task_metadata"]
+    (out / "evaluation.json").write_text(json.dumps(header))
+    assert load_tasks(path)[0].metric != "exact"
+    with pytest.raises(ConfigError, match="the tasks differ"):
+        evaluate(load_tasks(path, metric="fuzzy"), lambda messages: "110", out=out, **QUICK)
+    for _ in range(2):
+        assert evaluate(path, lambda messages: "110", out=out, **QUICK).usage.calls == 1
 
 
 def test_step_rewards_are_kept_beside_the_reward(tmp_path, out):

@@ -118,6 +118,21 @@ def describe_settings(tasks: TaskSet, setup: Setup, rules: Rules) -> dict[str, A
     return cleaned
 
 
+def first_release_fingerprint(tasks: TaskSet) -> str:
+    """Give the fingerprint that the first release stored for a task file, when an answer's shape chose no metric."""
+
+    def as_read(task: TaskSpec) -> list[Any]:
+        answer, metric = task.expected_answer, task.metric
+        if metric == "final_number":
+            answer, metric = task.metadata.get("solution", answer), "exact"
+        is_decimal_text = metric == "numeric" and isinstance(answer, str) and "." in answer
+        if is_decimal_text or metric in ("any_of", "all_of", "choice"):
+            metric = "exact"
+        return [task.id, task.task_prompt, answer, metric, task.context_key]
+
+    return digest_all(map(as_read, tasks))
+
+
 def _describe_model(model: Model, prefix: str) -> dict[str, Any]:
     client = model.client
     facts = {

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -109,16 +109,23 @@ class ResultsFolder(RunFolder[EpisodeResult]):
         "task_metadata": "the tasks' metadata differs",
     }
 
-    def adopt(self, settings: dict[str, Any], rubric: Fingerprint | None = None) -> None:
+    def adopt(
+        self, settings: dict[str, Any], rubric: Fingerprint | None = None, former_tasks: Callable[[], str] | None = None
+    ) -> None:
         """Resume the stored results if they have these settings and this rubric, which is `None` for the tasks' own.
 
-        If there are only errors, start again.
+        If there are only errors, start again. `former_tasks` gives the tasks' fingerprint in the first release.
         """
         is_new = not (self.path / HEADER).exists()
         header = {"settings": {}} if is_new else self._header()
         stored, stored_rubric = header["settings"], header.get("rubric_fingerprint")
-        binding = _binding_settings(stored, settings)
         changes = []
+        is_first_release = not is_new and "task_metadata" not in stored
+        if is_first_release and stored.get("task_fingerprint") != settings["task_fingerprint"]:
+            if former_tasks is None or stored.get("task_fingerprint") != former_tasks():
+                changes.append("the tasks differ, or an earlier release read them otherwise (as --metric exact does)")
+            stored["task_fingerprint"] = settings["task_fingerprint"]
+        binding = _binding_settings(stored, settings)
         if stored_rubric and rubric:
             del binding["rubric"]  # The fingerprint says more.
             if parts := changed_parts(stored_rubric, rubric):
