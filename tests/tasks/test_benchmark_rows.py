@@ -68,8 +68,9 @@ def test_ruler_with_values_that_are_all_wanted(load, row):
 @pytest.mark.parametrize(
     "row",
     [
-        ruler("Question: Where?", ["Oslo", "Christiania"], "Answer the question based on the given documents."),
-        ruler("Question: Where?", ["Oslo", "Christiania", "in Oslo"]),
+        ruler("Question: Where?", ["oslo", "christiania"], "Answer the question based on the given documents."),
+        ruler("Question: Where?", ["Oslo", "Christiania"]),
+        ruler("Question: Where?", ["oslo", "christiania", "in oslo"]),
         {"context": HAYSTACK, "question": "Where?", "answer": ["Oslo", "Christiania"], "task": "qa_1"},
         longbench("hotpotqa", "Where?", ["Oslo", "Christiania"]),
         'question,answer,context\nWhere?,"[""Oslo"", ""Christiania""]",Far north.\n',

@@ -57,9 +57,11 @@ def wants_all(row: Row, column: str, members: Sequence[Any], prompt: str) -> boo
         return bool(_ASKS_FOR_ALL.search(prompt))
     if "based on the given documents" in str(row.values.get("input"))[:_LONGEST_QUESTION]:
         return False
-    # RULER's own files do not name their task. Its values are single words, and spellings of one answer seldom are.
-    words = [str(member).lower() for member in members]
-    are_values = len(set(words)) == len(words) and not any(" " in word for word in words)
+    # RULER's own files do not name their task. Its values are distinct single words, and are never names.
+    words = list(map(str, members))
+    are_values = len(set(words)) == len(words) and not any(
+        " " in word or (word.isalpha() and word.istitle()) for word in words
+    )
     return are_values or bool(_ASKS_FOR_ALL.search(prompt))
 
 
