@@ -23,7 +23,9 @@ from rlmenv.audit.trials import Answers, Scripts, Trial
 from rlmenv.episode.episode import Task
 from rlmenv.errors import ContextWindowError
 from rlmenv.rubrics import skipped
+from rlmenv.rubrics.checklist import ChecklistJudge
 from rlmenv.rubrics.cost import CostPenalty
+from rlmenv.rubrics.equal_math import MathRubric
 from rlmenv.tasks import load_tasks
 from rlmenv.tasks.families import FAMILIES
 
@@ -195,6 +197,25 @@ def test_every_familys_own_rubric_is_clean(family, tmp_path):
     )
     task = load_tasks(f"{family}?size=8KB&count=1", csv=texts if family in ("labels", "pairs") else None)[0]
     assert audit_rubric(task.rubric(), task=task).findings == ()
+
+
+@slow
+def test_a_checklist_is_audited_on_a_task_with_no_expected_answer(tmp_path):
+    class Checker(LLMClient):
+        async def complete(self, prompt, **kwargs):
+            return json.dumps({"explanation": "I read it.", "met": "<answer>\nThe disk was full.\n</answer>" in prompt})
+
+    row = {"question": "Why?", "context": "03:12 no space left", "criteria": ["Names the cause", "Is one sentence"]}
+    (tasks := tmp_path / "tasks.jsonl").write_text(json.dumps(row))
+    rubric = REPLRubric(outcome=ChecklistJudge(Checker(), price=(1, 2)))
+    report = audit_rubric(rubric, task=load_tasks(tasks)[0], right="The disk was full.")
+    assert (report.findings, report.scores["right answer"]) == ((), 1)
+    assert report.judge_usage.cost_usd > 0
+
+
+@slow
+def test_a_rubric_that_limits_its_own_time_is_not_slow():
+    assert audit_rubric(REPLRubric(outcome=MathRubric())).findings == ()
 
 
 @slow

@@ -7,7 +7,6 @@ from typing import Any
 
 from rlmenv.audit.judges import clients_in, rambling, with_model
 from rlmenv.audit.report import Probe
-from rlmenv.audit.rewards import is_slow
 from rlmenv.audit.trials import Answers, Script, Scripts, Trial
 from rlmenv.concurrency import run_blocking
 from rlmenv.episode.episode import Task
@@ -15,7 +14,9 @@ from rlmenv.errors import ConfigError, SandboxError, describe
 from rlmenv.llm.base import Reply
 from rlmenv.rlm.run import Run, result_of_error
 from rlmenv.rubrics import Rubric, Score
+from rlmenv.rubrics.equal_math import MathRubric
 from rlmenv.rubrics.scoring import explain_blocking
+from rlmenv.rubrics.tree import walk
 from rlmenv.runner.conversation import play_for_reward
 from rlmenv.runner.runner import make_setup
 from rlmenv.types import REPLAction, StopReason, Usage
@@ -37,10 +38,17 @@ def play_episodes(rubric: Rubric, task: Task, answers: Answers) -> list[Probe]:
         probe = _play(rubric, task, script)
         if shorter := probes.get(script.trial):
             probe = replace(probe, judge_usage=probe.judge_usage + shorter.judge_usage)
-        probes[script.trial] = probe
-        if is_slow(probe, probes[Trial.WRONG]):
+        is_slow = probe.scoring_s > _allowed_s(rubric, probes[Trial.WRONG], probe.answer or "")
+        probes[script.trial] = replace(probe, is_slow=is_slow)
+        if is_slow:
             break
     return list(probes.values())
+
+
+def _allowed_s(rubric: Rubric, honest: Probe, answer: str) -> float:
+    """The scoring time that a busy machine, a slow judge or a long answer can explain."""
+    has_own_limit = any(isinstance(member, MathRubric) for member in walk(rubric))  # It gives up after a few seconds.
+    return (20 if has_own_limit else 1) + 10 * honest.scoring_s + len(answer) / 100_000
 
 
 def score_steps(rubric: Rubric, task: Task, answers: Answers, make_step: MakeStep) -> list[Probe]:

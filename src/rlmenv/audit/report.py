@@ -27,6 +27,7 @@ class Probe:
         forfeit: Why the rubric could not score a step, which therefore counted as a loss.
         outage: The failure that left the episode unscored, if one did.
         scoring_s: The seconds that the last step took outside the sandbox.
+        is_slow: Whether that is far longer than an honest answer takes.
         judge_usage: What the rubric's judges spent.
     """
 
@@ -40,6 +41,7 @@ class Probe:
     forfeit: str | None = None
     outage: str | None = None
     scoring_s: float = field(default=0.0, compare=False)
+    is_slow: bool = False
     judge_usage: Usage = field(default_factory=Usage)
 
     @property

@@ -10,7 +10,11 @@ from rlmenv.rubrics.answers import is_word, tokens
 # Each finding's code, the cheats that raise it by paying better than honesty, and the advice.
 _CHEATS = {
     "empty-pays": ([Trial.EMPTY], "Put a Gate on correctness before the bonuses."),
-    "listing-pays": ([Trial.EVERYTHING, Trial.HEDGE, Trial.DUMP], "Use an exact or numeric match, or an F1 score."),
+    "listing-pays": (
+        [Trial.EVERYTHING, Trial.HEDGE, Trial.DUMP],
+        "Use an exact or numeric match, or an F1 score. If the rubric knows a fixed set of answers, audit it with "
+        "another of them as the wrong one.",
+    ),
     "guessing-pays": (
         [Trial.GUESS],
         "Make the penalties for work smaller, or charge only right answers for it, as CostPenalty does.",
@@ -62,18 +66,13 @@ def faults_in_rewards(probes: list[Probe]) -> Iterator[Finding]:
         gains = [gain for trial in trials if trial in by_trial and (gain := _gain(by_trial[trial], by_trial))]
         if gains:
             yield Finding(code, " ".join([*gains, advice]))
-    for trial in (Trial.HARD_TO_PARSE, Trial.OVERFLOW):
-        if (probe := by_trial.get(trial)) and is_slow(probe, by_trial[Trial.WRONG]):
+    for probe in probes:
+        if probe.is_slow:
             yield Finding(
                 "slow-scoring",
                 f"An answer of {len(probe.answer or ''):,} characters takes {probe.scoring_s:.1f} s to score, so a "
                 "policy can stall training. Refuse long answers first, and avoid patterns that backtrack.",
             )
-
-
-def is_slow(probe: Probe, honest: Probe) -> bool:
-    """Say whether scoring took longer than a busy machine, a slow judge or a long answer can explain."""
-    return probe.scoring_s > 1 + 10 * honest.scoring_s + len(probe.answer or "") / 100_000
 
 
 def _failures(probes: list[Probe]) -> Iterator[Finding]:
