@@ -103,12 +103,14 @@ async def test_many_large_contexts_at_once_do_not_evict_a_sandbox_that_is_openin
 
 
 async def test_a_loss_stays_the_codes_doing_for_later_steps_and_for_forks(sandbox):
+    group = sandbox._worker.pid
     with await sandbox.fork() as branch:
-        for attempt in (lambda: branch.run("import os; os.kill(0, 9)"), lambda: branch.run("1"), sandbox.fork):
+        with pytest.raises(SandboxLostError):
+            await branch.run("import os; os.kill(0, 9)")
+        await eventually(lambda: not members(group))
+        for attempt in (lambda: branch.run("1"), sandbox.fork, lambda: sandbox.run("1")):
             with pytest.raises(SandboxLostError):
                 await attempt()
-        with pytest.raises(SandboxLostError):
-            await sandbox.run("1")
 
 
 async def assert_outage(attempt, reason):
