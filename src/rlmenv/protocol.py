@@ -37,6 +37,8 @@ class Feature(StrEnum):
     TAGGED_VALUES = "tagged_values"
     UPLOAD = "upload"
     FORK = "fork"
+    GIVE_UP = "give_up"
+    TASK_INFO = "task_info"
 
 
 def encode(message: Any) -> str:

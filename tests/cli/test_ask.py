@@ -138,3 +138,49 @@ def test_the_live_view_shows_the_run_and_defuses_escapes(notes):
     for expected in (b"The task", b"sub-calls 0/2", b"/2,000", b"llm_batch", b"\\x1b[2J[bold]plain[/bold]"):
         assert expected in shown
     assert b"\x1b]0;" not in shown and b"\x1b[2J" not in shown
+
+
+RUBRIC_FILE = """
+from pathlib import Path
+from rlmenv import REPLRubric
+
+Path(__file__).with_name("imported").touch()
+print("loading")
+
+def length(action, observation):
+    print("scoring")
+    return len(observation.metadata["final_answer"]) / 4
+
+def broken(action, observation):
+    raise KeyError("column")
+
+rubric = REPLRubric(outcome=length)
+"""
+
+
+def test_a_rubric_scores_with_no_expected_answer_and_a_resume_takes_it_only_from_the_user(notes, tmp_path):
+    (tmp_path / "mine.py").write_text(RUBRIC_FILE)
+    rubric, trace = ["--rubric", f"{tmp_path}/mine.py:rubric"], tmp_path / "run.jsonl"
+    with ModelServer([repl("1 / 0"), repl("FINAL('abc')")]) as server:
+        done = ask(server, "q", notes, *rubric, "--trace", trace, "--json")
+        record = json.loads(done.stdout)
+        assert (record["reward"], record["total_reward"], record["scores"]["outcome"]) == (0.75, 0.7, 0.75)
+        assert (
+            record["judge_usage"]["calls"] == 0 and "Reward: 0.75\n" in done.stderr and "outcome: 0.75" in done.stderr
+        )
+
+        (tmp_path / "imported").unlink()
+        done = ask(server, "--resume", trace, "--expect", "abc", "--json")
+        assert json.loads(done.stdout)["reward"] is None and " ".join(rubric) in done.stderr
+        assert not (tmp_path / "imported").exists()
+        assert json.loads(ask(server, "--resume", trace, *rubric, "--json").stdout)["reward"] == 0.75
+
+
+@pytest.mark.slow
+def test_a_rubric_that_raises_or_has_nothing_to_compare_with_says_so(notes, tmp_path):
+    (tmp_path / "mine.py").write_text(RUBRIC_FILE)
+    with ModelServer(repl("FINAL(3)")) as server:
+        done = ask(server, "q", notes, "--rubric", f"{tmp_path}/mine.py:broken", "--quiet")
+        assert (done.returncode, "KeyError" in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+        done = ask(server, "q", notes, "--rubric", "NumericRubric", "--quiet")
+        assert (done.returncode, done.stdout) == (0, "3\n") and "It may need --expect" in done.stderr

@@ -172,3 +172,9 @@ def test_an_outage_is_shown_with_the_answer():
     with playground(create_repl_app(llm_query_fn=down)) as page:
         run(page, "llm_query('x'); FINAL(1)")
         expect(page.locator(".ending")).to_contain_text("the reward does not count: ConnectionError: down")
+
+
+def test_a_lost_sandbox_is_explained():
+    with playground(create_repl_app()) as page:
+        run(page, "import os; os.kill(0, 9)")
+        expect(page.locator(".ending")).to_contain_text("no answer (sandbox_lost)The code ended or froze its own")

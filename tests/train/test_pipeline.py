@@ -21,9 +21,11 @@ from rlmenv import (
 )
 from rlmenv.cli.train import train as train_command
 from rlmenv.llm.weights import declared_briefing
+from rlmenv.rubrics import as_rubric
 from rlmenv.tasks import load_tasks
 from rlmenv.train import TrainOptions, train
 from rlmenv.train.folder import TrainingFolder
+from rlmenv.train.pipeline import _settings
 from rlmenv.train.recipe import TrainingData
 from rlmenv.train.solvers import SOLVERS, scripted_conversations
 from rlmenv.train.trainers import last_checkpoint
@@ -168,3 +170,21 @@ def test_the_command_offers_every_option_and_states_its_true_default():
 def test_importing_loads_no_torch():
     code = "import sys, rlmenv.train; sys.exit(bool({'torch', 'trl', 'transformers', 'datasets'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_folder_is_bound_to_its_rubrics_code_and_to_step_rewards(tmp_path):
+    def settings(source=None, **options):
+        exec(source or "score = None", names := {})
+        chosen = replace(SMALL, rubric=source and as_rubric(names["score"]), **options)
+        return _settings(chosen, TrainingData([], [], None, None, {}))
+
+    one, other = (f"def score(action, observation): return {value}" for value in (1, 2))
+    runs = [settings(), settings(step_rewards=True), settings(one), settings(other)]
+    for number, first in enumerate(runs):
+        with opened(tmp_path / str(number), first) as folder:
+            folder.log_step("grpo", 1, {"reward": 0.0})
+        for changed in (run for run in runs if run is not first):
+            with pytest.raises(ConfigError, match=r"rubric|step_rewards"), opened(folder.path, changed):
+                pass
+    with opened(tmp_path / "2", settings(one)) as folder:
+        assert len(folder.steps("grpo")) == 1

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import sys
+import textwrap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -21,10 +22,14 @@ from rlmenv.episode.answer_types import AnswerType
 from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, TraceWriteError
 from rlmenv.inputs import load_context
 from rlmenv.rlm.run import RLMRunResult, result_of_error
+from rlmenv.rubrics import Rubric
+from rlmenv.rubrics.loading import load_rubric
 from rlmenv.runner.conversation import Conversation
 from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.text import one_line
 from rlmenv.types import StopReason, Usage
+
+_RUN_ERRORS = (ModelError, SandboxError, TraceWriteError, ConfigError)
 
 app = flags.subcommand()
 
@@ -37,6 +42,7 @@ def ask(
     sub_model: flags.SubModel = None,
     base_url: flags.BaseUrl = None,
     expect: Annotated[str | None, typer.Option(help="The right answer, to get a reward.")] = None,
+    rubric: flags.RubricSpec = None,
     schema: Annotated[str | None, typer.Option(help="A JSON Schema for the answer: a file, or the JSON.")] = None,
     interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Take follow-up questions.")] = False,
     trace: Annotated[str | None, typer.Option(metavar="FILE", help="Record the run in this new file.")] = None,
@@ -75,6 +81,7 @@ def ask(
         question=question,
         paths=paths or [],
         expect=expect,
+        rubric=rubric,
         schema=schema,
         interactive=interactive,
         trace=trace,
@@ -95,6 +102,7 @@ class _Request:
     question: str
     paths: list[str]
     expect: str | None
+    rubric: str | None
     schema: str | None
     interactive: bool
     trace: str | None
@@ -117,9 +125,12 @@ def _start(request: _Request) -> int:
         raise InputError("--expect is the answer to the first question, so give that question before the paths.")
     progress = choose_progress(request.limits, quiet=request.quiet)
     schema = _read_schema(request.schema)
-    trace = None if request.trace is None else new_trace(request.trace, paths, request.loading, request.models)
+    rubric = _load_rubric(request.rubric)
+    trace = None
+    if request.trace is not None:
+        trace = new_trace(request.trace, paths, request.loading, request.models, request.rubric)
     context = _read_context(request, paths)
-    runner = LocalRLMRunner(**request.models.runner_options() | request.limits, on_event=progress)
+    runner = LocalRLMRunner(**request.models.runner_options() | request.limits, rubric=rubric, on_event=progress)
 
     with runner.conversation(context, trace=trace) as conversation:
         session = _Session(request, conversation, progress, schema)
@@ -131,13 +142,14 @@ def _resume(request: _Request, path: str) -> int:
     """Go on with the conversation in a trace, and return the exit status."""
     resumption = Resumption(path)
     schema = _read_schema(request.schema)
+    rubric = resumption.rubric(_load_rubric(request.rubric))
     context = resumption.context([request.question, *request.paths] if request.question else request.paths)
     limits = resumption.limits(request.limits)
     progress = choose_progress(limits, quiet=request.quiet)
     models = resumption.models(request.models)
-    runner = LocalRLMRunner(**models.runner_options() | limits, on_event=progress)
+    runner = LocalRLMRunner(**models.runner_options() | limits, rubric=rubric, on_event=progress)
 
-    with resumption.reopen(runner, context, models, copy_to=request.trace) as conversation:
+    with resumption.reopen(runner, context, models, request.rubric, copy_to=request.trace) as conversation:
         session = _Session(request, conversation, progress, schema)
         expect = resumption.question.expected_answer if request.expect is None else request.expect
         return session.take_follow_ups(session.answer(conversation.resume, expect, resumption.spent))
@@ -156,22 +168,24 @@ class _Session:
         """Run one question, show its result, and return its exit status."""
         request = self.request
         try:
-            with self.progress:
+            with self.progress, contextlib.redirect_stdout(sys.stderr):  # A rubric may print.
                 self.progress.usage += spent or Usage()
                 result = ask(timeout_s=request.timeout_s, expected_answer=expect, output_type=self.schema)
-        except (ModelError, SandboxError, TraceWriteError, ConfigError) as error:
+        except Exception as error:
+            if request.rubric is None and not isinstance(error, _RUN_ERRORS):  # A user's rubric may raise anything.
+                raise
             say_error(error)
             if request.as_json:
                 print_json(_result_record(result_of_error(error, self.progress.usage)))
-            say_how_to_resume(self.conversation.trace_path)
+            say_how_to_resume(self.conversation.trace_path, rubric=request.rubric)
             return exit_status(error)
         except KeyboardInterrupt:
             if not request.interactive:
-                say_how_to_resume(self.conversation.trace_path)
+                say_how_to_resume(self.conversation.trace_path, rubric=request.rubric)
             raise
         if result.final_answer is None:
             say(f"rlmenv: no answer. {result.error}")
-            say_how_to_resume(result.trace_path, result.stop_reason)
+            say_how_to_resume(result.trace_path, result.stop_reason, request.rubric)
         _show_result(result, request, expect)
         return FAILED if result.final_answer is None else 0
 
@@ -193,12 +207,25 @@ def _show_result(result: RLMRunResult, request: _Request, expected: object) -> N
     if result.stop_reason is StopReason.FORCED:
         say("The model ran out of turns, and was asked for its best guess.")
     if result.outage is not None:
-        lacks = "may rest on missing replies" if expected is None else "has no reward"
+        lacks = "may rest on missing replies" if expected is None and request.rubric is None else "has no reward"
         say(f"The run met an outage, so it {lacks}: {result.outage}")
-    if expected is not None and result.reward is not None:
-        say(f"Reward: {result.reward:g} (expected {one_line(str(expected))})")
+    if result.reward is not None and (expected is not None or request.rubric is not None):
+        say(f"Reward: {result.reward:g}" + ("" if expected is None else f" (expected {one_line(str(expected))})"))
+    if request.rubric is not None:
+        _explain_reward(result, expected)
     if not request.quiet and result.final_answer is not None:
         say(f"Turns: {result.iterations}. {describe_usage(result.usage)}")
+
+
+def _explain_reward(result: RLMRunResult, expected: object) -> None:
+    if result.score is not None:
+        if result.reward is None and result.outage is None:
+            say("The rubric gave no score." + (" It may need --expect." if expected is None else ""))
+        say(textwrap.indent(str(result.score), "  "))
+    if result.total_reward not in (None, result.reward):
+        say(f"Sum of all steps' rewards: {result.total_reward:g}")
+    if result.judge_usage.calls:
+        say(f"The rubric's judges: {describe_usage(result.judge_usage)}")
 
 
 def _result_record(result: RLMRunResult) -> dict[str, Any]:
@@ -208,11 +235,19 @@ def _result_record(result: RLMRunResult) -> dict[str, Any]:
         "stop_reason": result.stop_reason,
         "usage": usage_record(result.usage),
         "reward": result.reward,
+        "total_reward": result.total_reward,
+        "scores": {name: part.value for name, part in result.score.walk()} if result.score else {},
+        "judge_usage": usage_record(result.judge_usage),
         "iterations": result.iterations,
         "error": result.error,
         "outage": result.outage,
         "failure": result.failure,
     }
+
+
+def _load_rubric(spec: str | None) -> Rubric | None:
+    with contextlib.redirect_stdout(sys.stderr):
+        return None if spec is None else load_rubric(spec)
 
 
 def _read_context(request: _Request, paths: list[str]) -> Any:

@@ -1,6 +1,7 @@
 """Recording and resuming from the command line, for `ask --trace` and `ask --resume`.
 
-A trace may come from anyone. It can suggest an endpoint or a looser sandbox, but only the user can choose one.
+A trace may come from anyone. It can suggest an endpoint, a looser sandbox or a rubric, but only the user can
+choose one.
 """
 
 import dataclasses
@@ -22,6 +23,7 @@ from rlmenv.llm.model_strings import provider_of
 from rlmenv.options import with_options
 from rlmenv.replay.header import FROM_TRACE, Header, can_be_read_again, recorded_context
 from rlmenv.rlm.scope import RunOptions
+from rlmenv.rubrics import Rubric, skipped
 from rlmenv.runner.conversation import Conversation
 from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.text import one_line
@@ -30,7 +32,7 @@ from rlmenv.trace.reader import read_trace
 from rlmenv.trace.writer import TraceFile, create_private, new_path
 from rlmenv.types import StopReason
 
-_MODELS = "ask_models"
+_MODELS, _RUBRIC = "ask_models", "ask_rubric"
 _ENDPOINT_FLAGS = ("model", "sub_model", "base_url")
 _SANDBOX_FLAGS = {
     "step_timeout_s": "--step-timeout",
@@ -40,19 +42,22 @@ _SANDBOX_FLAGS = {
 }
 
 
-def new_trace(path: str, paths: list[str], loading: dict[str, Any], models: ModelFlags) -> TraceFile:
+def new_trace(
+    path: str, paths: list[str], loading: dict[str, Any], models: ModelFlags, rubric: str | None
+) -> TraceFile:
     """Describe a new trace. It refers to input files by path, and stores what came through a pipe."""
     named = paths if all(map(can_be_read_again, paths)) else []
-    trace = TraceFile(path, paths=named, loading=loading, metadata=_metadata(models))
+    trace = TraceFile(path, paths=named, loading=loading, metadata=_metadata(models, rubric))
     new_path(trace)  # An existing file is refused before the input is read.
     return trace
 
 
-def say_how_to_resume(trace: Path | None, reason: StopReason | None = None) -> None:
+def say_how_to_resume(trace: Path | None, reason: StopReason | None = None, rubric: str | None = None) -> None:
     """Tell the user the command that resumes a run, if it was recorded."""
     if trace is not None:
         limit = " with a higher limit" if reason in (StopReason.BUDGET, StopReason.MAX_ITERATIONS) else ""
-        say(f"To go on without paying again, run this{limit}: rlmenv ask --resume {shlex.quote(str(trace))}")
+        words = ["--resume", str(trace), *(["--rubric", rubric] if rubric else [])]
+        say(f"To go on without paying again, run this{limit}: rlmenv ask {shlex.join(words)}")
 
 
 def say_looser_sandbox_flags(recorded: Header, given: dict[str, Any]) -> None:
@@ -82,6 +87,15 @@ class Resumption:
         left = Ledger(with_options(RunOptions(), limits).budget, self.spent).remaining()
         say(f"So far: {describe_usage(self.spent)} Left: {', '.join(left) or 'no limit'}.")
         return limits
+
+    def rubric(self, given: Rubric | None) -> Any:
+        """Return the runner's rubric. One that the trace names is code, so it is never loaded from there."""
+        recorded = self._recorded.metadata.get(_RUBRIC)
+        if given is not None or recorded is None:
+            return given
+        words = one_line(shlex.join(["--rubric", str(recorded)]), 1000)
+        say(f"The recorded run had its own rubric, so this one gets no reward. If you trust that code, add: {words}")
+        return _no_reward
 
     def context(self, arguments: list[str]) -> Any:
         """Load the input, from `arguments` if it has moved. The first command's question may stay before them."""
@@ -113,7 +127,9 @@ class Resumption:
             _confirm_endpoint(flags)
         return flags
 
-    def reopen(self, runner: LocalRLMRunner, context: Any, models: ModelFlags, copy_to: str | None) -> Conversation:
+    def reopen(
+        self, runner: LocalRLMRunner, context: Any, models: ModelFlags, rubric: str | None, copy_to: str | None
+    ) -> Conversation:
         """Open the recorded conversation. With `copy_to`, it goes on in a copy and the trace stays as it is."""
         trace = self._trace
         if copy_to is not None and os.path.realpath(copy_to) != os.path.realpath(trace.path):
@@ -125,7 +141,7 @@ class Resumption:
                 path.unlink(missing_ok=True)
                 raise ConfigError(f"The trace cannot be copied to {path} ({error.strerror}).") from None
             trace = read_trace(path)
-        return runner.reopen(trace, context=context, metadata=self._recorded.metadata | _metadata(models))
+        return runner.reopen(trace, context=context, metadata=self._recorded.metadata | _metadata(models, rubric))
 
 
 def _confirm_endpoint(flags: ModelFlags) -> None:
@@ -140,8 +156,13 @@ def _confirm_endpoint(flags: ModelFlags) -> None:
     )
 
 
-def _metadata(models: ModelFlags) -> dict[str, Any]:
-    """The model flags as a trace stores them, without any credential that the URL holds."""
+def _no_reward(action: object, observation: object) -> float:
+    return skipped("The resume was not given the run's --rubric.")
+
+
+def _metadata(models: ModelFlags, rubric: str | None) -> dict[str, Any]:
+    """The flags as a trace stores them, without any credential that the URL holds."""
     address, has_query, _ = (models.base_url or "").partition("#")[0].partition("?")
     base_url = address + (f"?{HIDDEN}" if has_query else "")
-    return {_MODELS: vars(models) | {"base_url": base_url if base_url and "@" not in base_url else None}}
+    stored = vars(models) | {"base_url": base_url if base_url and "@" not in base_url else None}
+    return {_MODELS: stored, **({_RUBRIC: rubric} if rubric else {})}

@@ -15,6 +15,7 @@ from rlmenv.errors import ConfigError
 from rlmenv.llm.endpoints import HUGGING_FACE
 from rlmenv.llm.model_strings import provider_of
 from rlmenv.protocol import is_loopback
+from rlmenv.rubrics.loading import load_rubric
 from rlmenv.server import Server, ServerOptions, create_repl_app, listen, run
 from rlmenv.server.served_environment import DEFAULT_MAX_SESSIONS
 
@@ -66,6 +67,7 @@ def serve(
     tasks: Annotated[
         str | None, typer.Option(help="A task file, or a family such as 'needle?size=1MB', for reset(task_id=...).")
     ] = None,
+    rubric: flags.RubricSpec = None,
     files: Annotated[list[str] | None, typer.Option(help="A file, folder or glob for agents at /mcp.")] = None,
     model: Annotated[
         str | None,
@@ -130,6 +132,8 @@ def serve(
         raise ConfigError(
             f"Anyone who can reach {host} could run code here. Set --token (or RLMENV_TOKEN), or pass --no-auth."
         )
+    if rubric is not None:
+        options |= {"rubric": load_rubric(rubric), "rubric_for_tasks": True}
     if model:
         os.environ["LLM_MODEL"] = model  # It is also what a client's token alone selects.
     sub_model = _operators_model(model, base_url, price, context_window, max_tokens)

@@ -43,6 +43,10 @@ def train(
     grpo_rate: Annotated[float | None, option("Their learning rate.", TrainOptions.grpo_rate)] = None,
     tasks_per_step: Annotated[int | None, option("Tasks in each update.", TrainOptions.tasks_per_step)] = None,
     group_size: Annotated[int | None, option("Episodes sampled for each task.", TrainOptions.group_size)] = None,
+    rubric: flags.RubricSpec = None,
+    step_rewards: Annotated[
+        bool, typer.Option("--step-rewards", help="Train on the sum of an episode's step rewards, not on the last.")
+    ] = False,
     train_size: Annotated[str | None, option("A family's contexts in training.", TrainOptions.train_size)] = None,
     test_tasks: Annotated[str | None, option("Tasks to test on.", "the family's test and unseen splits")] = None,
     test_size: Annotated[str | None, option("A family's contexts in tests.", TrainOptions.test_size)] = None,

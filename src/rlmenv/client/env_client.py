@@ -8,7 +8,7 @@ import weakref
 from collections.abc import AsyncIterator, Mapping
 from typing import Any, Generic, Self, TypeVar
 
-from rlmenv.client.errors import ServerError
+from rlmenv.client.errors import ReplyTimeoutError, ServerError
 from rlmenv.client.session_socket import SOCKET_LOOP, Endpoint, SessionSocket
 from rlmenv.concurrency import in_thread, is_async, run_blocking
 from rlmenv.context import WIRE_JSON
@@ -154,7 +154,7 @@ class EnvClient(Generic[Act, Obs, St]):
             if not deadline.expired():
                 raise
             late = f"No reply came in {self._message_timeout_s:g} s (message_timeout_s). The request may still run."
-            raise TimeoutError(late) from None
+            raise ReplyTimeoutError(late) from None
 
     async def _request(self, message: dict[str, Any], needs: Feature | None = None) -> dict[str, Any]:
         if self._closed:

@@ -25,6 +25,14 @@ class SessionLostError(ServerError):
     """The connection broke, or the server ended the session. Its episode is gone."""
 
 
+class MessageTooLargeError(SessionLostError):
+    """A request or a reply was past the size limit of whoever received it, which ended the session."""
+
+
+class ReplyTimeoutError(TimeoutError):
+    """No reply came within `message_timeout_s`."""
+
+
 _BY_CODE = {ErrorCode.CAPACITY_REACHED.value: CapacityError, ErrorCode.SESSION_ERROR.value: SessionLostError}
 
 

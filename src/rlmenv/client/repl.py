@@ -3,18 +3,21 @@
 import json
 import threading
 import weakref
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import pydantic
+import pydantic_core
 from pydantic.json_schema import GenerateJsonSchema
 
 from rlmenv.client.env_client import EnvClient, SyncEnvClient
-from rlmenv.client.session_socket import SessionSocket
+from rlmenv.client.session_socket import SOCKET_LOOP, SessionSocket
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.context import WIRE_JSON, Fingerprint, fingerprint, text_pieces
 from rlmenv.episode.answer_types import AnswerType
-from rlmenv.errors import ConfigError
+from rlmenv.errors import ConfigError, InputError
 from rlmenv.protocol import Feature, is_large
+from rlmenv.rubrics.task import TaskInfo
 from rlmenv.types import REPLAction, REPLObservation, REPLState, StepResult
 
 
@@ -31,6 +34,13 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
         On a server with tasks, `task_id`, or `split` and `index`, choose one of those instead.
         """
         arguments = {"context": context, "task_prompt": task_prompt, **overrides}
+        if (task := arguments.get("task_info")) is not None:
+            if not isinstance(task, TaskInfo):
+                raise ConfigError(f"task_info must be a TaskInfo, not a {type(task).__name__}. Use task_metadata.")
+            own = {"task_prompt": task.task_prompt, "expected_answer": task.expected_answer}
+            arguments |= {name: value for name, value in own.items() if arguments.get(name) is None}
+        if isinstance(metadata := arguments.get("task_metadata"), Mapping):
+            arguments["task_metadata"] = _sendable(metadata)
         if not isinstance(output_type := arguments.get("output_type"), dict | None):
             arguments["output_type"] = _schema_of(output_type)
             if (expected := arguments.get("expected_answer")) is not None:
@@ -44,6 +54,18 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
     async def submit_final_answer(self, answer: object) -> StepResult[REPLObservation]:
         """End the episode with this answer."""
         return await self.step(REPLAction.submitting(answer))
+
+    async def give_up(self) -> StepResult[REPLObservation]:
+        """End the episode with no answer, as if its steps had run out.
+
+        A server that has no message for this is sent empty steps until they do.
+        """
+        socket = self._socket
+        if socket is not None and Feature.GIVE_UP in socket.features:
+            return self._parse_result(await SOCKET_LOOP.run(self._request({"type": "give_up"})))
+        while not (step := await self.step(REPLAction())).done:
+            pass
+        return step
 
     async def get_variable(self, name: str) -> StepResult[REPLObservation]:
         """Take a step that prints the variable's `repr`."""
@@ -75,6 +97,8 @@ class REPLEnv(EnvClient[REPLAction, REPLObservation, REPLState]):
         return REPLState.model_validate(payload)
 
     async def _reset_payload(self, arguments: dict[str, Any], socket: SessionSocket) -> dict[str, Any]:
+        if task := arguments.pop("task_info", None):
+            arguments = _sent_form(task, socket.features) | arguments
         if Feature.UPLOAD not in socket.features or not is_large(arguments.get("context")):
             return arguments
         self._uploaded = await _LargeContext.of(arguments["context"])  # Held, so the next reset need not hash it.
@@ -100,6 +124,10 @@ class SyncREPLEnv(SyncEnvClient[REPLAction, REPLObservation, REPLState]):
         """End the episode with this answer."""
         return run_blocking(self.async_client.submit_final_answer(answer))
 
+    def give_up(self) -> StepResult[REPLObservation]:
+        """End the episode with no answer, as if its steps had run out."""
+        return run_blocking(self.async_client.give_up())
+
     def get_variable(self, name: str) -> StepResult[REPLObservation]:
         """Take a step that prints the variable's `repr`."""
         return run_blocking(self.async_client.get_variable(name))
@@ -107,6 +135,28 @@ class SyncREPLEnv(SyncEnvClient[REPLAction, REPLObservation, REPLState]):
     def list_variables(self) -> list[str]:
         """List the names in the REPL, helpers included, without taking a step."""
         return run_blocking(self.async_client.list_variables())
+
+
+def _sent_form(task: TaskInfo, features: frozenset[str]) -> dict[str, Any]:
+    """Give the arguments that carry a task's metadata, id and metric, as far as the server takes them."""
+    metadata = _sendable(task.metadata)
+    if Feature.TASK_INFO in features:
+        return {"task_info": {"metadata": metadata, "id": task.id, "metric": task.metric}}
+    # OpenEnv's server lists no features, and drops an argument that its environment lacks. Ours refuses one.
+    return {} if features else {"task_metadata": metadata}
+
+
+def _sendable(metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """A dataset's columns may hold anything. A value that cannot be sent, such as a date, travels as its text."""
+
+    def convert(value: Any) -> Any:
+        try:
+            WIRE_JSON.tag(value)
+        except InputError:
+            return pydantic_core.to_jsonable_python(value, bytes_mode="base64", fallback=str)
+        return value
+
+    return {name: convert(value) for name, value in metadata.items()}
 
 
 class _LargeContext:

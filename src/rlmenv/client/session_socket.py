@@ -12,8 +12,9 @@ from urllib.parse import urlencode, urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.frames import CloseCode
 
-from rlmenv.client.errors import ServerError, SessionLostError, error_from
+from rlmenv.client.errors import MessageTooLargeError, ServerError, SessionLostError, error_from
 from rlmenv.concurrency import BackgroundLoop
 from rlmenv.errors import ConfigError, describe
 from rlmenv.options import Amount, Checked
@@ -99,6 +100,7 @@ class SessionSocket:
         self._pending: deque[asyncio.Future[dict[str, Any] | None]] = deque()
         self._closing_error: dict[str, Any] | None = None
         self._lost_reason: str | None = None
+        self._lost_kind = SessionLostError
         self._watcher = asyncio.create_task(self._watch())
         self._reader = asyncio.create_task(self._read())
 
@@ -171,6 +173,8 @@ class SessionSocket:
                 self._deliver(await decode(await self._socket.recv()))
         except ConnectionClosed as closed:
             reason = f"the connection closed ({closed})"
+            if any(frame and frame.code == CloseCode.MESSAGE_TOO_BIG for frame in (closed.rcvd, closed.sent)):
+                self._lost_kind = MessageTooLargeError
         except ValueError as error:
             reason = f"the server does not speak OpenEnv's protocol ({error})"
         finally:
@@ -218,7 +222,7 @@ class SessionSocket:
         reason = (
             str(self._closing_error["data"].get("message")).rstrip(".") if self._closing_error else self._lost_reason
         )
-        return SessionLostError(
+        return self._lost_kind(
             f"The session is lost, and its episode with it: {reason}. Call connect() and reset() to start another.",
             ErrorCode.SESSION_ERROR.value,
         )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import warnings
 from collections.abc import AsyncIterator, Callable, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
@@ -16,6 +17,7 @@ from starlette.routing import Route, WebSocketRoute
 from rlmenv.env.repl_environment import ClientLimits, REPLEnvironment
 from rlmenv.errors import ConfigError
 from rlmenv.options import Amount, Checked, Count, check, with_options
+from rlmenv.rubrics.settings import Flag
 from rlmenv.server.access import AccessControl
 from rlmenv.server.http_routes import (
     add_episode_routes,
@@ -25,13 +27,14 @@ from rlmenv.server.http_routes import (
     read_body,
 )
 from rlmenv.server.json_rpc import answer_rpc
+from rlmenv.server.repl_adapter import TaskRules
 from rlmenv.server.responses import RequestError, json_response
 from rlmenv.server.served_environment import ServedEnvironment
 from rlmenv.server.websocket import SocketEndpoint
 from rlmenv.types import REPLAction, REPLObservation, REPLState, State
 
 if TYPE_CHECKING:
-    from rlmenv.server.served_tasks import ServedTasks, TaskSource
+    from rlmenv.server.served_tasks import TaskSource
 
 _PROTOCOL_VERSION = "1.0.0"  # OpenEnv's validator reads the OpenAPI version as that of its HTTP standard.
 
@@ -118,6 +121,7 @@ def create_repl_app(
     *,
     max_sessions: int | None = None,
     tasks: "TaskSource | None" = None,
+    rubric_for_tasks: bool | None = None,
     files: Sequence[str] = (),
     allowed_models: Sequence[str] = (),
     **options: Any,
@@ -127,6 +131,8 @@ def create_repl_app(
     Args:
         max_sessions: Sessions at once, 128 by default. As many agents may have a REPL besides.
         tasks: What `load_tasks` takes, a `TaskSet`, or a dict with one for each split's name.
+        rubric_for_tasks: Whether `rubric` scores `tasks` too, in place of each task's metric. If this is left out, it
+            does not, and there is a warning.
         files: The files, folders or globs that agents get as `context`.
         allowed_models: Models at `sub_model`'s endpoint that a client or a cell may also name.
         **options: The fields of `ServerOptions`, and the options of `REPLEnvironment`, which no client can raise.
@@ -138,13 +144,24 @@ def create_repl_app(
     from rlmenv.server.served_tasks import ServedTasks, require_out_of_reach
 
     check("max_sessions", max_sessions, Count | None)
+    check("rubric_for_tasks", rubric_for_tasks, Flag | None)
     server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
     limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
     factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
     sandbox = factory().options.run.episode.sandbox  # A bad option fails now, rather than in every session.
     require_out_of_reach(tasks, {"--allow-read": sandbox.readable_paths, "--files": files})
+    has_rubric = options.get("rubric") is not None
+    if has_rubric and tasks is not None and rubric_for_tasks is None:
+        warnings.warn(
+            "The server's tasks are scored by their own metrics, and not by `rubric`. Pass rubric_for_tasks=True to "
+            "score them with it, or rubric_for_tasks=False to keep their metrics.",
+            stacklevel=2,
+        )
     served_tasks = None if tasks is None else ServedTasks(tasks)
-    served = _served(factory, REPLAction, max_sessions, server_options, served_tasks)
+    rules = TaskRules(
+        served_tasks, served_by_metric=not (has_rubric and rubric_for_tasks), sent_by_metric=not has_rubric
+    )
+    served = _served(factory, REPLAction, max_sessions, server_options, rules)
     repls = ReplPool(list(files), options, served.sessions.capacity, allowed_models=limits.models)
     agents = AgentEndpoint(repls, server_options.idle_timeout_s)
     models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
@@ -160,7 +177,7 @@ def _served(
     action_cls: type,
     capacity: int | None,
     options: ServerOptions,
-    tasks: "ServedTasks | None" = None,
+    tasks: TaskRules | None = None,
 ) -> ServedEnvironment:
     return ServedEnvironment(
         factory,

@@ -72,9 +72,14 @@ def error_data(error: BaseException, secret: object = None) -> dict[str, Any]:
     return {
         "message": _clean(str(error) or type(error).__name__, secret),
         "code": ErrorCode.EXECUTION_ERROR,
-        "types": [kind.__name__ for kind in type(error).__mro__[:-2]],
+        "types": type_names(error),
         "notes": [_clean(str(note), secret) for note in getattr(error, "__notes__", ())],
     }
+
+
+def type_names(error: BaseException) -> list[str]:
+    """Name an error's class and its bases, from which our client rebuilds it."""
+    return [kind.__name__ for kind in type(error).__mro__[:-2]]
 
 
 def http_status(error: BaseException) -> int:

@@ -4,7 +4,7 @@ import functools
 import importlib
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pydantic
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -14,13 +14,11 @@ from rlmenv.env.repl_environment import REPLEnvironment
 from rlmenv.errors import ConfigError, describe
 from rlmenv.options import Count, check
 from rlmenv.protocol import ErrorCode
-from rlmenv.server.adapters import EnvAdapter, EnvThread, REPLAdapter
+from rlmenv.server.adapters import EnvAdapter, EnvThread
+from rlmenv.server.repl_adapter import REPLAdapter, TaskRules
 from rlmenv.server.responses import RequestError, as_data, error_data, validated
 from rlmenv.server.sessions import Session, SessionPool
 from rlmenv.server.uploads import UploadRegistry
-
-if TYPE_CHECKING:
-    from rlmenv.server.served_tasks import ServedTasks
 
 DEFAULT_MAX_SESSIONS = 128
 
@@ -70,7 +68,7 @@ class ServedEnvironment:
         *,
         idle_timeout_s: float,
         context_cache_mb: int,
-        tasks: "ServedTasks | None" = None,
+        tasks: TaskRules | None = None,
     ) -> None:
         if not callable(factory):
             raise TypeError(f"Pass the environment's class or a factory, not a {type(factory).__name__} instance.")
@@ -81,7 +79,7 @@ class ServedEnvironment:
         self.metrics.active.set_function(lambda: self.sessions.active)
         self.metrics.cached.set_function(lambda: cache.size)
         self._uploads = UploadRegistry(cache)
-        self._tasks = tasks
+        self._tasks = tasks or TaskRules()
         self._factory = factory
         self._action_cls = action_cls
         self._tool_actions = _tool_actions(action_cls)
@@ -112,6 +110,12 @@ class ServedEnvironment:
         self.metrics.step_seconds.observe(time.perf_counter() - began)
         if result["done"]:
             self.metrics.finished.inc()
+        return result
+
+    async def give_up(self, session: Session, adapter: REPLAdapter) -> dict[str, Any]:
+        """End a session's episode with no answer, and return the reply's data."""
+        result = _result(session, await adapter.give_up())
+        self.metrics.finished.inc()
         return result
 
     async def call_without_session(self, method: str, *arguments: Any) -> Any:

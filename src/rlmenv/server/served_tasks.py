@@ -14,6 +14,7 @@ from rlmenv.text import one_line
 TaskSource: TypeAlias = str | os.PathLike[str] | TaskSet | Mapping[str, TaskSet]
 
 _MAX_LISTED = 10_000
+_LONGEST_LABEL = 200
 _PUBLIC_METADATA = ("family", "size")  # Any other column of a task file might give its answer away.
 
 
@@ -108,6 +109,10 @@ def _split_of(tasks: TaskSet) -> str:
     return str(tasks[0].metadata["split"]) if _is_family(tasks) else "test"
 
 
+def _is_label(value: object) -> bool:
+    return isinstance(value, str | int | float) and len(str(value)) <= _LONGEST_LABEL
+
+
 def _public(task: TaskSpec) -> dict[str, Any]:
-    facts = {name: task.metadata[name] for name in _PUBLIC_METADATA if name in task.metadata}
+    facts = {name: task.metadata[name] for name in _PUBLIC_METADATA if _is_label(task.metadata.get(name))}
     return {"task_id": task.id, "task_prompt": task.task_prompt, "metric": task.metric, **facts}

@@ -8,10 +8,10 @@ from typing import Any
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
-from rlmenv.protocol import LARGE, ErrorCode, decode, encode
+from rlmenv.protocol import LARGE, ErrorCode, Feature, decode, encode
 from rlmenv.server.access import SUBPROTOCOL
-from rlmenv.server.adapters import REPLAdapter
 from rlmenv.server.json_rpc import answer_rpc, refusal_reply
+from rlmenv.server.repl_adapter import REPLAdapter
 from rlmenv.server.responses import RequestError, validated
 from rlmenv.server.served_environment import ServedEnvironment
 from rlmenv.server.sessions import Session
@@ -136,6 +136,8 @@ class _MessageHandler:
                 return "observation", await served.reset(session, data)
             case "state":
                 return "state", await adapter.state()
+            case "give_up" if isinstance(adapter, REPLAdapter) and Feature.GIVE_UP in adapter.features:
+                return "observation", await served.give_up(session, adapter)
             case "hello":
                 return "hello", {"features": adapter.features}
             case "fork":

@@ -2,27 +2,42 @@
 
 import os
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
+from rlmenv.client.errors import MessageTooLargeError, ReplyTimeoutError
 from rlmenv.client.repl import REPLEnv, SyncREPLEnv
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.context import ContextCache
+from rlmenv.env.giving_up import give_up
 from rlmenv.env.local import LocalREPLEnv
 from rlmenv.episode.episode import Ending
-from rlmenv.errors import ConfigError, EpisodeError, InputError, describe
-from rlmenv.inputs import load_context
+from rlmenv.errors import ConfigError, EpisodeError, FailureKind, InputError, ModelAccessError
+from rlmenv.failures import Failure
 from rlmenv.options import Count, check
 from rlmenv.rlm.messages import format_observations
-from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.rubrics import Rubric
+from rlmenv.tasks import TaskSet, load_tasks
 from rlmenv.train.dependencies import dataset_of
-from rlmenv.train.outcomes import LogMetric, Outcome, log_outcomes, unscored
+from rlmenv.train.outcomes import LogMetric, Outcome, UnscoredShare, log_outcomes, unscored
+from rlmenv.train.rows import task_in
+from rlmenv.train.step_rewards import RewardChoice
 from rlmenv.types import REPLAction, REPLObservation, StepResult
 
 SYSTEM_PROMPT = "The task is about `context`, a variable in a Python REPL. Explore it with code, then give the answer."
 
 _ENDED = "The episode is over. Make no more calls."
+_MAX_CODE_CHARACTERS = 10_000_000  # However it is escaped, such a cell fits in a message to a sandbox or a server.
+_HONEST_STEP = REPLAction(code="llm_query('Reply with OK.')", is_final=True, final_answer="0")
+
+
+class _LocalEnv(LocalREPLEnv):
+    def give_up(self) -> StepResult[REPLObservation]:
+        return StepResult.of(run_blocking(give_up(self._env)))
+
+
+_Env: TypeAlias = _LocalEnv | SyncREPLEnv
 
 
 class REPLToolsFactory:
@@ -30,7 +45,8 @@ class REPLToolsFactory:
 
     `tasks` is a `TaskSet`, or a source for `load_tasks`, of which a family's train split is used. With `base_url` the
     episodes run on that server, which scores them, and `options` are `REPLEnv`'s. Otherwise they are `LocalREPLEnv`'s,
-    and the rubric is each task's own unless they name one.
+    and the rubric is each task's own unless they name one. With `step_rewards`, an episode's reward is the sum of its
+    steps' rewards, and not the last one.
     """
 
     def __init__(
@@ -39,6 +55,7 @@ class REPLToolsFactory:
         *,
         base_url: str | None = None,
         max_iterations: int = 8,
+        step_rewards: bool = False,
         **options: Any,
     ) -> None:
         self.tasks = tasks if isinstance(tasks, TaskSet | None) else load_tasks(tasks, split="train")
@@ -47,10 +64,13 @@ class REPLToolsFactory:
         self._made: weakref.WeakSet[REPLTools] = weakref.WeakSet()
         self._contexts = ContextCache(max_entries=1)  # A group's rows come one after another.
         self._connect(None).close()  # A bad option fails here, not after the model has loaded.
+        self._rewards = RewardChoice(step_rewards, options.get("rubric"))
+        self._unscored = UnscoredShare()
+        self._permanent_errors: list[Exception] = []
 
     def __call__(self) -> "REPLTools":
         """Make one environment. It holds nothing until its `reset`."""
-        tools = REPLTools(self._start)
+        tools = REPLTools(self)
         self._made.add(tools)
         return tools
 
@@ -62,8 +82,12 @@ class REPLToolsFactory:
         return dataset_of([{"prompt": prompt, "task_id": task.id} for task in self.tasks])
 
     def log_scores(self, environments: Sequence[Any], log_metric: LogMetric, **_: Any) -> list[float | None]:
-        """Log the rubric's components. As a reward function, this adds nothing to the reward."""
+        """Log the rubric's components. As a reward function, this adds nothing to the reward.
+
+        It raises an error that would fail every episode, such as a rejected key.
+        """
         outcomes = [tools._finish() if isinstance(tools, REPLTools) else None for tools in environments]
+        self._stop_at_permanent_errors(at_least=1)
         log_outcomes([outcome for outcome in outcomes if outcome], log_metric)
         return [None if outcome is None or outcome.reward is None else 0.0 for outcome in outcomes]
 
@@ -79,40 +103,32 @@ class REPLToolsFactory:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self, row: dict[str, Any]) -> tuple[LocalREPLEnv | SyncREPLEnv, REPLObservation]:
-        task, arguments = self._task_in(row)
-        env = self._connect(task)
+    def _start(self, row: dict[str, Any]) -> tuple[_Env, REPLObservation]:
+        on_server = self._base_url is not None and self.tasks is None and row.get("context_file") is None
+        if on_server and row.get("task_id") is not None:
+            rubric, arguments = None, {"task_id": row["task_id"]}
+        else:
+            task = task_in(row, self.tasks)
+            context = run_blocking(self._contexts.load(task.context_key, partial(in_thread, task.load_context)))
+            rubric, arguments = task.rubric, {"context": context, "task_info": task.info}
+        env = self._connect(rubric)
         try:
             return env, env.reset(**arguments, max_iterations=self._max_iterations).observation
         except BaseException:
             env.close()
             raise
 
-    def _connect(self, task: TaskSpec | None) -> LocalREPLEnv | SyncREPLEnv:
+    def _connect(self, tasks_rubric: Rubric | None) -> _Env:
         if self._base_url is not None:
             return REPLEnv(self._base_url, **self._options).sync()
         rubric = self._options.get("rubric")
-        return LocalREPLEnv(**self._options | {"rubric": task.rubric() if rubric is None and task else rubric})
+        return _LocalEnv(**self._options | {"rubric": tasks_rubric if rubric is None else rubric})
 
-    def _task_in(self, row: dict[str, Any]) -> tuple[TaskSpec | None, dict[str, Any]]:
-        """The row's task, if it is one of ours, and the arguments of `reset`."""
-        task_id, path = row.get("task_id"), row.get("context_file")
-        if task_id is not None and self.tasks is not None:
-            task = self.tasks.get(task_id)
-            context = self._load(task.context_key, task.load_context)
-            return task, {"context": context, "task_prompt": task.task_prompt, "expected_answer": task.expected_answer}
-        if task_id is not None and path is None and self._base_url is not None:
-            return None, {"task_id": task_id}
-        if path is None or not row.get("task_prompt"):
-            raise InputError(
-                "A row needs `context_file` and `task_prompt`, or a `task_id` from the tasks of the factory or of its "
-                f"server. This one has: {', '.join(name for name, value in row.items() if value is not None)}."
-            )
-        context = self._load(("file", path), partial(load_context, path))
-        return None, {name: row.get(name) for name in ("task_prompt", "expected_answer")} | {"context": context}
-
-    def _load(self, key: Hashable, load: Callable[[], Any]) -> Any:
-        return run_blocking(self._contexts.load(key, partial(in_thread, load)))
+    def _stop_at_permanent_errors(self, *, at_least: int) -> None:
+        """TRL shows a tool's error to the model and goes on, so one that no episode can escape is raised later."""
+        if len(errors := self._permanent_errors) >= at_least:
+            self._permanent_errors = []
+            raise errors[0]
 
 
 class REPLTools:
@@ -122,18 +138,20 @@ class REPLTools:
     It holds a sandbox, or a server's session, only from `reset` until the episode ends.
     """
 
-    def __init__(self, start: Callable[[dict[str, Any]], tuple[LocalREPLEnv | SyncREPLEnv, REPLObservation]]) -> None:
-        self._start = start
-        self._env: LocalREPLEnv | SyncREPLEnv | None = None
+    def __init__(self, factory: REPLToolsFactory) -> None:
+        self._factory = factory
+        self._env: _Env | None = None
         self._outcome: Outcome | None = None
-        self._name = ""
+        self._row: dict[str, Any] = {}
+        self._earlier_rewards: list[float] = []
         self._turns = 0
 
     def reset(self, **row: Any) -> str:
         """Start the row's episode. TRL appends the result to the prompt."""
         self._release()
-        self._outcome, self._name, self._turns = None, str(row.get("task_id") or row.get("context_file")), 0
-        self._env, first = self._start(row)
+        self._outcome, self._row, self._earlier_rewards, self._turns = None, row, [], 0
+        self._factory._stop_at_permanent_errors(at_least=2)  # For a trainer that was not given `log_scores`.
+        self._env, first = self._factory._start(row)
         return f"`context` has {first.context_length:,} characters.\nTask: {first.metadata['task_prompt']}"
 
     def run_python(self, code: str) -> str:
@@ -144,6 +162,8 @@ class REPLTools:
         """
         if not isinstance(code, str):
             raise TypeError("code must be a string.")
+        if len(code) > _MAX_CODE_CHARACTERS:
+            raise ValueError(f"code may have {_MAX_CODE_CHARACTERS:,} characters, not {len(code):,}.")
         return self._take_turn(REPLAction(code=code))
 
     def final_answer(self, answer: str) -> str:
@@ -155,41 +175,70 @@ class REPLTools:
         return self._take_turn(REPLAction.submitting(answer))
 
     def get_reward(self) -> float | None:
-        """Give the rubric's value for the last step, or `None` if the episode could not be scored."""
+        """Give the episode's reward, or `None` if the episode could not be scored."""
         return self._finish().reward
 
     def _take_turn(self, action: REPLAction) -> str:
-        self._turns += self._env is not None
-        return self._step(action)
-
-    def _step(self, action: REPLAction) -> str:
         if self._env is None:
             return _ENDED
+        self._turns += 1
         try:
-            step = self._env.step(action)
+            step = self._step(self._env, action)
         except Exception as error:  # TRL would show it to the model and go on, to a reward that blames the model.
-            self._outcome = unscored(self._name, describe(error))
-        else:
-            if not step.done:
-                return format_observations([step.observation])
-            self._outcome = self._outcome_of(step)
+            self._end(Ending(outage=Failure.of(error)))
+            return _ENDED
+        if step.done:
+            self._end(Ending.of(step.observation), step.observation)
+            return _ENDED
+        self._earlier_rewards.append(step.reward or 0.0)
+        # A tokenizer raises on a lone surrogate.
+        return format_observations([step.observation]).encode(errors="backslashreplace").decode()
+
+    def _step(self, env: _Env, action: REPLAction) -> StepResult[REPLObservation]:
+        try:
+            return env.step(action)
+        except (ReplyTimeoutError, MessageTooLargeError, InputError):
+            self._release()
+            return self._in_place_of_lost_step()
+
+    def _in_place_of_lost_step(self) -> StepResult[REPLObservation]:
+        """Score a step that was too slow or too large for the connection as the end of an episode with no answer.
+
+        An honest step is tried first. If that fails too, the fault is the server's, its sub-model's or its rubric's.
+        """
+        self._env, _ = self._factory._start(self._row)
+        if (honest := self._env.step(_HONEST_STEP)).observation.metadata.get("outage"):
+            return honest
         self._release()
-        return _ENDED
+        self._env, _ = self._factory._start(self._row)
+        return self._env.give_up()
 
     def _finish(self) -> Outcome:
-        # TRL has no way to end an episode. Empty steps run it out, so that the rubric prices the missing answer.
-        while self._env is not None:
-            self._step(REPLAction())
+        if self._env is not None:  # TRL has no way to end an episode.
+            try:
+                last = self._env.give_up().observation
+            except Exception as error:
+                self._end(Ending(outage=Failure.of(error)))
+            else:
+                self._end(Ending.of(last), last)
         if self._outcome is None:
             raise EpisodeError("This environment has no episode to score. Call reset() first.")
         return self._outcome
 
-    def _outcome_of(self, last: StepResult[REPLObservation]) -> Outcome:
-        ending, metadata = Ending.of(last.observation), last.observation.metadata
-        if ending.reward is None:
-            return unscored(self._name, ending.outage.message if ending.outage else None)
-        answered = metadata.get("final_answer") is not None
-        return Outcome(ending.reward, metadata.get("scores") or {}, answered, self._turns)
+    def _end(self, ending: Ending, last: REPLObservation | None = None) -> None:
+        self._release()
+        factory, outage = self._factory, ending.outage
+        if ending.reward is None or last is None:
+            name = self._row.get("task_id") or self._row.get("context_file")
+            self._outcome = unscored(str(name), outage.message if outage else None)
+        else:
+            reward = factory._rewards.choose(self._earlier_rewards, ending.reward)
+            answered = last.metadata.get("final_answer") is not None
+            self._outcome = Outcome(reward, last.metadata.get("scores") or {}, answered, self._turns)
+        factory._unscored.add(self._outcome)
+        if outage is not None and outage.kind.is_permanent:
+            kind = ModelAccessError if outage.kind is FailureKind.MODEL_ACCESS else ConfigError
+            factory._permanent_errors.append(outage.exception or kind(outage.message))
 
     def _release(self) -> None:
         env, self._env = self._env, None

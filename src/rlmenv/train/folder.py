@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.plots import Chart, Point, draw_svg
@@ -12,6 +12,7 @@ from rlmenv.run_folder import RunFolder
 
 _SETTINGS = "settings.json"
 _FREE_TO_CHANGE = {"save_every", "report_to"}
+_UNLESS_STORED = {"rubric": None, "step_rewards": False}  # A folder of version 0.1.0 has neither.
 
 
 class TrainingFolder(RunFolder[dict[str, Any]]):
@@ -21,13 +22,18 @@ class TrainingFolder(RunFolder[dict[str, Any]]):
     subfolder = "run"
     lock_name = "lock"
     log_name = "log.jsonl"
+    digest_settings: ClassVar = {
+        "rubric": "the rubric, its settings or its code have changed",
+        "task_metadata": "the tasks' metadata has changed",
+    }
 
     def adopt(self, settings: dict[str, Any]) -> None:
         """Resume the stored run if it has these settings. Until a step or a test is stored, they may still change."""
-        text = json.dumps(settings, indent=2) + "\n"
+        stored = {name: value for name, value in settings.items() if (name, value) not in _UNLESS_STORED.items()}
+        text = json.dumps(stored, indent=2) + "\n"
         if self._log.exists() or any(self.run.glob("tests/*/results.jsonl")):
             binding = {name: value for name, value in json.loads(text).items() if name not in _FREE_TO_CHANGE}
-            if changes := self._changes(self._stored_settings(), binding):
+            if changes := self._changes(_UNLESS_STORED | self._stored_settings(), _UNLESS_STORED | binding):
                 raise self._other_settings_error(changes)
         self.write(_SETTINGS, text)
         self._mend_log()

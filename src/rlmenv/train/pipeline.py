@@ -1,5 +1,6 @@
 """This module is `rlmenv train`: test, warm start, test, GRPO, test. It skips each stage that the folder holds."""
 
+import itertools
 import json
 import os
 import shutil
@@ -7,15 +8,19 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from rlmenv.context import digest, digest_all
 from rlmenv.errors import RLMEnvError
 from rlmenv.eval import evaluate, read_results, read_summary
 from rlmenv.llm.generation import Sampler
 from rlmenv.llm.weights import BRIEFING_KEY, best_device, best_dtype, load_with_tokenizer, resolve_source
+from rlmenv.rubrics import as_rubric
+from rlmenv.rubrics.fingerprint import fingerprint
+from rlmenv.rubrics.loading import load_rubric
 from rlmenv.tasks import TaskSet
 from rlmenv.train import trainers
 from rlmenv.train.dependencies import require_trackers, require_train_extra
@@ -75,13 +80,26 @@ def train(
 ) -> TrainResult:
     """Train a model into the folder `out`, or resume the run there. `options` are the fields of `TrainOptions`."""
     chosen = TrainOptions(**options)
+    if chosen.rubric is not None:
+        load = load_rubric if isinstance(chosen.rubric, str) else as_rubric
+        chosen = replace(chosen, rubric=load(chosen.rubric))
     resolve_source(chosen.model)
     require_train_extra()
     require_trackers(chosen.report_to)
     data = TrainingData.gather(chosen)
     with TrainingFolder.open(Path(out).expanduser()) as folder:
-        folder.adopt(asdict(chosen) | {"materials": data.fingerprint})
+        folder.adopt(_settings(chosen, data))
         return _Pipeline(chosen, data, folder, on_progress).run()
+
+
+def _settings(options: TrainOptions, data: TrainingData) -> dict[str, Any]:
+    """All that decides a run's results, as JSON data. Only a user's rubric reads the tasks' metadata."""
+    settings = vars(options) | {"step_rewards": bool(options.step_rewards), "materials": data.fingerprint}
+    if options.rubric is not None:
+        tasks = itertools.chain(data.grpo_tasks or (), *data.tests.values())
+        settings["rubric"] = digest(sorted(map(list, fingerprint(options.rubric).items())))
+        settings["task_metadata"] = digest_all(dict(task.metadata) for task in tasks)
+    return settings
 
 
 class _Pipeline:
@@ -96,6 +114,15 @@ class _Pipeline:
     def run(self) -> TrainResult:
         options, data, folder = self._options, self._data, self._folder
         model = options.model
+        rollouts = None
+        if data.grpo_tasks is not None:  # Made first, so that its warnings come before any long wait.
+            rollouts = RLMRollouts(
+                data.grpo_tasks,
+                max_iterations=options.max_iterations,
+                max_tokens=options.max_tokens,
+                rubric=options.rubric,
+                step_rewards=bool(options.step_rewards),
+            )
         self._test(_BEFORE, model)
         if options.baseline_tokens:
             self._test(_BASELINE, model)
@@ -104,10 +131,7 @@ class _Pipeline:
             write_chats(folder.run / "warm_start.jsonl", data.scripted)
             model = self._train(_WARM_START, trainers.warm_start, data.chats, model, target)
             self._test(_WARM_START, model)
-        if data.grpo_tasks is not None:
-            rollouts = RLMRollouts(
-                data.grpo_tasks, max_iterations=options.max_iterations, max_tokens=options.max_tokens
-            )
+        if rollouts is not None:
             model = self._train(_GRPO, trainers.grpo, rollouts, model, folder.path)
             self._test(_GRPO, model)
         result = TrainResult(f"local:{folder.path.absolute()}", self._results)
@@ -186,6 +210,7 @@ def _evaluate(sampler: Sampler, tasks: TaskSet, options: TrainOptions, out: Path
             max_iterations=options.max_iterations,
             max_llm_calls=_TEST_LLM_CALLS,
             seed=options.seed,
+            rubric=options.rubric,
             **method,
         )
     if summary.errors:

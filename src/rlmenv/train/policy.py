@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from random import Random
 from typing import Any
 
+from rlmenv.errors import ContextWindowError, ModelError
 from rlmenv.llm.base import Reply
 from rlmenv.llm.generation import Draw, Sampler, reply_of
 from rlmenv.llm.local import SamplerClient
+from rlmenv.llm.user_errors import LONG_PROMPT_TOKENS, is_out_of_memory
 from rlmenv.types import Message
 
 QUIET_S = 0.1  # A batch that is not full starts once no call has come for this long.
@@ -67,18 +69,30 @@ class Policy(SamplerClient):
                 await self._run_batch(batch)
 
     async def _run_batch(self, calls: list[tuple[Draw, asyncio.Future[None]]]) -> None:
-        failure = None
-        try:
-            if draws := [draw for draw, done in calls if not done.done()]:
-                await asyncio.wrap_future(self._worker.submit(self.sampler.sample, draws))
-        except Exception as error:
-            failure = self._crash(error)
-            failure.__cause__ = error
+        calls = [(draw, done) for draw, done in calls if not done.done()]
+        failure = await self._sample([draw for draw, _ in calls]) if calls else None
+        if isinstance(failure, ContextWindowError) and len(calls) > 1:
+            for draw, done in calls:  # One episode's long prompts must not fail its neighbours.
+                draw.ids, draw.logprobs, draw.text, draw.finished = [], [], "", False
+                await self._run_batch([(draw, done)])
+            return
         for done in (done for _, done in calls if not done.done()):
             if failure is None:
                 done.set_result(None)
             else:
                 done.set_exception(failure)
+
+    async def _sample(self, draws: list[Draw]) -> ModelError | None:
+        """Complete the draws, or say why not. A policy can choose long prompts, so they are no outage."""
+        try:
+            await asyncio.wrap_future(self._worker.submit(self.sampler.sample, draws))
+        except Exception as error:
+            if is_out_of_memory(error) and (size := sum(len(draw.prompt) for draw in draws)) >= LONG_PROMPT_TOKENS:
+                return ContextWindowError(f"The prompt has {size:,} tokens, and {self.model} ran out of memory.")
+            failure = self._crash(error)
+            failure.__cause__ = error
+            return failure
+        return None
 
     def close(self) -> None:
         """Wait until the model is idle, so that its owner may change it."""

@@ -9,6 +9,7 @@ from rlmenv.context import digest
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm.prompts import BRIEFING_OF_PROMPT
+from rlmenv.rubrics.settings import Flag
 from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
 from rlmenv.train.distillation import read_chats
 from rlmenv.train.solvers import scripted_conversations
@@ -43,6 +44,8 @@ class TrainOptions(Checked):
         seed: Seeds the tasks and the training.
         save_every: Steps between checkpoints.
         report_to: transformers' names of trackers, such as "tensorboard".
+        rubric: Scores GRPO's episodes and the tests, in place of each task's metric. Text is read as `--rubric` is.
+        step_rewards: If true, GRPO trains on the sum of an episode's step rewards, and not on the last one.
     """
 
     tasks: str = "needle,count"
@@ -64,6 +67,8 @@ class TrainOptions(Checked):
     seed: _Seed = 0
     save_every: Count = 10
     report_to: tuple[str, ...] = ()
+    rubric: Any = None
+    step_rewards: Flag | None = None
 
 
 @dataclass(frozen=True)

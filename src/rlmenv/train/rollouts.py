@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 from typing import Any
 
 from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
 from rlmenv.context import ContextCache
-from rlmenv.errors import ConfigError, ContextWindowError, InputError
+from rlmenv.errors import ConfigError, ContextWindowError, InputError, ModelUnavailableError
 from rlmenv.llm.base import LLMClient, Reply
 from rlmenv.llm.generation import Sampler, reply_of
 from rlmenv.options import Count, check
@@ -18,9 +18,11 @@ from rlmenv.rubrics.score import ScoreError
 from rlmenv.runner.conversation import play_for_reward
 from rlmenv.runner.runner import make_setup
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.trace.events import Event, StepFinished
 from rlmenv.train.dependencies import dataset_of
-from rlmenv.train.outcomes import NO_SCORE, LogMetric, Outcome, log_outcomes, unscored
+from rlmenv.train.outcomes import NO_SCORE, LogMetric, Outcome, UnscoredShare, log_outcomes, unscored
 from rlmenv.train.policy import Policy
+from rlmenv.train.step_rewards import RewardChoice
 from rlmenv.train.transcript import Transcript
 from rlmenv.types import Message
 
@@ -48,8 +50,9 @@ class RLMRollouts:
     """A `rollout_func` for TRL's `GRPOTrainer`, with its `reward_funcs` (`reward`) and `dataset()`.
 
     `tasks` is a `TaskSet`, or a source for `load_tasks`, of which a family's train split is used. `max_tokens` bounds
-    one reply, and `batch_size` the replies sampled at once. `options` are those of `LocalRLMRunner`; the rubric is
-    each task's own unless they name one.
+    one reply, and `batch_size` the replies sampled at once. With `step_rewards`, an episode's reward is the sum of
+    its steps' rewards, and not the last one. `options` are those of `LocalRLMRunner`; the rubric is each task's own
+    unless they name one.
     """
 
     def __init__(
@@ -60,13 +63,17 @@ class RLMRollouts:
         max_llm_calls: int | None = 32,
         max_tokens: int = 256,
         batch_size: int = 32,
+        step_rewards: bool = False,
         **options: Any,
     ) -> None:
         check("max_tokens", max_tokens, Count)
         check("batch_size", batch_size, Count)
         self.tasks = tasks if isinstance(tasks, TaskSet) else load_tasks(tasks, split="train")
         options = {"max_iterations": max_iterations, "max_llm_calls": max_llm_calls, **options}
-        self._player = RolloutPlayer(self.tasks, options, max_tokens=max_tokens, batch_size=batch_size)
+        self._player = RolloutPlayer(
+            self.tasks, options, max_tokens=max_tokens, batch_size=batch_size, step_rewards=step_rewards
+        )
+        self._unscored = UnscoredShare()
 
     def dataset(self) -> Any:
         """Make a dataset with a row for each task. TRL hands a `rollout_func` only prompts, so each is a task's id."""
@@ -93,13 +100,23 @@ class RLMRollouts:
     def reward(self, outcome: Sequence[Outcome], log_metric: LogMetric, **_: Any) -> list[float | None]:
         """Give each episode's reward, or `None` for one that could not be scored, and log the components."""
         log_outcomes(outcome, log_metric)
+        for ending in outcome:
+            self._unscored.add(ending)
         return [ending.reward for ending in outcome]
 
 
 class RolloutPlayer:
     """The player of a batch of tasks with one sampler. It knows no trainer. `options` are those of `LocalRLMRunner`."""
 
-    def __init__(self, tasks: TaskSet, options: Mapping[str, Any], *, max_tokens: int, batch_size: int) -> None:
+    def __init__(
+        self,
+        tasks: TaskSet,
+        options: Mapping[str, Any],
+        *,
+        max_tokens: int,
+        batch_size: int,
+        step_rewards: bool = False,
+    ) -> None:
         if "trace" in options:
             raise ConfigError("Rollouts are not traced. Leave `trace` out, and watch them with `on_event`.")
         self._tasks, self._max_tokens, self._batch_size = tasks, max_tokens, batch_size
@@ -111,6 +128,7 @@ class RolloutPlayer:
             base_url = self._options.pop("base_url", None)
             self._options["sub_model"] = resolve_client(sub_model, "sub_model", base_url=base_url)
         make_setup(LLMClient(), self._options)  # A bad option fails here, not after the model has loaded.
+        self._rewards = RewardChoice(step_rewards, self._options.get("rubric"))
 
     def play(
         self, task_ids: Sequence[str], sampler: Sampler, seed: int = 0, max_completion_length: int | None = None
@@ -133,6 +151,13 @@ class RolloutPlayer:
 
     async def _play(self, task: TaskSpec, recorder: "_Recorder", contexts: ContextCache) -> Rollout:
         setup = make_setup(recorder, {"rubric": task.rubric(), "sub_model": recorder.policy} | self._options)
+        earlier: list[float] = []
+
+        def note_reward(event: Event) -> None:  # A child's steps have no reward.
+            if isinstance(event, StepFinished) and event.stop_reason is None and event.reward is not None:
+                earlier.append(event.reward)
+
+        setup = replace(setup, sinks=(*setup.sinks, note_reward))
         async with contexts.holding(task.context_key, partial(in_thread, task.load_context)) as context:
             question = task.as_task(context)
             result = await play_for_reward(setup, question, seed=recorder.random.getrandbits(32))
@@ -140,8 +165,8 @@ class RolloutPlayer:
             error = result.exception or ScoreError(f"{task.id}: {result.outage or NO_SCORE}")
             return Rollout(recorder.transcript, unscored(task.id, result.outage), error)
         scores = {name: part.value for name, part in result.score.walk()}
-        answered = result.final_answer is not None
-        return Rollout(recorder.transcript, Outcome(result.reward, scores, answered, result.iterations))
+        reward, answered = self._rewards.choose(earlier, result.reward), result.final_answer is not None
+        return Rollout(recorder.transcript, Outcome(reward, scores, answered, result.iterations))
 
 
 def _require_supported(trainer: Any) -> None:
@@ -200,7 +225,13 @@ class _Recorder(LLMClient):
         self._is_full |= longest < 1  # For good: the shorter history that the loop offers next is not the recorded one.
         if self._is_full:
             raise ContextWindowError("The episode has filled max_completion_length, or the model's window.")
-        draw = await self.policy.draw(prompt, longest, stop, self.random)
+        try:
+            draw = await self.policy.draw(prompt, longest, stop, self.random)
+        except ContextWindowError as error:  # The prompt fits the window, so it was memory that ran out.
+            if not self.transcript.prompt_ids:  # The policy had no part in the first prompt.
+                raise ModelUnavailableError(str(error)) from error
+            self._is_full = True
+            raise
         self.transcript.add(prompt, draw.ids, draw.logprobs)
         return reply_of(draw)
 

@@ -32,10 +32,14 @@ export function showStep(cell, { observation, reward, done }, episodeReturn) {
   showReward(reward, episodeReturn, observation.iteration, metadata);
 }
 
-function ending({ final_answer: answer, stop_reason: reason, outage }) {
-  const warning = outage ? element("p", `A sub-call met an outage, so the reward does not count: ${outage}`) : "";
-  if (answer === null) return element("div.ending", element("b", `Ended with no answer (${reason})`), warning);
-  return element("div.ending", element("b", "Final answer"), element("pre.code", answer), warning);
+function ending({ final_answer: answer, stop_reason: reason, outage, forfeit }) {
+  const notes = [
+    reason === "sandbox_lost" && "The code ended or froze its own sandbox. Restart the episode to get a new one.",
+    forfeit && `The rubric cannot score this, so it counts as a failure: ${forfeit}`,
+    outage && `The episode met an outage, so the reward does not count: ${outage}`,
+  ].flatMap((note) => (note ? [element("p", note)] : []));
+  if (answer === null) return element("div.ending", element("b", `Ended with no answer (${reason})`), ...notes);
+  return element("div.ending", element("b", "Final answer"), element("pre.code", answer), ...notes);
 }
 
 function showVariables({ result: { locals_snapshot: variables }, available_variables: names }) {
