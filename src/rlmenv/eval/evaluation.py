@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.errors import ConfigError, InputError, ModelAccessError
 from rlmenv.eval.methods import RLM, parse_methods
-from rlmenv.eval.plan import Job, Plan, Rules, describe_settings, first_release_fingerprint
+from rlmenv.eval.plan import Job, Plan, Rules, describe_settings, first_release_fingerprints
 from rlmenv.eval.player import Player, load_for
 from rlmenv.eval.ray_cluster import Cluster
 from rlmenv.eval.report import render_report
@@ -96,7 +96,7 @@ async def evaluate_async(
         await _prepare(setup, on_cluster=bool(ray))
         parts = None if rubric is None or out is None else await in_thread(fingerprint, as_rubric(rubric))
         settings = await in_thread(describe_settings, task_set, setup, rules)
-        await in_thread(folder.adopt, settings, parts, functools.partial(first_release_fingerprint, task_set))
+        await in_thread(folder.adopt, settings, parts, first_release_fingerprints(task_set))
         if parts is not None:
             stack.callback(_exempt_state, folder, rubric, parts)
         plan = Plan(task_set, rules)
