@@ -72,6 +72,7 @@ def test_any_answer_gets_a_score(answer):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("piece", [r"\boxed{\text{", "Answer:", "9", " ", "[", "a,", "\u0301\u0316"])
-def test_an_answer_of_ten_million_characters_gets_nothing(piece):
-    answer = "x" + piece * (10**7 // len(piece)) + "}x"
+@pytest.mark.parametrize("length", [199_000, 10**7])
+def test_a_huge_answer_gets_nothing(piece, length):
+    answer = "x" + piece * (length // len(piece)) + "}x"
     assert not any(compare(metric, expected, answer) for metric, expected in EXPECTED)

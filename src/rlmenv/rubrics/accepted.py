@@ -85,8 +85,8 @@ def _members(expected: Any) -> list[Any]:
 
 
 def _is_too_long(expected: Any, answer: str) -> bool:
-    """No right answer is this long, so the rest of the work is bounded by the task and not by the policy."""
-    return len(answer.strip()) > 10_000 + 20 * len(str(expected))
+    """No right answer is this long, and reading each of a hundred thousand items as a number would take seconds."""
+    return len(answer.strip()) > 2000 + 20 * len(str(expected))
 
 
 def _without_lead_in(answer: str) -> str:

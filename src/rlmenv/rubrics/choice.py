@@ -7,7 +7,6 @@ from rlmenv.rubrics.answers import fold
 from rlmenv.rubrics.outcomes import DECORATION, OutcomeRubric
 
 _USUAL_LETTERS = "ABCDEFGH"
-_LONGEST_READ = 100_000
 _CHOICE = re.compile(r"^[ \t]*\(?([A-Z])[.):][ \t]+(\S.*)", re.MULTILINE)
 _MARKUP = re.compile(r"[*`$\"'“”‘’{}\[\]]|\\(?:text|mathrm)(?:bf)?|</?answer>")
 _STATEMENT = re.compile(r"\b(?:answer|choice|option)(?: is\b:?|:)|\\boxed|答案[是为]?[:：]?", re.IGNORECASE)
@@ -23,13 +22,10 @@ class ChoiceRubric(OutcomeRubric):
     """
 
     def compare(self, expected: Any, answer: str) -> float:
-        answer = answer.strip()
-        if len(answer) > _LONGEST_READ:
-            return 0.0
         wanted = str(expected).strip().strip("().").upper()
         choices = read_choices(self.task_info.task_prompt or "") or dict.fromkeys(_USUAL_LETTERS + wanted[:1], "")
         texts = {letter: _plain(text) for letter, text in choices.items()}
-        answer = _MARKUP.sub("", answer)
+        answer = _MARKUP.sub("", answer).strip()
         statement = _STATEMENT.search(answer)
         picked = _picked(answer, texts) or (statement and _picked(answer[statement.end() :], texts))
         return float(picked == wanted)

@@ -18,7 +18,6 @@ _BOXED = re.compile(r"\\boxed\{++(?:\\text\{)?([^}]*+)\}")
 _DECAY = 0.75
 _LARGEST_ERROR = 10_000  # The score has long been 0.0 here, and a larger power could overflow.
 _LONGEST_DATE = 100
-_LONGEST_LIST = 100_000
 # A part of a date that comes out differently with these two defaults was not in the text.
 _DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 15))
 
@@ -69,7 +68,7 @@ class OolongRealRubric(OolongRubric):
             answer = boxed[1]
         if "," not in str(expected):
             return super().compare(expected, answer)
-        return share_of(self._items(expected), self._items(answer)) if len(answer) < _LONGEST_LIST else 0.0
+        return share_of(self._items(expected), self._items(answer))
 
     def _items(self, value: Any) -> set[str]:
         return {fold(item) for item in read_collection(value) or str(value).split(",")} - {""}
@@ -118,7 +117,7 @@ def _score(wanted: str, given: str) -> float:
 
 
 def _is_same_list(choices: list[Any], answer: str) -> bool:
-    listed = read_collection(unwrap_list(answer)) if len(answer) < _LONGEST_LIST else None
+    listed = read_collection(unwrap_list(answer))
     return listed is not None and set(map(fold, listed)) == set(map(fold, choices))
 
 
