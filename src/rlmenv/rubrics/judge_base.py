@@ -6,7 +6,7 @@ import reprlib
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import Annotated, Any, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, Literal, TypeAlias, TypeGuard, TypeVar
 
 from cachetools import LRUCache
 from pydantic import Field
@@ -182,7 +182,7 @@ def _answers_through_chat(client: Any) -> bool:
     return False
 
 
-def _takes_schema(client: LLMClient) -> bool:
+def _takes_schema(client: LLMClient) -> TypeGuard[HostedClient]:
     is_ours = getattr(client.chat, "__func__", None) is HostedClient.chat
     return is_ours and (client.max_tokens or 0) >= _LEAST_TOKENS_FOR_JSON
 

@@ -15,6 +15,7 @@ VERDICT_NAME = r"(?:score|rating|grade|verdict|reward)"
 
 _WORD = re.compile(r"[A-Za-z]+|\d+(?:\.\d+)?|[^\W_]|[\[\]{}%/]")  # In other scripts, each letter is a word.
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nrt])")
+_PIECE = re.compile(r".{1,16384}[A-Za-z\d.]*", re.DOTALL)  # It never ends inside a word or an escape.
 _LETTER = re.compile(r"[^\W\d_]")
 _NEARBY = 80  # Characters that are read on each side of a verdict.
 _LONGEST_VERDICT = 12  # In words.
@@ -127,7 +128,7 @@ class Quotes:
 
     def choose(self, text: str, verdicts: Iterable[Verdict]) -> float | None:
         """Give the judge's verdict, from all that `text` holds in order of trust, or `None` if it gave none."""
-        echoes = []
+        echoes: list[Verdict] = []
         for verdict in verdicts:
             if not self.is_echo(text, verdict):
                 if verdict.value is None:
@@ -177,8 +178,9 @@ def _unescaped(text: str) -> str:
 
 
 def _words(text: str) -> Iterator[str]:
-    """One at a time, so that a thread that reads megabytes leaves room for the others."""
-    return (word[0].lower() for word in _WORD.finditer(_unescaped(text)))
+    """Piece by piece, since one search through megabytes would hold up every other thread."""
+    for piece in _PIECE.finditer(text):
+        yield from map(str.lower, _WORD.findall(_unescaped(piece[0])))
 
 
 def _without(reply: str, quoted: list[str]) -> Iterator[str]:
