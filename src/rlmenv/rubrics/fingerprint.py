@@ -128,8 +128,8 @@ class _Reader:
         attributes = {key: value for key, value in _all_attributes(rubric).items() if not _BOOKKEEPING.fullmatch(key)}
         if hasattr(type(rubric), "_expected"):  # The built-in rubrics keep the latest episode's answer there.
             attributes.pop("_expected", None)
-        functions = [value for value in attributes.values() if isinstance(value, FunctionType)]
-        self._packages |= {_package(_namespace(definition)) for definition in (type(rubric), *functions)}
+        self._packages.add(_package(_namespace(type(rubric))))
+        self._packages |= {_package(each.__globals__) for each in attributes.values() if isinstance(each, FunctionType)}
         self._add(f"{name}.__class__", type(rubric))
         own = self._add_members(name, {key: value for key, value in attributes.items() if key not in children})
         for key, child in children.items():
