@@ -29,7 +29,7 @@ _STRING_OR_COMMENT = re.compile(
 )
 _TOKEN = re.compile(rf"{_STRING_OR_COMMENT.pattern}|[][(){{}},]", re.DOTALL)
 _DEPTH_CHANGE = {"[": 1, "(": 1, "{": 1, "]": -1, ")": -1, "}": -1}
-_LONG_INTEGER = re.compile(r"[0-9](?<![0-9.][0-9])[0-9]{18,640}+(?![0-9])")
+_LONG_INTEGER = re.compile(r"[0-9](?<![0-9.][0-9])[0-9]{18,4299}+(?![0-9])")
 _NOT_IN_A_LITERAL = re.compile(r"[^\0-\x7f]|[fF][rR]?'")  # Unicode names and f-strings parse in quadratic time.
 
 
