@@ -67,7 +67,7 @@ class AnswerType:
     def parse(self, text: str, as_json: str | None = None) -> Answer:
         """Check a value's JSON form. Text is also read as JSON or as a Python literal."""
         problem = ""
-        for candidate in _readings(as_json or json.dumps(text)):
+        for candidate in _readings(as_json or json.dumps(text, ensure_ascii=False)):
             try:
                 return self._validate(candidate)
             except WrongAnswerTypeError as error:
@@ -84,7 +84,7 @@ class AnswerType:
 
     def _validate(self, candidate: str) -> Answer:
         try:
-            if problem := too_complex(candidate):
+            if not candidate.startswith('"') and (problem := too_complex(candidate)):
                 raise ValueError(problem)
             if self._adapter is not None:
                 validator = self._adapter if len(candidate) <= _MAX_EXPLAINED_CHARACTERS else self._failing_fast

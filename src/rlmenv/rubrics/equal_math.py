@@ -37,7 +37,7 @@ class MathRubric(OutcomeRubric):
 async def _is_equal(expected: str, answer: str) -> bool:
     # SymPy imports its parts as it needs them, and math-verify would take a failed import for a wrong answer.
     specs = filter(None, map(importlib.util.find_spec, ("sympy", "mpmath")))
-    packages = [folder for spec in specs for folder in spec.submodule_search_locations or ()]
+    packages = tuple(folder for spec in specs for folder in spec.submodule_search_locations or ())
     # The worker limits its own processor time, which a busy machine does not use up. This clock only catches a fault.
     options = SandboxOptions(step_timeout_s=120, memory_limit_mb=512, readable_paths=packages)
     async with await Sandbox.open(options, extension=_EXTENSION) as sandbox:
