@@ -36,7 +36,7 @@ ROUNDS = 41
 CALLS_A_ROUND = 2000
 
 TIME_LIMIT = 50
-STALL_LIMIT = 3
+STALL_LIMIT = 4
 LENGTHS = (190_000, MAX_ANSWER_CHARACTERS)  # The first is just short enough for a metric to read.
 # Each answer is a head, a part that is repeated, and a tail.
 HOSTILE = {

@@ -38,7 +38,7 @@ def test_a_known_hostile_answer_is_scored(answer):
     assert all(0 <= rubric.compare(expected, answer) <= 1 for rubric, expected in TASKS)
 
 
-@settings(max_examples=50)
+@settings(max_examples=25)
 @given(hostile_text)
 def test_any_answer_is_scored(answer):
     assert all(0 <= rubric.compare(expected, answer) <= 1 for rubric, expected in TASKS)

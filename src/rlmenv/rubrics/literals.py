@@ -29,7 +29,8 @@ _STRING_OR_COMMENT = re.compile(
 )
 _TOKEN = re.compile(rf"{_STRING_OR_COMMENT.pattern}|[][(){{}},]", re.DOTALL)
 _DEPTH_CHANGE = {"[": 1, "(": 1, "{": 1, "]": -1, ")": -1, "}": -1}
-_LONG_INTEGER = re.compile(r"[0-9](?<![0-9.][0-9])[0-9]{18,4299}+(?![0-9])")
+_DIGITS = re.compile(r"[0-9]+")
+_LONG_INTEGER_DIGITS = range(19, 4301)  # Shorter ones are their own hash, and Python reads no longer ones.
 _NOT_IN_A_LITERAL = re.compile(r"[^\0-\x7f]|[fF][rR]?'")  # Unicode names and f-strings parse in quadratic time.
 
 
@@ -46,7 +47,8 @@ def too_complex(text: str) -> str | None:
         if commas >= MAX_VALUES or count > 4 * MAX_VALUES:
             return f"it holds more than {MAX_VALUES:,} values"
     # Python does not randomize the hash of a number, and a set of n numbers with one hash takes n * n steps to build.
-    hashes = Counter(hash(int(digits)) for digits in {match[0] for match in _LONG_INTEGER.finditer(text)})
+    long_integers = {match[0] for match in _DIGITS.finditer(text) if len(match[0]) in _LONG_INTEGER_DIGITS}
+    hashes = Counter(hash(int(digits)) for digits in long_integers)
     return "too many of its numbers have one hash" if max(hashes.values(), default=0) > _MAX_SAME_HASH else None
 
 
