@@ -7,6 +7,7 @@ from rlmenv.context.cache import ContextCache, LoadedContext
 from rlmenv.context.encoding import (
     MAX_CONTEXT_SIZE,
     NO_CONTEXT,
+    TASK_JSON,
     TRACE_JSON,
     WIRE_JSON,
     TaggedJSON,
@@ -23,6 +24,7 @@ from rlmenv.context.shape import ContextShape
 __all__ = [
     "MAX_CONTEXT_SIZE",
     "NO_CONTEXT",
+    "TASK_JSON",
     "TRACE_JSON",
     "WIRE_JSON",
     "ContextCache",

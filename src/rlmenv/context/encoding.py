@@ -83,9 +83,11 @@ class TaggedJSON:
         return item
 
 
-# Stored traces and released clients and servers depend on these spellings, so neither may change.
+# Stored traces and released clients and servers depend on these spellings, so none may change.
 TRACE_JSON = TaggedJSON({tuple: "$tuple", dict: "$pairs"})
 """This is how a trace stores a context."""
+TASK_JSON = TaggedJSON({tuple: "$tuple", dict: "$pairs", set: "$set", frozenset: "$frozenset", float: "$float"})
+"""This is how a trace stores an expected answer and a task's metadata that plain JSON would change."""
 WIRE_JSON = TaggedJSON({kind: f"\0{kind.__name__}" for kind in (tuple, set, frozenset, dict, float)})
 """This is how a client and a server send contexts, answers and other values."""
 

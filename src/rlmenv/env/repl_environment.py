@@ -196,7 +196,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
                 max_steps=options.max_iterations,
                 subcalls=source.handler(scope),
                 outages=scope.outages if scope else None,
-                usage=partial(_usage_in, scope),
+                usage_at=partial(_usage_in, scope),
                 rubric=template,
                 episode_id=episode_id,
             )
@@ -271,5 +271,5 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         return self._episode
 
 
-def _usage_in(scope: Scope | None) -> Usage:
+def _usage_in(scope: Scope | None, step: str) -> Usage:
     return scope.ledger.used if scope else Usage()

@@ -81,8 +81,8 @@ class Ending:
 class Episode:
     """One attempt at a task, as a series of steps. Asking, serving, evaluating and training all step this.
 
-    The episode scores with its own clone of `rubric`, and its observations report `usage()` and the first of `outages`.
-    Whoever opened `repl` closes it.
+    The episode scores with its own clone of `rubric`, and its observations report `usage_at(step_id)` and the first of
+    `outages`. Whoever opened `repl` closes it.
 
     Attributes:
         max_iterations: The limit that observations show. An iteration is a step, or a turn if a run is playing.
@@ -101,7 +101,7 @@ class Episode:
         max_iterations: int | None = None,
         subcalls: SubcallHandler | None = None,
         outages: Outages | None = None,
-        usage: Callable[[], Usage] = Usage,
+        usage_at: Callable[[str], Usage],
         rubric: Rubric | None = None,
         emit: EventSink = discard,
         episode_id: str | None = None,
@@ -119,7 +119,7 @@ class Episode:
         self.score: Score | None = None
         self.ending: Ending | None = None
         self.scoring_since: float | None = None
-        self._usage = usage
+        self._usage_at = usage_at
         self._subcalls = subcalls
         self._outages = outages or Outages()
         self._emit = emit
@@ -137,7 +137,7 @@ class Episode:
         lines += [self.task.answer_type.instruction()] if self.task.answer_type else []
         lines += [f"Tool: {tool.description}" for tool in self.repl.options.tools]
         lines.append("Call FINAL(value) to give your answer.")
-        return self._observe(CodeBlockResult(stdout="\n".join(lines)), self._usage())
+        return self._observe(CodeBlockResult(stdout="\n".join(lines)), Usage())
 
     @property
     def has_acted(self) -> bool:
@@ -182,7 +182,7 @@ class Episode:
         return await self._scored(f"{self.episode_id}.end", REPLAction(), CellOutcome())
 
     async def fork(
-        self, subcalls: SubcallHandler | None, outages: Outages | None, usage: Callable[[], Usage]
+        self, subcalls: SubcallHandler | None, outages: Outages | None, usage_at: Callable[[str], Usage]
     ) -> "Episode":
         """Make a branch with its own variables, counters and rubric state."""
         self._require_idle()
@@ -194,7 +194,7 @@ class Episode:
         finally:
             self._busy = False
         branch.episode_id, branch._busy = str(uuid.uuid4()), False
-        branch._subcalls, branch._outages, branch._usage = subcalls, outages or Outages(), usage
+        branch._subcalls, branch._outages, branch._usage_at = subcalls, outages or Outages(), usage_at
         return branch
 
     def state(self) -> REPLState:
@@ -264,7 +264,7 @@ class Episode:
         return await in_thread(self.task.answer_type.parse, submission.text, submission.as_json)
 
     async def _scored(self, cell: str, action: REPLAction, outcome: CellOutcome) -> REPLObservation:
-        usage = self._usage()
+        usage = self._usage_at(cell)
         observation, self.score = self._observe(outcome.result, usage), None
         try:
             if self.scorer is not None:

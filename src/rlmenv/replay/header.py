@@ -14,8 +14,10 @@ from rlmenv.errors import InputError
 from rlmenv.inputs import load_context
 from rlmenv.options import flatten_options
 from rlmenv.rlm.scope import RunOptions, Scope
-from rlmenv.rubrics import Rubric
+from rlmenv.rubrics import REPLRubric, Rubric, TaskInfo
+from rlmenv.tasks import METRICS
 from rlmenv.text import one_line
+from rlmenv.trace.events import RunStarted
 from rlmenv.trace.format import FORMAT
 from rlmenv.trace.reader import Trace
 
@@ -108,6 +110,22 @@ def settings_of(scope: Scope, rubric: Rubric) -> dict[str, Any]:
         "tools": {tool.name: tool.description for tool in options.pop("tools")},
         "options": options,
     }
+
+
+def recorded_task(trace: Trace, run: RunStarted) -> TaskInfo:
+    """Give what a question's rubric was told of its task."""
+    task_id, metric = run.task_id, run.metric
+    match Header.of(trace).metadata:  # The first release's evaluations recorded these only in the header.
+        case {"task_id": str(id), "metric": str(name), "method": _} if task_id is None and run.id == "q1":
+            task_id, metric = id, name
+    return TaskInfo(run.task_prompt, run.expected_answer, run.task_metadata, task_id, metric)
+
+
+def default_rubric(task: TaskInfo) -> Rubric:
+    """Give the rubric for a recorded task where the user names none: the task's own, if it came from a task set."""
+    if task.metric is not None and task.metric not in METRICS:
+        raise InputError(f"The trace's task has the unknown metric {one_line(task.metric)!r}. Give a rubric.")
+    return REPLRubric(outcome=METRICS[task.metric or "exact"]())
 
 
 def recorded_context(trace: Trace, context: Any = FROM_TRACE) -> Any:

@@ -12,7 +12,7 @@ from rlmenv.failures import Failure
 from rlmenv.text import one_line
 from rlmenv.trace import events as ev
 from rlmenv.trace.events import SET_ASIDE, lineage, place_of, without_attempt
-from rlmenv.types import StopReason
+from rlmenv.types import StopReason, Usage
 
 _SANDBOX_FAILURES = (FailureKind.STEP_TIMEOUT, FailureKind.MEMORY, FailureKind.CRASH, FailureKind.RESOURCE)
 
@@ -29,6 +29,7 @@ class Recording:
         requested: The key of every sub-call that a cell asked for, by id, whether or not it has an outcome.
         notes: The summary that was written before a turn, by that turn.
         compactions: The compaction that came before a turn, by that turn.
+        usage_at: The usage that the rubric saw at each step that did not end its run, by id.
     """
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
@@ -37,6 +38,7 @@ class Recording:
         self.requested: dict[str, str] = {}
         self.notes: dict[str, str] = {}
         self.compactions: dict[str, ev.HistoryCompacted] = {}
+        self.usage_at: dict[str, Usage] = {}
         self._replies: dict[str, ev.CallFinished] = {}
         self._outcomes: dict[str, Any] = {}
         self._outages: dict[str, Failure] = {}
@@ -143,11 +145,12 @@ class Recording:
         self._answering_turns.pop(run, None)
         self._replies.pop(turn, None)
         self._forced_turns.discard(turn)
-        for cell in {*self._subcalls, *self._tool_calls, *self._succeeded_cells}:
+        for cell in {*self._subcalls, *self._tool_calls, *self._succeeded_cells, *self.usage_at}:
             if cell.startswith(f"{turn}."):
                 self._subcalls.pop(cell, None)
                 self._tool_calls.pop(cell, None)
                 self._succeeded_cells.discard(cell)
+                self.usage_at.pop(cell, None)
         return ev.TurnSetAside(id=turn, parent=run)
 
     def _worth_retrying(self) -> Iterator[str]:
@@ -198,6 +201,8 @@ class Recording:
                 self._answering_turns[turn.rpartition(".")[0]] = turn
                 if event.stop_reason is StopReason.FORCED:
                     self._forced_turns.add(turn)
+            case ev.StepFinished(stop_reason=None, usage=Usage() as usage):
+                self.usage_at[event.id] = usage
             case ev.HistoryCompacted():
                 self.compactions[event.turn] = event
 

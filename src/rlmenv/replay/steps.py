@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rlmenv.trace import events as ev
 from rlmenv.trace.events import SET_ASIDE, place_of
+from rlmenv.types import StopReason
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ def steps_by_run(events: Iterable[ev.Event]) -> dict[str, list[Step]]:
     over = set()
     for id in sorted(codes.keys() | outcomes.keys(), key=lambda id: (id.endswith(".end"), place_of(id))):
         run = place_of(id)[0] or id.removesuffix(".end")
-        if id not in outcomes or (id in codes and id not in cells):
+        if id in outcomes and outcomes[id].stop_reason is StopReason.TIMEOUT:  # It may have interrupted a step.
+            steps.setdefault(run, []).append(Step(outcomes[id]))
+        elif id not in outcomes or (id in codes and id not in cells):
             over.add(run)
         elif run not in over:
             steps.setdefault(run, []).append(_step(outcomes[id], codes.get(id, ""), cells.get(id)))

@@ -111,7 +111,7 @@ async def play(
         max_iterations=scope.options.max_iterations,
         subcalls=subcalls,
         outages=scope.outages,
-        usage=lambda: scope.ledger.usage_of(scope.id),
+        usage_at=scope.usage_at,
         rubric=rubric,
         emit=scope.emit,
         episode_id=scope.id,

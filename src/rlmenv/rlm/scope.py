@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from rlmenv.budget import Budget, ChildQuota, Ledger
@@ -13,6 +13,7 @@ from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm.calls import ModelCaller
 from rlmenv.rlm.models import Model
 from rlmenv.trace.events import EventSink, discard
+from rlmenv.types import Usage
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ class Scope:
         emit: The sink for the tree's events.
         wrap_host: What stands between each cell and its live host, if anything does.
         backend_calls: The numbers for calls that a user's backend makes, which belong to no cell.
+        known_usage: The usage to report at some steps, by their ids, in place of the ledger's.
     """
 
     options: RunOptions
@@ -72,6 +74,7 @@ class Scope:
     stops_at_outage: bool = False
     wrap_host: HostWrapper | None = None
     backend_calls: Iterator[int] = field(default_factory=lambda: itertools.count(1))
+    known_usage: Mapping[str, Usage] = field(default_factory=dict)
 
     @classmethod
     def root(
@@ -111,6 +114,10 @@ class Scope:
     def may_recurse(self) -> bool:
         """Whether this run may start children."""
         return self.depth + 1 < self.options.max_depth
+
+    def usage_at(self, step: str) -> Usage:
+        """Give what this run and its descendants have used by the end of the step with this id."""
+        return self.known_usage.get(step) or self.ledger.usage_of(self.id)
 
     def child(self, id: str, parent: str, model: Model) -> "Scope":
         """Give the scope of a child that `model` runs."""

@@ -17,7 +17,7 @@ from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.errors import EpisodeError, InputError
 from rlmenv.options import Amount, check
-from rlmenv.replay.header import settings_of
+from rlmenv.replay.header import recorded_task, settings_of
 from rlmenv.replay.recording import Recording
 from rlmenv.replay.resuming import restore_questions, with_recording
 from rlmenv.rlm.history import History
@@ -169,6 +169,7 @@ class Conversation:
         if self._past is None or self._repl is not None:
             raise EpisodeError("Only a conversation fresh from runner.reopen(trace) can be resumed.")
         last = self._past.questions[-1]
+        known = recorded_task(self._past, last)
         expected_answer = last.expected_answer if expected_answer is None else expected_answer
         output_type = last.output_schema if output_type is None else output_type
         answer_type = None if output_type is None else AnswerType(output_type)
@@ -177,9 +178,9 @@ class Conversation:
             last.task_prompt,
             expected_answer,
             answer_type,
-            metadata=last.task_metadata,
-            id=last.task_id,
-            metric=last.metric,
+            metadata=known.metadata,
+            id=known.id,
+            metric=known.metric,
         )
         result = _unless_failed(await self._play(last.id, task, timeout_s))
         whole = await in_thread(read_trace, self._past.path)

@@ -12,7 +12,7 @@ from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.tools import Tools
 from rlmenv.errors import ConfigError
 from rlmenv.options import CountOrZero, FlatOptions, check, flatten_options, with_options
-from rlmenv.replay.header import FROM_TRACE, Header, recorded_context
+from rlmenv.replay.header import FROM_TRACE, Header, default_rubric, recorded_context, recorded_task
 from rlmenv.rlm.loop import model_subcalls
 from rlmenv.rlm.models import Facts, Model, ModelLike, PriceLike, SubModelChoice, resolve_client
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT
@@ -106,7 +106,8 @@ class LocalRLMRunner(FlatOptions):
         self.options = with_options(defaults, named | options)
         check("depth", depth, CountOrZero)
         self._llm_chat_fn = llm_chat_fn
-        self.rubric = REPLRubric() if rubric is None else rubric
+        self._default_rubric = REPLRubric()
+        self.rubric = self._default_rubric if rubric is None else rubric
         self.backend_factory = backend_factory or self._default_backend_factory
         self.trace = trace
         self.verbose = verbose
@@ -221,7 +222,10 @@ class LocalRLMRunner(FlatOptions):
                 "Resume it from Python, with LocalRLMRunner(model, tools=[...]).resume(trace)."
             )
         context = recorded_context(trace, context)
-        return Conversation(self._setup(model), context, recorded.seed, Reopened(trace, metadata))
+        setup, task = self._setup(model), recorded_task(trace, trace.questions[-1])
+        if self.rubric is self._default_rubric and task.metric is not None:
+            setup = replace(setup, rubric=default_rubric(task))
+        return Conversation(setup, context, recorded.seed, Reopened(trace, metadata))
 
     def _setup(self, model: str | None = None) -> Setup:
         custom = self.backend_factory != self._default_backend_factory

@@ -44,7 +44,10 @@ class Event:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RunStarted(Event):
-    """A question or a child run began. `seed` is its REPL's, and `preview` is the start of a child's prompt."""
+    """A question or a child run began. `seed` is its REPL's, and `preview` is the start of a child's prompt.
+
+    `task_id`, `metric` and `task_metadata` are what its rubric was told of the task.
+    """
 
     depth: int
     model: str
@@ -57,7 +60,7 @@ class RunStarted(Event):
     preview: str = ""
     task_id: str | None = None
     metric: str | None = None
-    task_metadata: dict[str, Any] = field(default_factory=dict)
+    task_metadata: dict[Any, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -1,12 +1,15 @@
 """The trace file's format: its version, and each event as a JSON record. docs/traces.md describes it."""
 
 import functools
+import json
+from enum import Enum
 from importlib import metadata
 from typing import Any
 
 from pydantic import TypeAdapter
 
-from rlmenv.errors import FailureKind
+from rlmenv.context import TASK_JSON
+from rlmenv.errors import FailureKind, InputError
 from rlmenv.failures import kind_of_cell_exception
 from rlmenv.trace import events as ev
 
@@ -45,12 +48,18 @@ _RELEASE_1_STEP_FAILURES = {
     "The answer was refused": FailureKind.WRONG_TYPE,
 }
 
+_SCORED_AGAINST = ("expected_answer", "task_metadata")
 _NAMES = {kind: name for name, kind in KINDS.items()}
 
 
 def to_record(event: ev.Event) -> dict[str, Any]:
     """Give an event's fields by name, after the name of its kind."""
-    return {"event": _NAMES[type(event)]} | {name: getattr(event, name) for name in event.__dataclass_fields__}
+    record = {"event": _NAMES[type(event)]} | {name: getattr(event, name) for name in event.__dataclass_fields__}
+    if isinstance(event, ev.RunStarted):
+        exact = {name: _tagged(record[name]) for name in _SCORED_AGAINST}
+        # The plain fields stay for other readers. Only what they would change is stored a second time.
+        record["exact"] = {name: value for name, value in exact.items() if _differs(value, record[name])}
+    return record
 
 
 def from_record(record: Any) -> ev.Event | None:
@@ -59,7 +68,21 @@ def from_record(record: Any) -> ev.Event | None:
         raise ValueError("it is not an event")
     if record["event"] not in KINDS:
         return None
-    return _adapter(record["event"]).validate_python(_missing_in_release_1(record) | record)
+    exact = TASK_JSON.loads(json.dumps(record["exact"])) if isinstance(record.get("exact"), dict) else {}
+    return _adapter(record["event"]).validate_python(_missing_in_release_1(record) | record | dict(exact))
+
+
+def _tagged(value: Any) -> Any:
+    """A value that has no tagged form is stored as a rubric reads it, which is as text."""
+    value = value.value if isinstance(value, Enum) else value
+    try:
+        return TASK_JSON.tag(value)
+    except InputError:
+        return value if isinstance(value, dict | list | tuple | set | frozenset) else str(value)
+
+
+def _differs(tagged: Any, value: Any) -> bool:
+    return tagged is not value and repr(tagged) != repr(value)  # `==` is ambiguous for arrays.
 
 
 def _missing_in_release_1(record: dict[str, Any]) -> dict[str, Any]:
