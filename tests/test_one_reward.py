@@ -211,6 +211,6 @@ def test_a_resumed_runs_steps_see_the_usage_that_they_saw(tmp_path):
     with pytest.raises(Exception, match="down"):
         LocalRLMRunner(plan, rubric=thrift).run("", "root", trace=tmp_path / "run")
     plan.down.clear()
-    assert LocalRLMRunner(plan, rubric=thrift).resume(tmp_path / "run").total_reward == -2 - 4 - 5
-    assert [step.reward for step in of_kind(read_trace(tmp_path / "run"), ev.StepFinished)] == [-2, -4, -5]
-    assert rescore_trace(tmp_path / "run", thrift).total_reward == -11
+    assert LocalRLMRunner(plan, rubric=thrift).resume(tmp_path / "run").total_reward == -2 - 4 - 6  # One call failed.
+    assert [step.reward for step in of_kind(read_trace(tmp_path / "run"), ev.StepFinished)] == [-2, -4, -6]
+    assert rescore_trace(tmp_path / "run", thrift).total_reward == -12

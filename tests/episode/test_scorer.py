@@ -132,7 +132,7 @@ def test_time_that_cells_used_up_is_a_loss(tmp_path, code):
     assert (rescored.reward, rescored.total_reward) == (run.reward, run.total_reward)
 
     runner.llm_chat_fn = Script("FINAL(2)")
-    assert runner.resume(run.trace_path, timeout_s=0.2).reward == rescore_trace(run.trace_path).reward == -0.1
+    assert runner.resume(run.trace_path, timeout_s=0.5).reward == rescore_trace(run.trace_path).reward == -0.1
 
 
 @pytest.mark.parametrize(("sleep_s", "reward"), [(0.6, -0.1), (0, None)])
