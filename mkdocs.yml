@@ -57,7 +57,10 @@ nav:
       - mcp.md
   - Score and train:
       - rubrics.md
+      - metrics.md
+      - judges.md
       - reward-design.md
+      - audit.md
       - tasks.md
       - evaluation.md
       - training.md

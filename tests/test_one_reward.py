@@ -124,7 +124,7 @@ def test_every_way_to_play_an_episode_gives_one_reward(tmp_path, tasks, seed):
     wanted = list(in_environment(tasks, rubric))
     assert len(set(wanted)) > 2
 
-    app = create_repl_app(tasks=tasks, rubric=rubric, rubric_scores_tasks=True, sub_model=policy)
+    app = create_repl_app(tasks=tasks, rubric=rubric, rubric_for_tasks=True, sub_model=policy)
     with serving(app) as url, REPLEnv(url).sync() as client:
         for task, program, rewards in zip(tasks, PROGRAMS, wanted, strict=True):
             client.reset(task_id=task.id, max_iterations=TURNS)
@@ -138,8 +138,8 @@ def test_every_way_to_play_an_episode_gives_one_reward(tmp_path, tasks, seed):
     runner = LocalRLMRunner(policy, **options)
     assert both(runner.resume(cut_after_first_step(trace), context="7") for trace in traces) == wanted
 
-    for column, reward in enumerate(["last", "total"]):
-        with REPLToolsFactory(tasks, sub_model=policy, reward=reward, **options) as factory:
+    for column, is_summed in enumerate([False, True]):
+        with REPLToolsFactory(tasks, sub_model=policy, step_rewards=is_summed, **options) as factory:
             tools = factory()
             for task, program, rewards in zip(tasks, PROGRAMS, wanted, strict=True):
                 tools.reset(task_id=task.id)
@@ -147,7 +147,9 @@ def test_every_way_to_play_an_episode_gives_one_reward(tmp_path, tasks, seed):
                     tools.run_python(cell)
                 assert tools.get_reward() == rewards[column]
 
-        player = RolloutPlayer(tasks, options | {"sub_model": policy}, max_tokens=200, batch_size=8, reward=reward)
+        player = RolloutPlayer(
+            tasks, options | {"sub_model": policy}, max_tokens=200, batch_size=8, step_rewards=is_summed
+        )
         rollouts = player.play([task.id for task in tasks], ScriptedSampler(policy))
         assert [rollout.outcome.reward for rollout in rollouts] == [rewards[column] for rewards in wanted]
 

@@ -2,15 +2,19 @@
 
 from rlmenv.client import CapacityError as CapacityError
 from rlmenv.client import EnvClient as EnvClient
+from rlmenv.client import MessageTooLargeError as MessageTooLargeError
 from rlmenv.client import REPLEnv as REPLEnv
+from rlmenv.client import ReplyTimeoutError as ReplyTimeoutError
 from rlmenv.client import ServerError as ServerError
 from rlmenv.client import SessionLostError as SessionLostError
 from rlmenv.client import SyncEnvClient as SyncEnvClient
 from rlmenv.client import SyncREPLEnv as SyncREPLEnv
+from rlmenv.concurrency import run_blocking as run_blocking
 from rlmenv.context import context_sha256 as context_sha256
 from rlmenv.env.base import Environment as Environment
 from rlmenv.env.base import EnvironmentMetadata as EnvironmentMetadata
 from rlmenv.env.local import LocalREPLEnv as LocalREPLEnv
+from rlmenv.env.repl_environment import ClientLimits as ClientLimits
 from rlmenv.env.repl_environment import REPLEnvironment as REPLEnvironment
 from rlmenv.errors import BudgetExceededError as BudgetExceededError
 from rlmenv.errors import ConfigError as ConfigError
@@ -22,8 +26,10 @@ from rlmenv.errors import ModelAccessError as ModelAccessError
 from rlmenv.errors import ModelError as ModelError
 from rlmenv.errors import ModelTimeoutError as ModelTimeoutError
 from rlmenv.errors import ModelUnavailableError as ModelUnavailableError
+from rlmenv.errors import NoReplyError as NoReplyError
 from rlmenv.errors import RLMEnvError as RLMEnvError
 from rlmenv.errors import SandboxError as SandboxError
+from rlmenv.errors import SandboxLostError as SandboxLostError
 from rlmenv.errors import SubcallError as SubcallError
 from rlmenv.errors import TraceWriteError as TraceWriteError
 from rlmenv.eval import EvalSummary as EvalSummary
@@ -55,13 +61,16 @@ from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_QWEN as RLM_SYSTEM_PROMPT_QWEN
 from rlmenv.rlm.replies import extract_code_blocks as extract_code_blocks
 from rlmenv.rlm.run import ChildTrace as ChildTrace
 from rlmenv.rlm.run import RLMRunResult as RLMRunResult
+from rlmenv.rubrics import ChecklistJudge as ChecklistJudge
 from rlmenv.rubrics import CodeExecutionRubric as CodeExecutionRubric
+from rlmenv.rubrics import CostPenalty as CostPenalty
 from rlmenv.rubrics import CustomMetricRubric as CustomMetricRubric
 from rlmenv.rubrics import ExactMatchRubric as ExactMatchRubric
 from rlmenv.rubrics import ExponentialDiscountingTrajectoryRubric as ExponentialDiscountingTrajectoryRubric
 from rlmenv.rubrics import FuzzyMatchRubric as FuzzyMatchRubric
 from rlmenv.rubrics import Gate as Gate
 from rlmenv.rubrics import LLMJudge as LLMJudge
+from rlmenv.rubrics import MathRubric as MathRubric
 from rlmenv.rubrics import NumericRubric as NumericRubric
 from rlmenv.rubrics import OolongRubric as OolongRubric
 from rlmenv.rubrics import OutcomeRubric as OutcomeRubric
@@ -74,6 +83,7 @@ from rlmenv.rubrics import ScoreError as ScoreError
 from rlmenv.rubrics import ScoreStatus as ScoreStatus
 from rlmenv.rubrics import Sequential as Sequential
 from rlmenv.rubrics import SetF1Rubric as SetF1Rubric
+from rlmenv.rubrics import TaskInfo as TaskInfo
 from rlmenv.rubrics import TokenF1Rubric as TokenF1Rubric
 from rlmenv.rubrics import TrajectoryRubric as TrajectoryRubric
 from rlmenv.rubrics import WeightedSum as WeightedSum
@@ -112,5 +122,3 @@ from rlmenv.types import StopReason as StopReason
 from rlmenv.types import Usage as Usage
 
 __version__: str
-from rlmenv.concurrency import run_blocking as run_blocking
-from rlmenv.env.repl_environment import ClientLimits as ClientLimits

@@ -27,6 +27,7 @@ class StopReason(StrEnum):
     CANCELLED = "cancelled"
     ERROR = "error"
     SANDBOX_LOST = "sandbox_lost"
+    REFUSED = "refused"
 
 
 @dataclass(frozen=True, slots=True)

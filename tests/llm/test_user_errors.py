@@ -13,7 +13,16 @@ import openai
 import pytest
 import requests
 
-from rlmenv import ContextWindowError, LLMClient, LocalREPLEnv, LocalRLMRunner, ModelError, rescore_trace
+from rlmenv import (
+    ContextWindowError,
+    LLMClient,
+    LocalREPLEnv,
+    LocalRLMRunner,
+    ModelError,
+    OpenAIClient,
+    load_model,
+    rescore_trace,
+)
 from rlmenv.failures import Failure
 from rlmenv.llm.user_errors import diagnose, diagnosing
 from tests.support.model_server import ModelServer, Response
@@ -240,3 +249,43 @@ def test_a_root_that_overflows_its_own_sdk_ends_scored(server, sdks):
     server.requests.clear()
     result = LocalRLMRunner(lambda messages: sdks["openai"](messages[-1]["content"])).run("", "q", expected_answer=1)
     assert (result.stop_reason, result.reward, result.outage) == ("context_window", -0.1, None)
+
+
+@pytest.mark.parametrize("own_sdk", [False, True])
+def test_a_refusal_of_the_roots_history_is_scored_but_not_one_of_its_first_prompt(server, sdks, own_sdk):
+    model = load_model("m", base_url=server.base_url)
+    runner = LocalRLMRunner((lambda messages: sdks["openai"](messages[-1]["content"])) if own_sdk else model)
+
+    def run(*replies, **options):
+        server.replies = [*replies, FAILURES["filtered"][0]]
+        server.requests.clear()
+        return runner.run("", "q", **options)
+
+    result = run("Words that a filter stops.", expected_answer=1)
+    assert (result.stop_reason, result.reward, result.outage) == ("refused", -0.1, None)
+    with pytest.raises((ModelError, openai.BadRequestError)):
+        run(expected_answer=1)
+    with pytest.raises((ModelError, openai.BadRequestError)):  # There is no reward to give.
+        run("Words that a filter stops.")
+
+
+TOOL_CALL = {"choices": [{"message": {"content": None, "tool_calls": [{"id": "1"}]}, "finish_reason": "tool_calls"}]}
+
+
+@pytest.mark.parametrize(
+    ("response", "outage"),
+    [
+        (FAILURES["echo in a 400"][0], None),
+        (Response(body={"error": {"code": 400, "message": f"Cannot take: {BAIT}"}}), None),
+        (FAILURES["echo in a 500"][0], "model_unavailable"),
+        (Response(None), "no_reply"),
+        (Response(None, truncated=True), None),
+        (Response(""), None),
+        (Response(body=TOOL_CALL), None),
+    ],
+)
+def test_our_own_client_gives_a_failure_its_owner(server, response, outage):
+    server.replies = response
+    with LocalREPLEnv(sub_model=OpenAIClient(server.base_url, None, "m", max_retries=0)) as env:
+        env.reset()
+        assert env.execute(f"llm_query({BAIT!r})").observation.metadata.get("outage_kind") == outage

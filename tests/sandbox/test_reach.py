@@ -10,9 +10,10 @@ from pathlib import Path
 import pytest
 
 import rlmenv
-from rlmenv import ConfigError, LocalREPLEnv, LocalRLMRunner, SandboxOptions
+from rlmenv import ConfigError, LocalREPLEnv, LocalRLMRunner, SandboxOptions, create_repl_app, load_tasks
 from rlmenv.eval import evaluate
 from rlmenv.sandbox.reach import require_out_of_reach
+from rlmenv.train import REPLToolsFactory, RLMRollouts
 from tests.sandbox.support import ROOT, run_host
 
 PACKAGE = Path(rlmenv.__file__).parent
@@ -130,3 +131,30 @@ def test_earlier_runs_in_a_named_folder_are_found(tmp_path):
     for named, found in (("a", "a/deep/any name"), ("b", "b/scores")):
         with pytest.raises(ConfigError, match=rf"answers in {tmp_path / found}\. "):
             require_out_of_reach(SandboxOptions(readable_paths=[tmp_path / named]))
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        lambda tasks, **options: evaluate(tasks[:1], lambda messages: "FINAL(1)", **options),
+        lambda tasks, **options: evaluate(list(tasks), lambda messages: "FINAL(1)", **options),
+        lambda tasks, **options: create_repl_app(tasks={"test": tasks}, **options),
+        REPLToolsFactory,
+        RLMRollouts,
+    ],
+)
+def test_nothing_that_scores_starts_with_a_readable_task_file(tmp_path, start):
+    (tmp_path / "context.txt").write_text("x")
+    (tmp_path / "t.jsonl").write_text('{"question": "q", "context_file": "context.txt", "answer": "7"}')
+    with pytest.raises(ConfigError, match=f"answers in {tmp_path / 't.jsonl'}"):
+        start(load_tasks(tmp_path / "t.jsonl"), readable_paths=[tmp_path])
+
+
+def test_a_trace_that_holds_the_expected_answer_must_be_unreadable(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    runner = LocalRLMRunner(lambda messages: "FINAL(1)", readable_paths=[data])
+    assert runner.run("x", "q", expected_answer=1, trace=tmp_path).reward == 1
+    with pytest.raises(ConfigError, match="would let cells read the answers"):
+        runner.run("x", "q", expected_answer=1, trace=data)
+    assert not list(data.iterdir())
+    assert runner.run("x", "q", trace=data).final_answer == "1"

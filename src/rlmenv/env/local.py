@@ -35,6 +35,10 @@ class LocalREPLEnv:
         """End the episode with this answer."""
         return self.step(REPLAction.submitting(answer))
 
+    def give_up(self) -> StepResult[REPLObservation]:
+        """End the episode with no answer. It is scored as if its steps had run out."""
+        return StepResult.of(self._env.give_up())
+
     def get_variable(self, name: str) -> StepResult[REPLObservation]:
         """Take a step that prints the variable's `repr`."""
         return self.step(REPLAction.showing(name))

@@ -22,7 +22,7 @@ from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, TaskInfo, as_rubric
 from rlmenv.rubrics.scoring import is_quick
 from rlmenv.sandbox.limits import SandboxOptions
-from rlmenv.types import DEFAULT_MAX_STEPS, REPLAction, REPLObservation, REPLState, Usage
+from rlmenv.types import DEFAULT_MAX_STEPS, REPLAction, REPLObservation, REPLState, StopReason, Usage
 
 
 @dataclass(frozen=True)
@@ -222,6 +222,16 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             check("timeout_s", timeout_s, Amount)
             timeout_s = min(timeout_s, self.options.run.episode.sandbox.step_timeout_s)
         return await self._live().step(action, timeout_s=timeout_s)
+
+    def give_up(self) -> REPLObservation:
+        """End the episode with no answer, for an agent that has stopped. It is scored as if its steps had run out."""
+        return run_blocking(self.give_up_async())
+
+    async def give_up_async(self) -> REPLObservation:
+        """End the episode as `give_up` does, for async code."""
+        episode = self._live()
+        episode.require_idle()
+        return await episode.give_up(StopReason.MAX_ITERATIONS, episode.max_iterations)
 
     def fork(self) -> "REPLEnvironment":
         """Branch the live episode, with its variables, counters and rubric state. The branch may outlive this one."""

@@ -60,11 +60,13 @@ class Ending:
         reward: The last step's reward. It is `None` after an outage, and if the rubric had nothing to score against.
         outage: The failure of the infrastructure that took the reward away, if one did.
         total_reward: The sum of all the steps' rewards. It is `None` when `reward` is.
+        forfeit: Why the rubric could not score the last step, if that counted as the policy's failure.
     """
 
     reward: float | None = None
     outage: Failure | None = None
     total_reward: float | None = None
+    forfeit: str | None = None
 
     @classmethod
     def of(cls, last: REPLObservation) -> "Ending":
@@ -75,7 +77,9 @@ class Ending:
         if failed := metadata.get("failed_scores"):  # A first-release server gives no outage for these.
             name, reason = next(iter(failed.items()))
             return cls(None, Failure(FailureKind.RUBRIC, f"The rubric's component {name} failed: {reason}"))
-        return cls() if "unscored" in metadata else cls(last.reward, None, metadata.get("total_reward"))
+        if "unscored" in metadata:
+            return cls()
+        return cls(last.reward, None, metadata.get("total_reward"), metadata.get("forfeit"))
 
 
 class Episode:
@@ -154,7 +158,7 @@ class Episode:
         forced: bool = False,
     ) -> REPLObservation:
         """Run one action, which is part of a run's `turn`. `forced` marks an answer demanded after the last turn."""
-        self._require_idle()
+        self.require_idle()
         check("timeout_s", timeout_s, Amount | None)
         self._busy = True
         self._cells_begun += 1  # Not `steps`: a step that was cancelled has used its id.
@@ -185,7 +189,7 @@ class Episode:
         self, subcalls: SubcallHandler | None, outages: Outages | None, usage_at: Callable[[str], Usage]
     ) -> "Episode":
         """Make a branch with its own variables, counters and rubric state."""
-        self._require_idle()
+        self.require_idle()
         self._busy = True
         try:
             branch = copy.copy(self)
@@ -211,7 +215,8 @@ class Episode:
             total_execution_time=self._execution_time,
         )
 
-    def _require_idle(self) -> None:
+    def require_idle(self) -> None:
+        """Raise `EpisodeError` if the episode has ended, or is in the middle of a step."""
         if self.stop_reason is not None:
             raise EpisodeError(f"This episode has ended ({self.stop_reason}). Call reset() to start another.")
         if self._busy:

@@ -18,7 +18,7 @@ from rlmenv.options import Amount, Checked, CountOrZero
 from rlmenv.sandbox.limits import SandboxOptions
 from rlmenv.sandbox.results import CellStatus
 from rlmenv.sandbox.sandbox import Sandbox
-from rlmenv.text import one_line
+from rlmenv.text import one_line, printable
 from rlmenv.trace.events import EventSink, discard
 from rlmenv.types import CodeBlockResult
 
@@ -142,7 +142,7 @@ class ReplHandle:
 
         # Code in the cell can forge this report, which gains it nothing: it may give any answer anyway.
         report = ran.report if isinstance(ran.report, dict) else {}
-        error = one_line(str(report["error"]), 400) if "error" in report else None
+        error = printable(one_line(str(report["error"]), 400)) if "error" in report else None
         notes = [ran.stderr, requests.failure_report(), error or "", self._restored_note(report.get("restored"))]
         result = CodeBlockResult(
             stdout=ran.stdout,

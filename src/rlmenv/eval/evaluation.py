@@ -29,7 +29,6 @@ from rlmenv.runner.conversation import Setup
 from rlmenv.runner.runner import make_setup
 from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
-from rlmenv.tasks.files.rows import StoredCell
 
 Tasks: TypeAlias = str | os.PathLike[str] | Iterable[TaskSpec]
 
@@ -90,8 +89,7 @@ async def evaluate_async(
 
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(tempfile.TemporaryDirectory(prefix="rlmenv-eval-")) if out is None else out
-        with_answers = [path, *await in_thread(_files_of, tasks, task_set)]
-        await in_thread(require_out_of_reach, setup.options.episode.sandbox, with_answers)
+        await in_thread(require_out_of_reach, setup.options.episode.sandbox, [path, *task_set.files])
         folder = stack.enter_context(ResultsFolder.open(Path(path).expanduser()))
         await _prepare(setup, on_cluster=bool(ray))
         parts = None if rubric is None or out is None else await in_thread(fingerprint, as_rubric(rubric))
@@ -142,12 +140,6 @@ def _as_task_set(tasks: Tasks) -> TaskSet:
     if not tasks:
         raise InputError("There are no tasks to evaluate.")
     return tasks
-
-
-def _files_of(given: Tasks, tasks: TaskSet) -> set[str]:
-    """The task files, which hold the answers."""
-    named = {os.fspath(given)} if isinstance(given, str | os.PathLike) and os.path.isfile(given) else set()
-    return named | {task.context_source.table.path for task in tasks if isinstance(task.context_source, StoredCell)}
 
 
 async def _prepare(setup: Setup, *, on_cluster: bool) -> None:

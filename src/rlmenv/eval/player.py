@@ -81,7 +81,6 @@ class Player:
         if run.outage is not None:
             error = failed(job, run.failure, self._credentials.clean_error(run.outage))
             return replace(error, usage=run.usage, judge_usage=run.judge_usage)
-        forfeit = run.score.reason if run.score and (run.reward or 0.0) < 0 else None
         parts = run.score.walk() if run.score else ()
         return EpisodeResult(
             **_about(job),
@@ -98,7 +97,7 @@ class Player:
             duration_s=round(duration_s, 4),
             total_reward=run.total_reward,
             judge_usage=run.judge_usage,
-            forfeit=forfeit and _kept(self._credentials.clean_error(forfeit)),
+            forfeit=run.forfeit and self._credentials.clean_error(run.forfeit),
             metric=job.task.metric if self._rules.rubric is None else None,
         )
 

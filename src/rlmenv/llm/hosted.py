@@ -16,6 +16,7 @@ from rlmenv.errors import ConfigError, ModelError
 from rlmenv.llm.base import LLMClient, Reply, byte_ceiling, estimate_tokens
 from rlmenv.llm.connections import Pool, import_sdk
 from rlmenv.llm.endpoints import Address, Provider, choose_key
+from rlmenv.llm.error_bodies import ServerText
 from rlmenv.llm.http_errors import AttemptError, Cause, RequestRules
 from rlmenv.llm.messages import alternate, fold_system
 from rlmenv.llm.reasoning import split_reasoning
@@ -47,6 +48,11 @@ class ChatRequest:
     temperature: float | None
     extra: dict[str, Any]
     schema: dict[str, Any] | None = None  # The JSON Schema that the reply should follow.
+
+    @property
+    def texts(self) -> list[str]:
+        """These are the texts that a policy may have written, and that a server may echo in an error."""
+        return [*(message["content"] for message in self.messages), self.model]
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,7 +209,7 @@ class HostedClient(LLMClient):
                 if shorter := self._with_room_for_prompt(failure, request):
                     request = shorter
                     continue
-                if request.schema is not None and _may_reject_schema(failure):
+                if request.schema is not None and _may_reject_schema(failure, request):
                     request, dropped_schema = replace(request, schema=None), True
                     continue
                 wait_s = self._wait_before_retry(failure, retries)
@@ -224,10 +230,12 @@ class HostedClient(LLMClient):
         payload = self._request_body(request, rules) | request.extra
         if request.temperature is not None:
             payload["temperature"] = request.temperature
-        body = as_object(await self._fetch(self._chat_path, payload))
+        body = as_object(await self._fetch(self._chat_path, payload, request.texts))
         if error := body.get("error"):  # Routers report an upstream failure under status 200.
             status = as_count(as_object(error).get("code")) or 502
-            raise AttemptError.from_response(status if 400 <= status < 600 else 502, json.dumps(body), {})
+            raise AttemptError.from_response(
+                status if 400 <= status < 600 else 502, json.dumps(body), {}, request.texts
+            )
         reply = self._read_reply(body, request)
         self._reached = True
         reasoning, text = (reply.reasoning, reply.text) if reply.reasoning else split_reasoning(reply.text)
@@ -239,7 +247,7 @@ class HostedClient(LLMClient):
             output_tokens=reply.output_tokens or min(estimate_tokens(reply.reasoning + reply.text), request.max_tokens),
         )
 
-    async def _fetch(self, path: str, payload: dict[str, Any] | None = None) -> object:
+    async def _fetch(self, path: str, payload: dict[str, Any] | None = None, sent: Sequence[str] = ()) -> object:
         """POST `payload`, or GET without one. The SDKs' untyped methods cost far less CPU than their typed ones."""
         client = await self._sdk_client()
         sdk, raw = import_sdk(self._sdk_name), import_sdk("httpx2").Response
@@ -253,7 +261,8 @@ class HostedClient(LLMClient):
         except TimeoutError:
             raise AttemptError(Cause.TIMEOUT, f"nothing after {timeout_s:g} s") from None
         except sdk.APIStatusError as error:
-            raise AttemptError.from_response(error.status_code, error.response.text, error.response.headers) from None
+            refusal = error.response
+            raise AttemptError.from_response(error.status_code, refusal.text, refusal.headers, sent) from None
         except sdk.APIConnectionError as error:
             raise AttemptError(Cause.UNREACHABLE, str(error.__cause__ or error)) from None
         try:
@@ -286,7 +295,7 @@ class HostedClient(LLMClient):
         # Calls in flight share one record: if another has changed it since, just try that.
         if self._rules.get(request.model, sent_with) == sent_with:
             limit = min(request.max_tokens, sent_with.longest_reply or request.max_tokens)
-            self._rules[request.model] = sent_with.after(failure.detail, limit)
+            self._rules[request.model] = sent_with.after(failure.detail, limit, request.texts)
         return self._rules[request.model] != sent_with
 
     def _with_room_for_prompt(self, failure: AttemptError, request: ChatRequest) -> ChatRequest | None:
@@ -323,10 +332,10 @@ class HostedClient(LLMClient):
         return f"No key was sent. Pass `api_key`, or name the model {spec!r} to send {variable} to this address."
 
 
-def _may_reject_schema(failure: AttemptError) -> bool:
+def _may_reject_schema(failure: AttemptError, request: ChatRequest) -> bool:
     """Servers word this in many ways, and a few report it as a fault of their own."""
     if failure.cause is Cause.BUSY:
-        return bool(_SCHEMA_OPTION.search(failure.detail))
+        return ServerText(failure.detail, request.texts).says(_SCHEMA_OPTION) is not None
     return failure.cause in (Cause.REFUSED, Cause.NOT_FOUND)
 
 

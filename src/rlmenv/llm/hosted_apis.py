@@ -7,6 +7,7 @@ import math
 from typing import Any
 from urllib.parse import quote
 
+from rlmenv.errors import NO_TEXT
 from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, Reply
 from rlmenv.llm.endpoints import ANTHROPIC, HUGGING_FACE, OPENAI
 from rlmenv.llm.hosted import ChatRequest, HostedClient, ModelFacts, as_amount, as_count, as_object, as_objects
@@ -57,8 +58,10 @@ class OpenAIClient(HostedClient):
         sent, written = as_count(usage.get("prompt_tokens")) or 0, as_count(usage.get("completion_tokens")) or 0
         if sent:  # Some providers count reasoning, which they bill as output, only in the total.
             written = max(written, (as_count(usage.get("total_tokens")) or 0) - sent)
+        # A prompt can ask for a tool call, which comes with no content.
+        is_missing = message.get("content") is None and not message.get("tool_calls")
         return Reply(
-            text,
+            NO_TEXT if is_missing else text,
             sent,
             written,
             cost_usd=as_amount(usage.get("cost")),

@@ -19,13 +19,12 @@ def split_reasoning(text: str) -> tuple[str, str]:
     while opening := _LEADING_OPEN.match(text, start):
         end, start = _block_end(text, opening.end(), f"</{opening[1]}>")
         thoughts.append(text[opening.end() : end].strip())
-    text = text[start:]
     if not thoughts and (closing := _lone_closing_tag(text)):
         thoughts.append(text[: closing[0]].strip())
-        text = text[closing[1] :]
+        start = closing[1]
     if not thoughts:
         return "", text
-    return "\n\n".join(filter(None, thoughts)), text.lstrip()
+    return "\n\n".join(filter(None, thoughts)), text[start:].lstrip()
 
 
 def _block_end(text: str, start: int, closing: str) -> tuple[int, int]:

@@ -251,7 +251,7 @@ def _require_text(call: ModelCall, reply: object) -> None:
         raise NoReplyError(f"{call.model.label} must give a Reply that holds text, not a {found}.")
     # The root is the policy, so its silence is its own. Thinking or the token limit explains any model's.
     if reply.text is NO_TEXT and not (call.for_root or reply.reasoning or reply.truncated):
-        raise NoReplyError(f"{call.model.label} returned no text. Return an empty string for an empty reply.")
+        raise NoReplyError(f"{call.model.label} returned no text at all. An empty reply must be an empty string.")
 
 
 def _key(model: Model) -> tuple[int, str]:

@@ -31,6 +31,11 @@ class History:
         self.kept_messages = 0
         self.kept_tokens = 0
 
+    @property
+    def has_reply(self) -> bool:
+        """Whether the model has replied yet."""
+        return len(self.transcript) > self.preamble_length + 1
+
     def begin(self, preamble: list[Message]) -> None:
         """Start with the system prompt and any worked examples."""
         self.transcript, self.visible, self.preamble_length = list(preamble), list(preamble), len(preamble)

@@ -1,7 +1,10 @@
 """The RLM's loop: ask the model, run its code, show it the output, and go on until it answers."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
+from rlmenv.concurrency import in_thread
 from rlmenv.episode.episode import Task
 from rlmenv.episode.guest.repl import HELPER_NAMES
 from rlmenv.episode.repl import ReplHandle
@@ -17,6 +20,9 @@ from rlmenv.rlm.subcalls import SubcallDispatcher
 from rlmenv.trace.events import SECOND_ATTEMPT, Purpose
 
 _AFFORDED_BYTES = 2000  # The budget always keeps room to show the root this much of its last output.
+_LONG_REPLY_CHARACTERS = 20_000
+
+T = TypeVar("T")
 
 
 class ReplLoop:
@@ -36,8 +42,8 @@ class ReplLoop:
             run.turns += 1
 
             observations = []
-            actions = actions_in(reply.text, _variables(run, assigned))[: options.max_cells - episode.steps]
-            for number, action in enumerate(actions, 1):
+            actions = await _read(actions_in, reply, _variables(run, assigned))
+            for number, action in enumerate(actions[: options.max_cells - episode.steps], 1):
                 assigned |= assigned_names(action.code)
                 observations.append(await episode.step(action, cell_id=f"{turn}.c{number}", turn=run.turns))
                 if episode.stop_reason is not None:
@@ -49,7 +55,7 @@ class ReplLoop:
         # The last feedback has demanded the model's best guess.
         turn = _next_turn(run)
         reply = await _ask_model(run, briefing, question, turn, forced=True)
-        if guess := last_answer_in(reply.text, _variables(run, assigned)):
+        if guess := await _read(last_answer_in, reply, _variables(run, assigned)):
             await episode.step(guess, cell_id=f"{turn}.c1", turn=run.turns, forced=True)
         return _no_answer(run)
 
@@ -109,6 +115,13 @@ async def _ask_model(run: Run, briefing: Briefing, question: str, turn: str, *, 
         feedback = {"role": "user", "content": "x" * _AFFORDED_BYTES}
         caller.keep_for_root(replace(request(), messages=[*history.visible, feedback]))
     return reply
+
+
+async def _read(parse: Callable[[str, set[str]], T], reply: Reply, variables: set[str]) -> T:
+    """Parse a reply. A long one is parsed on a thread, so that it does not hold up other runs."""
+    if len(reply.text) > _LONG_REPLY_CHARACTERS:
+        return await in_thread(parse, reply.text, variables)
+    return parse(reply.text, variables)
 
 
 def _next_turn(run: Run) -> str:

@@ -9,13 +9,19 @@ from typing import Any, Protocol
 from rlmenv.episode.episode import Ending, Episode, Task
 from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import SubcallHandler
-from rlmenv.errors import BudgetExceededError, ContextWindowError, FailureKind
+from rlmenv.errors import FailureKind
 from rlmenv.failures import Failure
 from rlmenv.rlm.history import History
 from rlmenv.rlm.scope import Scope
 from rlmenv.rubrics import Rubric, Score
 from rlmenv.trace.events import RunFinished, RunStarted
 from rlmenv.types import Message, StopReason, Usage
+
+_LIMITS = {
+    FailureKind.BUDGET: StopReason.BUDGET,
+    FailureKind.CONTEXT_WINDOW: StopReason.CONTEXT_WINDOW,
+    FailureKind.REFUSED: StopReason.REFUSED,
+}
 
 
 @dataclass(frozen=True)
@@ -49,9 +55,10 @@ class RLMRunResult:
         trace_path: The file in which the run was recorded, if it was.
         outage: The failure of the infrastructure that left the run with no reward, if one did.
         failure: The kind of `outage`, or else of `error`.
-        exception: What ended a run whose `stop_reason` is `error`. `run` and `ask` raise it.
+        exception: What ended a run as `error`, or as `refused` with no reward. `run` and `ask` raise it.
         total_reward: The sum of all the steps' rewards. It is `None` when `reward` is.
         judge_usage: What the rubric's judges spent, which is no part of `usage`.
+        forfeit: Why the rubric could not score the last step, if that was the policy's doing and counted as a failure.
     """
 
     final_answer: str | None
@@ -71,6 +78,7 @@ class RLMRunResult:
     exception: Exception | None = field(default=None, repr=False)
     total_reward: float | None = None
     judge_usage: Usage = field(default_factory=Usage)
+    forfeit: str | None = None
 
 
 @dataclass
@@ -179,11 +187,13 @@ async def _play_within_limits(run: Run, strategy: Strategy) -> RLMRunResult:
     episode = run.episode
     try:
         reason, problem = StopReason.MAX_ITERATIONS, Failure(FailureKind.NO_ANSWER, await strategy(run))
-    except (BudgetExceededError, ContextWindowError) as error:
-        if episode.scoring_since is not None:
-            raise  # It is a judge's limit, not the run's.
-        reason = StopReason.BUDGET if isinstance(error, BudgetExceededError) else StopReason.CONTEXT_WINDOW
+    except Exception as error:
         problem = Failure.of(error)
+        if problem.kind not in _LIMITS or episode.scoring_since is not None:  # A judge's limit is not the run's.
+            raise
+        if problem.kind is FailureKind.REFUSED and not run.history.has_reply:
+            raise  # The policy had no part in the first prompt.
+        reason = _LIMITS[problem.kind]
     if episode.stop_reason is None:
         await episode.give_up(reason, run.turns)
     elif episode.stop_reason is StopReason.SANDBOX_LOST:
@@ -200,6 +210,7 @@ def _result(run: Run, reason: StopReason, problem: Failure | None) -> RLMRunResu
     else:  # A run that was interrupted has no last observation. The tree's outages are the root's to report.
         ending = episode.ending or Ending(outage=scope.outages.first if scope.parent is None else None)
     failure = ending.outage or problem
+    is_raised = reason is StopReason.ERROR or (reason is StopReason.REFUSED and ending.reward is None)
     return RLMRunResult(
         final_answer=answer.text if answer else None,
         messages=[dict(message) for message in run.history.transcript],
@@ -213,9 +224,10 @@ def _result(run: Run, reason: StopReason, problem: Failure | None) -> RLMRunResu
         error=problem.message if problem else None,
         outage=ending.outage.message if ending.outage else None,
         failure=failure.kind if failure else None,
-        exception=problem.exception if problem and reason is StopReason.ERROR else None,
+        exception=problem.exception if problem and is_raised else None,
         total_reward=ending.total_reward,
         judge_usage=episode.scorer.judge_usage if episode.scorer else Usage(),
+        forfeit=ending.forfeit,
     )
 
 

@@ -27,6 +27,7 @@ from rlmenv.rlm.run import RLMRunResult, Strategy, play, result_of_error
 from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import Rubric
 from rlmenv.runner.observers import EventCallbacks, Observer, child_traces_in
+from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.trace.events import Event, EventSink, Resumed
 from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.trace.writer import TraceFile, TraceWriter
@@ -151,6 +152,7 @@ class Conversation:
             answer_type,
             metadata={} if task_metadata is None else task_metadata,
         )
+        await self._require_secret_trace(task)
         return _unless_failed(await self._play_new(task, timeout_s))
 
     def resume(
@@ -182,6 +184,7 @@ class Conversation:
             id=known.id,
             metric=known.metric,
         )
+        await self._require_secret_trace(task)
         result = _unless_failed(await self._play(last.id, task, timeout_s))
         whole = await in_thread(read_trace, self._past.path)
         return replace(result, child_traces=child_traces_in(whole.events, last.id))
@@ -204,6 +207,14 @@ class Conversation:
         if self._closed or self._busy:
             state = "is closed" if self._closed else "is still answering a question"
             raise EpisodeError(f"This conversation {state}. Start another with runner.conversation(context).")
+
+    async def _require_secret_trace(self, task: Task) -> None:
+        """A trace holds the expected answer, so cells must not be able to read it."""
+        if task.expected_answer is None or self._target is None:
+            return
+        path = Path(self._target.path if isinstance(self._target, TraceFile) else self._target.trace.path).expanduser()
+        file = path / "*.jsonl" if path.is_dir() else path
+        await in_thread(require_out_of_reach, self._setup.options.episode.sandbox, [file])
 
     async def _play_new(self, task: Task, timeout_s: float | None) -> RLMRunResult:
         if not (task.prompt or "").strip():

@@ -141,7 +141,7 @@ def create_repl_app(
     from rlmenv.server.agent_tools.endpoint import AgentEndpoint
     from rlmenv.server.agent_tools.repls import ReplPool
     from rlmenv.server.playground import playground_routes
-    from rlmenv.server.served_tasks import ServedTasks, require_out_of_reach
+    from rlmenv.server.served_tasks import ServedTasks
 
     check("max_sessions", max_sessions, Count | None)
     check("rubric_for_tasks", rubric_for_tasks, Flag | None)
@@ -149,7 +149,9 @@ def create_repl_app(
     limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
     factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
     sandbox = factory().options.run.episode.sandbox  # A bad option fails now, rather than in every session.
-    require_out_of_reach(tasks, {"--allow-read": sandbox.readable_paths, "--files": files})
+    served_tasks = None if tasks is None else ServedTasks(tasks)
+    if served_tasks is not None:
+        served_tasks.require_secret(sandbox, files)
     has_rubric = options.get("rubric") is not None
     if has_rubric and tasks is not None and rubric_for_tasks is None:
         warnings.warn(
@@ -157,7 +159,6 @@ def create_repl_app(
             "score them with it, or rubric_for_tasks=False to keep their metrics.",
             stacklevel=2,
         )
-    served_tasks = None if tasks is None else ServedTasks(tasks)
     rules = TaskRules(
         served_tasks, served_by_metric=not (has_rubric and rubric_for_tasks), sent_by_metric=not has_rubric
     )

@@ -11,7 +11,6 @@ import pydantic
 
 from rlmenv.concurrency import Limiter, in_thread
 from rlmenv.context import WIRE_JSON, fingerprint, text_pieces
-from rlmenv.env.giving_up import give_up
 from rlmenv.env.repl_environment import ClientLimits, REPLEnvironment
 from rlmenv.episode.scorer import Scorer
 from rlmenv.errors import ConfigError, EpisodeError, SandboxError
@@ -109,7 +108,7 @@ class REPLAdapter(EnvAdapter):
 
     async def give_up(self) -> Any:
         """End the episode with no answer, and return its last observation."""
-        return await self._for_client(give_up(self.env))
+        return await self._for_client(self.env.give_up_async())
 
     async def state(self) -> dict[str, Any]:
         state = self.env.state

@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from rlmenv.concurrency import in_thread
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.sandbox.limits import SandboxOptions
+from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import FAMILIES, SPLITS, TaskSet, TaskSpec, load_tasks
 from rlmenv.text import one_line
 
@@ -30,6 +32,15 @@ class ServedTasks:
             tasks = load_tasks(source)
             every = [load_tasks(source, split=split) for split in SPLITS] if _is_family(tasks) else [tasks]
             self._splits = {_split_of(tasks): tasks for tasks in every}
+
+    def require_secret(self, sandbox: SandboxOptions, agents_files: Iterable[str | os.PathLike[str]]) -> None:
+        """Raise `ConfigError` if a client could read the answers, from a cell or as an agent's `context`."""
+        files = {file for tasks in self._splits.values() for file in tasks.files}
+        require_out_of_reach(sandbox, files)
+        shown = {path for pattern in agents_files for path in _matching(os.fspath(pattern))}
+        for file in (Path(os.path.realpath(file)) for file in files):
+            if not shown.isdisjoint([file, *file.parents]):
+                raise ConfigError(f"--files would let clients read the answers in {file}. Keep that file elsewhere.")
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """Call one of the methods below on a thread, because a family makes each task when it is asked for."""
@@ -80,19 +91,6 @@ class ServedTasks:
         if not isinstance(split, str) or split not in self._splits:
             raise InputError(f"split must be one of {', '.join(self._splits)}, not {one_line(repr(split))}.")
         return self._splits[split]
-
-
-def require_out_of_reach(source: TaskSource | None, exposed: Mapping[str, Iterable[str | os.PathLike[str]]]) -> None:
-    """Refuse a task file, with its answers, among the paths that each flag in `exposed` shows to clients."""
-    if not isinstance(source, str | os.PathLike):
-        return
-    name = os.fspath(source)
-    files = [path for path in _matching(name) or _matching(name.partition("?")[0]) if path.is_file()]
-    for flag, patterns in exposed.items():
-        shown = {path for pattern in patterns for path in _matching(os.fspath(pattern))}
-        for file in files:
-            if not shown.isdisjoint([file, *file.parents]):
-                raise ConfigError(f"{flag} would let clients read the answers in {file}. Keep that file elsewhere.")
 
 
 def _matching(pattern: str) -> list[Path]:

@@ -40,6 +40,7 @@ class TaskSpec:
         context_source: What loads the context.
         metric: A name in `METRICS`.
         metadata: Facts about the task, such as its `size` and the other columns of its row. Only rubrics see them.
+        file: The file that holds the answer, which cells must not be able to read.
     """
 
     id: str
@@ -48,6 +49,7 @@ class TaskSpec:
     context_source: ContextSource = field(hash=False)
     metric: str = "exact"
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    file: str | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check("metric", self.metric, METRIC_NAME)
@@ -105,6 +107,11 @@ class TaskSet(Sequence[TaskSpec]):
         # Evaluation folders store this value, so the way it is computed must never change.
         return digest_all([t.id, t.task_prompt, t.expected_answer, t.metric, t.context_key] for t in self)
 
+    @property
+    def files(self) -> set[str]:
+        """These files hold the tasks' answers."""
+        return {task.file for task in self if task.file is not None}
+
     def get(self, task_id: str) -> TaskSpec:
         """Return the task with this id, or raise `InputError` if the set has none."""
         position = self._position_of(str(task_id))
@@ -160,6 +167,10 @@ class _Slice(TaskSet):
 
     def __len__(self) -> int:
         return len(self._positions)
+
+    @property
+    def files(self) -> set[str]:
+        return self._whole.files
 
     def _at(self, position: int) -> TaskSpec:
         return self._whole._at(self._positions[position])

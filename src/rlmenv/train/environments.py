@@ -10,7 +10,6 @@ from rlmenv.client.errors import MessageTooLargeError, ReplyTimeoutError
 from rlmenv.client.repl import REPLEnv, SyncREPLEnv
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.context import ContextCache
-from rlmenv.env.giving_up import give_up
 from rlmenv.env.local import LocalREPLEnv
 from rlmenv.episode.episode import Ending
 from rlmenv.errors import ConfigError, EpisodeError, FailureKind, InputError, ModelAccessError
@@ -18,6 +17,8 @@ from rlmenv.failures import Failure
 from rlmenv.options import Count, check
 from rlmenv.rlm.messages import format_observations
 from rlmenv.rubrics import Rubric
+from rlmenv.sandbox.limits import SandboxOptions
+from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, load_tasks
 from rlmenv.train.dependencies import dataset_of
 from rlmenv.train.outcomes import LogMetric, Outcome, UnscoredShare, log_outcomes, unscored
@@ -31,13 +32,7 @@ _ENDED = "The episode is over. Make no more calls."
 _MAX_CODE_CHARACTERS = 10_000_000  # However it is escaped, such a cell fits in a message to a sandbox or a server.
 _HONEST_STEP = REPLAction(code="llm_query('Reply with OK.')", is_final=True, final_answer="0")
 
-
-class _LocalEnv(LocalREPLEnv):
-    def give_up(self) -> StepResult[REPLObservation]:
-        return StepResult.of(run_blocking(give_up(self._env)))
-
-
-_Env: TypeAlias = _LocalEnv | SyncREPLEnv
+_Env: TypeAlias = LocalREPLEnv | SyncREPLEnv
 
 
 class REPLToolsFactory:
@@ -64,6 +59,9 @@ class REPLToolsFactory:
         self._made: weakref.WeakSet[REPLTools] = weakref.WeakSet()
         self._contexts = ContextCache(max_entries=1)  # A group's rows come one after another.
         self._connect(None).close()  # A bad option fails here, not after the model has loaded.
+        if base_url is None:
+            sandbox = SandboxOptions(readable_paths=options.get("readable_paths", ()))
+            require_out_of_reach(sandbox, self.tasks.files if self.tasks else ())
         self._rewards = RewardChoice(step_rewards, options.get("rubric"))
         self._unscored = UnscoredShare()
         self._permanent_errors: list[Exception] = []
@@ -122,7 +120,7 @@ class REPLToolsFactory:
         if self._base_url is not None:
             return REPLEnv(self._base_url, **self._options).sync()
         rubric = self._options.get("rubric")
-        return _LocalEnv(**self._options | {"rubric": tasks_rubric if rubric is None else rubric})
+        return LocalREPLEnv(**self._options | {"rubric": tasks_rubric if rubric is None else rubric})
 
     def _stop_at_permanent_errors(self, *, at_least: int) -> None:
         """TRL shows a tool's error to the model and goes on, so one that no episode can escape is raised later."""

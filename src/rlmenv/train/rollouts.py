@@ -17,6 +17,7 @@ from rlmenv.rlm.models import resolve_client
 from rlmenv.rubrics.score import ScoreError
 from rlmenv.runner.conversation import play_for_reward
 from rlmenv.runner.runner import make_setup
+from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 from rlmenv.trace.events import Event, StepFinished
 from rlmenv.train.dependencies import dataset_of
@@ -127,7 +128,8 @@ class RolloutPlayer:
         if isinstance(sub_model := options.get("sub_model"), str):  # One client for all episodes, not one each.
             base_url = self._options.pop("base_url", None)
             self._options["sub_model"] = resolve_client(sub_model, "sub_model", base_url=base_url)
-        make_setup(LLMClient(), self._options)  # A bad option fails here, not after the model has loaded.
+        setup = make_setup(LLMClient(), self._options)  # A bad option fails here, not after the model has loaded.
+        require_out_of_reach(setup.options.episode.sandbox, tasks.files)
         self._rewards = RewardChoice(step_rewards, self._options.get("rubric"))
 
     def play(

@@ -88,6 +88,10 @@ class FamilyTasks(TaskSet):
         texts = self._labelled and self._labelled.digest
         return digest([VERSION, self._turns, options.split, options.seed, len(self), options.metric, texts])
 
+    @property
+    def files(self) -> set[str]:
+        return {self._labelled.path} if self._labelled else set()
+
     def _at(self, position: int) -> TaskSpec:
         index, turn = divmod(position, len(self._turns))
         family, size = self._turns[turn]
@@ -145,4 +149,5 @@ def _make_task(params: TaskParams, metric: str | None) -> TaskSpec:
             "wording": f"{group}-{number}",
             "terms": dict(question.terms),
         },
+        file=params.labelled.path if params.labelled else None,
     )

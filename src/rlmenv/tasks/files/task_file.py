@@ -122,7 +122,7 @@ class _TaskReader:
         if shape.metric == "final_number" and (solution := _value(row, columns, "expected_answer")) != shape.answer:
             added["solution"] = as_json(solution)
         metadata = read_metadata(table, row, used, added)
-        return TaskSpec(task_id, prompt, as_json(shape.answer), source, shape.metric, metadata)
+        return TaskSpec(task_id, prompt, as_json(shape.answer), source, shape.metric, metadata, table.path)
 
     def _id(self, row: Row, column: str | None, number: int) -> str:
         value = number if column is None else _filled(row, column)
