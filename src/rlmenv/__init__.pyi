@@ -98,6 +98,7 @@ from rlmenv.runner.conversation import Conversation as Conversation
 from rlmenv.runner.runner import LocalRLMRunner as LocalRLMRunner
 from rlmenv.sandbox.limits import IsolationWarning as IsolationWarning
 from rlmenv.sandbox.limits import SandboxOptions as SandboxOptions
+from rlmenv.sandbox.reach import require_out_of_reach as require_out_of_reach
 from rlmenv.sandbox.results import CellResult as CellResult
 from rlmenv.sandbox.results import CellStatus as CellStatus
 from rlmenv.sandbox.sandbox import Sandbox as Sandbox

@@ -145,12 +145,11 @@ def test_a_schema_accepts_what_jsonschema_does(value):
     assert is_accepted == jsonschema.Draft202012Validator(REPLACED_KEYWORDS).is_valid(value)
 
 
-def test_a_long_answer_is_checked_as_far_as_its_first_fault():
+def test_a_refusal_names_only_the_first_faults():
     class Fleet(BaseModel):
         ships: list[Ship]
-        flag: dict[str, str] = {"type": "list"}
 
     ships = [{"name": "Pequod", "masts": 3}] * 1000
     assert AnswerType(Fleet).parse(json.dumps({"ships": ships})).value == Fleet(ships=ships)
-    with pytest.raises(WrongAnswerTypeError, match=r"refused: at ships.0.masts, Field required\. The"):
+    with pytest.raises(WrongAnswerTypeError, match=r"refused: at ships.0.masts, .* ships.4.masts, Field required\. The"):
         AnswerType(Fleet).parse(json.dumps({"ships": [{"name": "Pequod"}] * 1000}))

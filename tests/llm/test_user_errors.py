@@ -265,7 +265,7 @@ def test_a_refusal_of_the_roots_history_is_scored_but_not_one_of_its_first_promp
     assert (result.stop_reason, result.reward, result.outage) == ("refused", -0.1, None)
     with pytest.raises((ModelError, openai.BadRequestError)):
         run(expected_answer=1)
-    with pytest.raises((ModelError, openai.BadRequestError)):  # There is no reward to give.
+    with pytest.raises((ModelError, openai.BadRequestError)):  # A caller who wants only the answer is told.
         run("Words that a filter stops.")
 
 

@@ -117,6 +117,12 @@ def tree(*, tuned):
     )
 
 
+def released_fields(score):
+    """The first release did not report what a judge spent."""
+    kept = {name: value for name, value in score.items() if name != "usage"}
+    return kept | {"children": [released_fields(child) for child in score["children"]]}
+
+
 def describe(rubric):
     """The parts and state that identify an evaluation folder's rubric, and the scores of one episode."""
     rubric.reset()
@@ -124,6 +130,6 @@ def describe(rubric):
     return {
         "parts": [[name, type(part).__name__] for name, part in rubric.named_rubrics()],
         "state": rubric.state_dict(),
-        "scores": [asyncio.run(rubric.evaluate(*step)).to_dict() for step in STEPS],
+        "scores": [released_fields(asyncio.run(rubric.evaluate(*step)).to_dict()) for step in STEPS],
         "step_rewards": rubric.rubric_1.compute_step_rewards(),
     }

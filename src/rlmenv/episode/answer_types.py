@@ -1,6 +1,5 @@
 """Typed answers: say what shape is wanted, and check what the model gives."""
 
-import functools
 import json
 import math
 import re
@@ -9,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import pydantic
-from pydantic_core import SchemaValidator, to_json
+from pydantic_core import to_json
 
 from rlmenv.errors import ConfigError, WrongAnswerTypeError, describe
 from rlmenv.rubrics.literals import read_literal, too_complex
@@ -19,7 +18,6 @@ from rlmenv.text import one_line, problem_at
 _PLAIN_KEYWORDS = {"type", "enum", "const", "required", "description", "title", "default"}
 _BOUND_KEYWORDS = {"minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength"}
 _MAX_UNTRUSTED_CHARACTERS = 20_000
-_MAX_EXPLAINED_CHARACTERS = 10_000  # A longer answer is checked only as far as its first fault.
 _MAX_LISTED_ERRORS = 50_000
 
 
@@ -87,8 +85,7 @@ class AnswerType:
             if not candidate.startswith('"') and (problem := too_complex(candidate)):
                 raise ValueError(problem)
             if self._adapter is not None:
-                validator = self._adapter if len(candidate) <= _MAX_EXPLAINED_CHARACTERS else self._failing_fast
-                value = validator.validate_json(candidate, strict=True)
+                value = self._adapter.validate_json(candidate, strict=True)
                 plain = self._adapter.dump_python(value, mode="json", by_alias=True)
             else:
                 value = plain = json.loads(candidate, parse_float=_number, parse_constant=_refuse_constant)
@@ -103,23 +100,6 @@ class AnswerType:
             raise WrongAnswerTypeError(one_line(str(error), 700)) from None
         except Exception as error:  # The answer made a validator raise, as a huge number does in `multipleOf`.
             raise WrongAnswerTypeError(one_line(describe(error), 700)) from error
-
-    @functools.cached_property
-    def _failing_fast(self) -> SchemaValidator:
-        """pydantic gathers every fault, and no other thread runs meanwhile. A long list can hold millions."""
-        assert self._adapter is not None
-        return SchemaValidator(_with_fail_fast(self._adapter.core_schema), _use_prebuilt=False)
-
-
-def _with_fail_fast(schema: Any) -> Any:
-    """Copy one of pydantic's core schemas, with each collection set to stop at its first bad member."""
-    if type(schema) in (list, tuple):
-        return type(schema)(map(_with_fail_fast, schema))
-    if type(schema) is not dict:
-        return schema
-    is_default = schema.get("type") == "default"  # Then "default" holds a value of the user's.
-    copy = {key: part if is_default and key == "default" else _with_fail_fast(part) for key, part in schema.items()}
-    return copy | {"fail_fast": True} if copy.get("type") in ("list", "tuple", "set", "frozenset", "dict") else copy
 
 
 def _first_problems(error: pydantic.ValidationError) -> str:

@@ -55,7 +55,7 @@ class RLMRunResult:
         trace_path: The file in which the run was recorded, if it was.
         outage: The failure of the infrastructure that left the run with no reward, if one did.
         failure: The kind of `outage`, or else of `error`.
-        exception: What ended a run as `error`, or as `refused` with no reward. `run` and `ask` raise it.
+        exception: What ended a run as `error`, or as `refused` with no expected answer. `run` and `ask` raise it.
         total_reward: The sum of all the steps' rewards. It is `None` when `reward` is.
         judge_usage: What the rubric's judges spent, which is no part of `usage`.
         forfeit: Why the rubric could not score the last step, if that was the policy's doing and counted as a failure.
@@ -210,7 +210,7 @@ def _result(run: Run, reason: StopReason, problem: Failure | None) -> RLMRunResu
     else:  # A run that was interrupted has no last observation. The tree's outages are the root's to report.
         ending = episode.ending or Ending(outage=scope.outages.first if scope.parent is None else None)
     failure = ending.outage or problem
-    is_raised = reason is StopReason.ERROR or (reason is StopReason.REFUSED and ending.reward is None)
+    is_raised = reason is StopReason.ERROR or (reason is StopReason.REFUSED and episode.task.expected_answer is None)
     return RLMRunResult(
         final_answer=answer.text if answer else None,
         messages=[dict(message) for message in run.history.transcript],
