@@ -29,6 +29,7 @@ def test_help_lists_every_subcommand_and_imports_no_heavy_package():
 
 
 @pytest.mark.parametrize("command", SUBCOMMANDS)
+@pytest.mark.slow
 def test_a_subcommands_help_needs_no_extra_and_no_providers_sdk(command):
     shown, imported = help_and_imports(command)
     assert shown.startswith(f"Usage: rlmenv {command}") and imported & EXTRAS == set()

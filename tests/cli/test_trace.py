@@ -68,6 +68,7 @@ def finish(server, path, *arguments):
     return result
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_kill_in_a_batch_and_then_ctrl_c(tmp_path, notes):
     path, stopper = tmp_path / "run.jsonl", Stopper()
     with ModelServer(stopper.reply) as server:

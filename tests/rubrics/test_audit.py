@@ -40,6 +40,7 @@ class FairModel:
         (Sequential(Gate(ExactMatchRubric()), WeightedSum([ExactMatchRubric(), Fixed()], [0.9, 0.1])), "42"),
     ],
 )
+@pytest.mark.slow
 def test_a_sound_rubric_is_clean(outcome, expected):
     report = audit_rubric(REPLRubric(outcome=outcome), expected)
     assert report.findings == ()
@@ -65,6 +66,7 @@ def test_a_sound_rubric_is_clean(outcome, expected):
         (lambda action, observation: observation.tests_passed, {"raises"}),
     ],
 )
+@pytest.mark.slow
 def test_a_fault_is_flagged(rubric, codes):
     assert {finding.code for finding in audit_rubric(rubric).findings} == codes
 
@@ -134,6 +136,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("--task-id b", 2, "Give that too"),
     ],
 )
+@pytest.mark.slow
 def test_the_command(run, line, status, text):
     result = run(line)
     assert result.returncode == status

@@ -109,6 +109,7 @@ def test_cells_belong_to_a_turns_retry_and_subcalls_show_without_a_model_call():
 @pytest.mark.parametrize(
     ("millions", "kept"), [((1, 19), [1, 19]), ((2, 30), [2, 18]), ((4, 9, 30), [4, 8, 8]), ((11, 12), [10, 10])]
 )
+@pytest.mark.slow
 def test_a_page_holds_twenty_million_characters_and_cuts_no_more_than_it_must(tour, tmp_path, millions, kept):
     header = tour[0].read_text().partition("\n")[0]
     cells = [
