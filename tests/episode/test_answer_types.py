@@ -151,5 +151,5 @@ def test_a_refusal_names_only_the_first_faults():
 
     ships = [{"name": "Pequod", "masts": 3}] * 1000
     assert AnswerType(Fleet).parse(json.dumps({"ships": ships})).value == Fleet(ships=ships)
-    with pytest.raises(WrongAnswerTypeError, match=r"refused: at ships.0.masts, .* ships.4.masts, Field required\. The"):
+    with pytest.raises(WrongAnswerTypeError, match=r"at ships.0.masts, .* ships.4.masts, Field required\. The"):
         AnswerType(Fleet).parse(json.dumps({"ships": [{"name": "Pequod"}] * 1000}))

@@ -1,4 +1,4 @@
-"""Against the real `openenv` package. It is slow to import, so only the worker that runs these tests does."""
+"""Against the real `openenv` package. Importing it takes several seconds."""
 
 import importlib
 import math
@@ -9,6 +9,8 @@ import pytest
 from rlmenv import Gate, Observation, Sequential, WeightedSum, audit_rubric
 from rlmenv import rubrics as ours
 from tests.rubrics.parts import AsyncFixed, Fixed, Scripted, call, ending
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

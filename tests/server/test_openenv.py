@@ -24,6 +24,8 @@ from rlmenv import (
 from tests.server.support import Add, Counter, Total, ask, http, say, socket_to
 from tests.support.serving import serve_command
 
+pytestmark = pytest.mark.slow
+
 
 async def test_openenvs_client_plays_an_episode(serve):
     from openenv.core.generic_client import GenericEnvClient
