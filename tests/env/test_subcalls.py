@@ -232,6 +232,9 @@ def test_no_request_that_a_cell_can_write_is_an_outage(make_env, depth):
         "rlm_query('a', context=10 ** 4000)",
         "rlm_query('a', output_type={'type': 'string', 'minimum': 10 ** 400})",
         "rlm_query('a', output_type={'const': {'$ref': '#/nowhere'}})",
+        "rlm_query('a', output_type={'minimum': 1, 'default': {'$ref': '#/minimum/x'}})",
+        "rlm_query('a', output_type={'enum': [1], 'default': {'$ref': '#/enum/x'}})",
+        "rlm_query('a', output_type={'$schema': 'http://json-schema.org/draft-04/schema#', '$id': 5})",
         r"llm_query('a', model='\0')",
     ]:
         assert "outage" not in env.execute(call).observation.metadata, call

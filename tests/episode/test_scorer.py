@@ -11,14 +11,18 @@ from rlmenv import (
     CustomMetricRubric,
     ExactMatchRubric,
     ExponentialDiscountingTrajectoryRubric,
+    Gate,
+    LLMJudge,
     LocalREPLEnv,
     LocalRLMRunner,
     REPLRubric,
     Rubric,
+    Sequential,
     replay_trace,
     rescore_trace,
 )
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS
+from rlmenv.errors import ContextWindowError, ModelUnavailableError
 from rlmenv.rubrics import TaskInfo, failed
 from tests.support.scripts import Script, repl
 
@@ -85,6 +89,57 @@ def test_a_cell_that_a_steps_rubric_cannot_score_is_a_failed_step():
 def test_a_rubric_that_fails_on_any_answer_raises():
     with pytest.raises(ZeroDivisionError):
         last_step(lambda action, observation: 1 / 0, "FINAL(1)")
+
+
+def test_a_rubric_that_fails_on_the_stand_in_answer_says_so():
+    with pytest.raises(json.JSONDecodeError) as caught:
+        last_step(
+            CustomMetricRubric(lambda city, answer: json.loads(answer)["city"] == city), "FINAL('?')", expected="Oslo"
+        )
+    assert any("stand-in answer 'Oslo'" in note for note in caught.value.__notes__)
+
+
+def test_a_forfeit_keeps_the_penalties_of_earlier_steps():
+    class Hurried(ExponentialDiscountingTrajectoryRubric):
+        def score_trajectory(self, trajectory):
+            return (int(trajectory[-1][1].metadata["final_answer"] or 0) == 2) - len(trajectory)
+
+    assert [last_step(Hurried(), "1", "1", f"FINAL({answer!r})").reward for answer in ("3", "two")] == [-3, -3]
+
+
+class Down:
+    def complete(self, prompt):
+        raise ModelUnavailableError("It is down.")
+
+
+class Narrow:
+    def complete(self, prompt):
+        if len(prompt) > 10:
+            raise ContextWindowError("It is too long.")
+        return "Score: 1"
+
+
+def own_judge(client):
+    return lambda action, observation: bool(client.complete(observation.metadata["final_answer"]))
+
+
+@pytest.mark.parametrize(
+    "judge",
+    [
+        lambda client: LLMJudge("{answer}", client),
+        lambda client: LLMJudge("{answer}", client, on_error="default"),
+        own_judge,
+    ],
+)
+@pytest.mark.parametrize(("client", "reward"), [(Down(), None), (Narrow(), -0.1)])
+def test_a_gate_does_not_hide_why_a_judge_failed(judge, client, reward):
+    is_sentence = Gate(lambda action, observation: " " in observation.metadata["final_answer"])
+    rubric = REPLRubric(Sequential(is_sentence, judge(client)))
+    try:
+        got = LocalRLMRunner(Script("FINAL(The disk was full.)"), rubric=rubric).run("", "q", expected_answer=2).reward
+    except ModelUnavailableError:
+        got = None
+    assert got == reward
 
 
 def test_a_rubric_that_fails_only_once_is_an_outage():

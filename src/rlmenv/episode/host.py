@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from rlmenv.episode.answer_types import AnswerType
 from rlmenv.episode.subcalls import PaidResults, Subcall, SubcallHandler, ToolCall, TruncatedReply
 from rlmenv.episode.tools import Tool, raise_in_cell
-from rlmenv.errors import ConfigError, FailureKind, SubcallError
+from rlmenv.errors import FailureKind, SubcallError
 from rlmenv.failures import Failure
 from rlmenv.text import one_line
 from rlmenv.trace.events import EventSink, SubcallFailed, SubcallsRequested, ToolCalled
@@ -177,7 +177,7 @@ class CellRequests:
             raise RuntimeError(f"{MAX_FAILURES_PER_STEP:,} sub-calls have failed in this cell, so it may make no more.")
         try:
             answer_type = None if query.output_schema is None else AnswerType.untrusted(query.output_schema)
-        except ConfigError as error:
+        except Exception as error:  # The cell wrote the schema, so no failure to read it is an outage.
             raise ValueError(str(error)) from None
         pairs = zip(query.prompts, query.contexts or [None] * len(query.prompts), strict=True)
         calls = [

@@ -47,7 +47,7 @@ class JsonSchema:
             try:
                 if path.rpartition("/")[2] == "$ref":
                     resolver.lookup(reference)
-            except referencing.exceptions.Unresolvable:
+            except (referencing.exceptions.Unresolvable, TypeError, ValueError):  # A pointer may lead into a number.
                 raise ConfigError(f"The schema refers to {reference!r}, but only its own $defs can be used.") from None
         # On reaching a `$schema`, as through {"$ref": "#"}, jsonschema would go back to its own keywords.
         self._validator = _bounded(kind)({key: schema[key] for key in schema if key != "$schema"}, registry=registry)

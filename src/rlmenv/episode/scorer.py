@@ -6,11 +6,12 @@ import logging
 from dataclasses import dataclass, replace
 from typing import Any
 
-from rlmenv.errors import FailureKind, describe
+from rlmenv.errors import FailureKind, ModelError, describe
 from rlmenv.failures import Failure, kind_of
 from rlmenv.rubrics import Rubric, Score, ScoreStatus
+from rlmenv.rubrics.judge_base import Judge
 from rlmenv.rubrics.repl import FAILURE_REWARD
-from rlmenv.rubrics.scoring import explain
+from rlmenv.rubrics.scoring import explain, raised_in
 from rlmenv.rubrics.task import TaskInfo
 from rlmenv.text import one_line
 from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, Usage
@@ -20,11 +21,12 @@ _log = logging.getLogger("rlmenv")
 
 @dataclass(frozen=True)
 class _Attempt:
-    """One call of a rubric. `problem` says why it gave no real score, if it gave none."""
+    """One call of a rubric. If it gave no real score, `problem` says why, and `component` says where."""
 
     reward: float = 0.0
     score: Score | None = None
     problem: str | None = None
+    component: str = ""
     error: Exception | None = None
 
 
@@ -52,10 +54,12 @@ class Scorer:
 
     async def score(self, action: REPLAction, observation: REPLObservation) -> Score:
         """Score one step, and put the reward in `observation`. This raises what the rubric raises for any policy."""
+        # A forfeited ending keeps the penalties of the steps before it. A clone for every step would cost too much.
+        before = self.rubric.clone() if observation.done else self.rubric
         attempt = await self._attempt(self.rubric, action, observation)
-        if attempt.problem and await self._fails_only_on(action, observation):
+        if attempt.problem and await self._fails_only_on(attempt, before, action, observation):
             observation.metadata["forfeit"] = one_line(attempt.problem, 400)
-            attempt = await self._forfeit(attempt, observation)
+            attempt = await self._forfeit(attempt, before, observation)
         if attempt.error is not None:
             raise attempt.error
         if attempt.problem and self.outage is None:
@@ -70,22 +74,34 @@ class Scorer:
             observation.metadata["total_reward"] = self.total_reward
         return attempt.score
 
-    async def _fails_only_on(self, action: REPLAction, observation: REPLObservation) -> bool:
+    async def _fails_only_on(
+        self, failed: _Attempt, before: Rubric, action: REPLAction, observation: REPLObservation
+    ) -> bool:
         """Whether the rubric can score an honest step in this one's place, and then fails on this one again."""
         if observation.done:
             answer = _as_answer(self._task.expected_answer)
             honest = REPLAction.submitting(answer), _in_place_of(observation, CodeBlockResult(), answer)
         else:
             honest = REPLAction(code="print(1)"), _in_place_of(observation, CodeBlockResult(stdout="1\n"), None)
-        if (await self._attempt(self._ready(self.rubric), *honest)).problem:
+        fresh = self._ready(self.rubric)
+        part = dict(fresh.named_rubrics()).get(failed.component, fresh)
+        # A judge is asked directly, since a gate before it may stop the honest step and so hide that it is down.
+        tried = part if isinstance(part, Judge) or isinstance(failed.error, ModelError) else fresh
+        if (await self._attempt(tried, *honest)).problem:
+            if failed.error is not None and observation.done:
+                failed.error.add_note(
+                    f"The rubric fails on the stand-in answer {one_line(answer)!r} too, so this is not counted as the "
+                    "policy's loss. If the answer's form is the cause, catch that and return a score."
+                )
             return False
-        return (await self._attempt(self.rubric.clone(), action, observation)).problem is not None
+        return (await self._attempt(before.clone(), action, observation)).problem is not None
 
-    async def _forfeit(self, failed: _Attempt, observation: REPLObservation) -> _Attempt:
+    async def _forfeit(self, failed: _Attempt, before: Rubric, observation: REPLObservation) -> _Attempt:
         """Give a step that cannot be scored the reward of a failed one with no answer, and never more than 0."""
         _log.warning("The rubric cannot score what the policy did, so that counts as a failure: %s", failed.problem)
         nothing = _in_place_of(observation, CodeBlockResult(success=False), None)
-        priced = await self._attempt(self._ready(self.rubric), REPLAction(), nothing)
+        judged_by = before if observation.done else self._ready(self.rubric)
+        priced = await self._attempt(judged_by, REPLAction(), nothing)
         if priced.problem or priced.score is None:
             priced = _Attempt(FAILURE_REWARD, Score(self.rubric._rubric_label, FAILURE_REWARD))
         assert priced.score is not None
@@ -98,10 +114,10 @@ class Scorer:
         except Exception as error:
             if kind_of(error).is_permanent:
                 raise
-            return _Attempt(problem=describe(error), error=error)
+            return _Attempt(problem=describe(error), component=raised_in(error), error=error)
         self.judge_usage += score.usage
         for name, reason in score.as_metadata().get("failed_scores", {}).items():
-            return _Attempt(reward, score, f"The rubric's component {name} failed: {reason}")
+            return _Attempt(reward, score, f"The rubric's component {name} failed: {reason}", name)
         return _Attempt(reward, score)
 
     def _ready(self, rubric: Rubric) -> Rubric:

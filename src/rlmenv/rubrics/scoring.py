@@ -23,6 +23,7 @@ from rlmenv.types import Usage
 
 _LONGEST_QUICK_ANSWER = 4096
 _NO_USAGE = Usage()
+_RAISED_IN = "_rlmenv_raised_in"
 _AWAIT_ADVICE = "To use an async child's score, write `async def forward` and await the child."
 
 current_record: ContextVar["CallRecord | None"] = ContextVar("current_record", default=None)
@@ -165,6 +166,11 @@ def report_details(details: Iterable[Score]) -> None:
         record.details = tuple(details)
 
 
+def raised_in(error: Exception) -> str:
+    """Give the dotted name of the component that raised `error`. It is empty for the outermost rubric."""
+    return str(vars(error).get(_RAISED_IN, ""))
+
+
 class CallRecord:
     """A record holds what happened in one call of one rubric.
 
@@ -222,6 +228,7 @@ class CallRecord:
     def fail(self, error: Exception) -> None:
         """Keep `error`, and name this component in a note on it, unless it came from a child that is named already."""
         if error is not self.error:
+            vars(error)[_RAISED_IN] = self._path()
             note = f"Raised in rubric {self._component()}."
             if isinstance(error, TypeError) and not isinstance(error, ScoreError) and self._unawaited_child():
                 note += f" {_AWAIT_ADVICE}"
@@ -252,8 +259,10 @@ class CallRecord:
 
     def _component(self) -> str:
         """The rubric's dotted name from the outermost rubric, and its class."""
-        path = next((path for path, node in self.root.rubric.named_rubrics() if node is self.rubric), None)
-        return f"{path} ({self.rubric._rubric_label})" if path else self.rubric._rubric_label
+        return f"{path} ({self.rubric._rubric_label})" if (path := self._path()) else self.rubric._rubric_label
+
+    def _path(self) -> str:
+        return next((path for path, node in self.root.rubric.named_rubrics() if node is self.rubric), "")
 
 
 # 4. Explaining it

@@ -241,7 +241,7 @@ def _verdicts(text: str, scale: float, quotes: Quotes) -> Iterator[Verdict]:
         own, echoes = {}, []
         for match in re.finditer(form.pattern, text, re.MULTILINE):
             if match.start("value") not in echoed and _is_meant(text, match, is_labelled=form.is_labelled):
-                if quotes.is_echo(text, verdict := verdict_at(match, _share(text, match, scale))):
+                if quotes.is_echo(text, verdict := verdict_at(match, _share(text, match, scale, quotes))):
                     echoed.add(match.start("value"))
                     echoes.append(verdict)
                 else:
@@ -252,7 +252,7 @@ def _verdicts(text: str, scale: float, quotes: Quotes) -> Iterator[Verdict]:
         if found:
             is_clear = form.last_wins or len({verdict.value for verdict in found}) == 1
             yield found[-1] if is_clear else found[-1]._replace(value=None)
-    if not echoed and (lone := _lone_verdict(text, scale)):
+    if not echoed and (lone := _lone_verdict(text, scale, quotes)):
         yield lone
 
 
@@ -292,28 +292,37 @@ def _criteria(text: str, matches: list[re.Match[str]]) -> Iterator[re.Match[str]
         start = match.end()
 
 
-def _lone_verdict(text: str, scale: float) -> Verdict | None:
+def _lone_verdict(text: str, scale: float, quotes: Quotes) -> Verdict | None:
     """The reply's only number, if it looks like a grade and not like a count."""
     masked = _STATED_SCALE.sub(lambda stated: "~" * len(stated[0]), text)
     match = _LONE_VALUE.search(masked)
     if match is None or re.search(r"\d", masked[: match.start()] + masked[match.end() :]):
         return None
     looks_like_grade = match["top"] or match["percent"] or "." in match["value"] or masked != text
-    share = _share(text, match, scale) if looks_like_grade and _is_meant(text, match, is_labelled=False) else None
+    is_grade = looks_like_grade and _is_meant(text, match, is_labelled=False)
+    share = _share(text, match, scale, quotes) if is_grade else None
     return verdict_at(match, share) if share is not None and 0 <= share <= 1 else None
 
 
-def _share(text: str, match: re.Match[str], scale: float) -> float | None:
-    top = "100" if match["percent"] else match["top"] or _stated_top(text, match.start("value"))
-    full_marks = _decimal(top) if top else scale
+def _share(text: str, match: re.Match[str], scale: float, quotes: Quotes) -> float | None:
+    top = "100" if match["percent"] else match["top"]
+    full_marks = _decimal(top) if top else _full_marks(text, match.start("value"), scale, quotes)
     return to_finite(_decimal(match["value"]) / full_marks) if full_marks else None
 
 
-def _stated_top(text: str, position: int) -> str | None:
-    """The top of a scale that the verdict's own sentence states, as in "Score (0-10): 7", or a line next to it."""
+def _full_marks(text: str, position: int, scale: float, quotes: Quotes) -> float:
+    """The top of a scale that the verdict's own sentence states, as in "Score (0-10): 7", or a line next to it.
+
+    A scale that the policy wrote too may lower the score, but never raise it.
+    """
     sentence = _lead_in(text, position) + _SENTENCE_END.split(text[position : position + 200])[0]
-    stated = _STATED_SCALE.search(sentence) or _STATED_MAXIMUM.search(text, max(0, position - 50), position + 50)
-    return stated[stated.lastindex or 0] if stated else None
+    maxima, echoed = _STATED_MAXIMUM.finditer(text, max(0, position - 50), position + 50), []
+    for stated in (*_STATED_SCALE.finditer(sentence), *maxima):
+        top = _decimal(stated[stated.lastindex or 0])
+        if not quotes.has(stated[0]):
+            return top
+        echoed.append(top)
+    return max([scale, *echoed])
 
 
 def _decimal(digits: str) -> float:
