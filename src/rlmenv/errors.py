@@ -171,6 +171,11 @@ NO_TEXT: str = _NoText()
 """The text of a reply that had none, as when a function returns `None`. It equals "", so test for it with `is`."""
 
 
+def describe_with_notes(error: BaseException) -> str:
+    """Describe an error on one line with its notes, which say in which rubric it was raised."""
+    return " ".join([describe(error), *getattr(error, "__notes__", ())])
+
+
 def describe(error: BaseException) -> str:
     """Describe an error on one line. Ours explain themselves, and others need their type."""
     message = " ".join(str(error).split())

@@ -1,5 +1,6 @@
 """Whatever a policy can bring about is scored, and no better than a wrong answer. Nothing else is its loss."""
 
+import functools
 import json
 import threading
 import time
@@ -223,6 +224,21 @@ def test_a_rubric_gets_its_task_and_the_policy_does_not():
             with env.fork() as branch:
                 step = branch.execute("FINAL('two')")
                 assert step.reward == 1 and "hush" not in repr((first, step, branch.state()))
+
+
+def test_a_rubrics_own_task_is_left_alone():
+    class Own(Rubric):
+        def __init__(self):
+            self.task_info = {"points": 3}
+
+        def forward(self, action, observation):
+            return self.task_info["points"]
+
+    def points(action, observation, task):
+        return task["points"]
+
+    wrapper = functools.wraps(points)(lambda action, observation: points(action, observation, {"points": 3}))
+    assert [last_step(rubric, "FINAL(1)").reward for rubric in (Own(), wrapper)] == [3, 3]
 
 
 def test_a_functions_own_default_for_task_is_kept():

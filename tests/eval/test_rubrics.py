@@ -1,5 +1,6 @@
 """An evaluation with a rubric of the user's: what it sees, what it spends, and when its folder may be resumed."""
 
+import csv
 import json
 import shutil
 from collections import Counter
@@ -8,15 +9,27 @@ from pathlib import Path
 
 import pytest
 
-from rlmenv import ConfigError, LLMClient, LLMJudge, NumericRubric, Price, REPLRubric, Rubric, load_model
-from rlmenv.eval import evaluate, formatting, read_summary
+from rlmenv import (
+    ChecklistJudge,
+    ConfigError,
+    LLMClient,
+    LLMJudge,
+    NumericRubric,
+    Price,
+    REPLRubric,
+    Rubric,
+    load_model,
+)
+from rlmenv.eval import compare, evaluate, formatting, read_summary
 from rlmenv.eval.plan import Rules, describe_settings
 from rlmenv.rubrics.loading import load_rubric
 from rlmenv.runner.runner import make_setup
-from rlmenv.tasks import load_tasks
+from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.tasks.taskset import first_release_fingerprint
 from tests.eval.support import SOLUTION, results_in, solver, write_tasks
+from tests.rubrics.parts import Scripted
 from tests.support.model_server import ModelServer, Response
-from tests.support.scripts import repl
+from tests.support.scripts import Script, repl
 
 QUICK = {"methods": "plain", "traces": False}
 
@@ -142,6 +155,39 @@ def test_a_first_release_folder_resumes_although_its_answers_shape_now_chooses_t
         evaluate(load_tasks(path, metric="fuzzy"), lambda messages: "110", out=out, **QUICK)
     for _ in range(2):
         assert evaluate(path, lambda messages: "110", out=out, **QUICK).usage.calls == 1
+
+
+@pytest.mark.parametrize("row", ["3,5;", '"[""a"",""b""]";', '"[""a"",""b""]";token_f1', "3.5;numeric"])
+def test_a_task_keeps_the_fingerprint_that_the_first_release_gave_it(tmp_path, row):
+    (path := tmp_path / "t.csv").write_text(f"question;context;answer;metric\nQ?;c;{row}\n")
+    [task] = tasks = load_tasks(path)
+    answer, metric = next(csv.reader([row], delimiter=";"))
+    as_written = TaskSpec("1", "Q?", answer, task.context_source, metric or "exact")
+    assert first_release_fingerprint(tasks) == TaskSet.of("t", [as_written]).fingerprint
+
+
+def checklist_tasks(path, *criteria):
+    rows = [{"question": "Why?", "context": "c", "answer": "x", "criteria": each} for each in criteria]
+    path.write_text(json.dumps(rows))
+    return path
+
+
+def test_a_task_with_no_criteria_is_refused_before_any_call(tmp_path):
+    model, rubric = Script("x"), REPLRubric(ChecklistJudge(Scripted("yes")))
+    with pytest.raises(ConfigError, match="the task '2' has none"):
+        evaluate(checklist_tasks(tmp_path / "t.json", ["Short"], None), model, out=tmp_path / "o", rubric=rubric)
+    assert not (tmp_path / "o").exists()
+
+
+def test_other_criteria_give_no_winner(tmp_path):
+    def score(action, observation, task):
+        return task.metadata["criteria"] == ["Easy"]
+
+    for name in ("Easy", "Hard"):
+        tasks = checklist_tasks(tmp_path / "t.json", *[[name]] * 8)
+        evaluate(tasks, lambda messages: "x", out=tmp_path / name, rubric=score, **QUICK)
+    found = compare(tmp_path / "Easy", tmp_path / "Hard")
+    assert found.winner is None and "metadata" in found.verdict
 
 
 def test_step_rewards_are_kept_beside_the_reward(tmp_path, out):

@@ -51,6 +51,8 @@ EDITS = {
     "class R:\n @property\n def k(s): return $\n def __call__(s, a, o): return s.k\nr = R()": "R.k()",
     "class R:\n def f(s, a, o): return s.k\nx = R()\nx.k = $\nr = x.f": "rubric.fn.__self__.k",
     "@dataclasses.dataclass(slots=True)\nclass C: k: int\nc = C($)\ndef r(a, o): return c.k": "r.c.k",
+    "from pydantic import *\nclass M(BaseModel): k: int = Field(le=$)\ndef r(a, o): return M(k=a)": "M.schema",
+    "EXPECTED_ENDPOINT = '/$'\ndef r(a, o): return a == EXPECTED_ENDPOINT": "r.EXPECTED_ENDPOINT",
 }
 
 WHOLE = """
@@ -136,3 +138,10 @@ def test_circular_and_very_deep_data_is_no_obstacle():
 def test_it_holds_no_value():
     judge = LLMJudge("The secret is {answer}", load_model("m", base_url="http://localhost:1", api_key="secret"))
     assert "secret" not in json.dumps(fingerprint(judge))
+
+
+def test_a_judges_price_and_cache_change_no_score():
+    model = load_model("m", base_url="http://localhost:1")
+    assert fingerprint(LLMJudge("{answer}", model)) == fingerprint(
+        LLMJudge("{answer}", model, price=(1, 2), cache=True)
+    )

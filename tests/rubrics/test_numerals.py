@@ -26,7 +26,8 @@ there's 5 | it's 5 | It's -> 5 | User 5 | $5 each | 5 dollars | 5 L | 5 V | 5GB 
 \left(5\right) | \begin{equation}5\end{equation} | a total of 5 | only 5 | just 5 | 5 x-rays | Overall 5
 Moreover 5 | 5 | 5 | 5apples | 5 students or so | It isn't hard, 5 | 5 seconds | 5 and that is all
 __Answer__: 5 | 5 * | 5 \\ | Answer (b): 5 | (b) 5 | b) 5 | B. 5 | 5 **apples** | 5 *a day* | **5** - a prime
-5 - I counted | 5 or so | 5 (a prime)
+5 - I counted | 5 or so | 5 (a prime) | The costs add up to 5. | It is repaid over 5 months. | Answer: 5!
+A maximum of 5 users were online. | 5CHF | 5zł | 5rps | 5 t | 5 K | 5 d | Η απάντηση είναι 5 | 5 γραμμές
 """
 EXPRESSIONS_AND_HEDGES = r"""
 5\pi | 5 \pi | 5π | 5 π | 5pi | 5 pi | 5*pi | 5 * pi | 5*math.pi | 5x | 5 x | 5X | 5y | 5n | 5i | 5j | 5e | 5a
@@ -47,7 +48,7 @@ not 5 | NOT 5 | It is not 5. | It isn't 5 | not equal to 5 | cannot be 5 | anyth
 5 or six | five or 5 or seven | between 5 and ten | 5 to ten | 5\frac{a}{b} | 5 \theta | 5θ | 5\infty | 5 sin(x)
 5sin(x) | 5sqrt(x) | 5 x + y | 5x apples | the answer is 5x. | The answer is 5 x. | 5 e | 5 i | minus 5
 x minus 5 | 5 - \pi | 5 - pi | n + 5 | total + 5 | 5 + tax | \lfloor 5 \rfloor x | 5^\pi | 5 / pi | 5/(x)
-**5x** | **5**x
+**5x** | **5**x | It is over 5. | Answer: up to 5 | 5K | 5bn | 5 α
 """
 
 

@@ -58,7 +58,7 @@ def test_criteria_stand_in_for_an_answer_in_csv_too(tmp_path):
 
 def test_a_task_with_no_answer_is_unscored_until_a_rubric_is_given(tmp_path, caplog):
     tasks = load_tasks(save(tmp_path, {"question": "Who?", "context": "It was Ada.", "criteria": CRITERIA}))
-    assert "unscored unless you give a rubric" in caplog.text
+    assert "only a rubric of your own" in caplog.text
     assert evaluate(tasks, lambda messages: "FINAL(Ada)").mean_reward is None
     rubric = REPLRubric(outcome=lambda action, observation, task: float(task.metadata["criteria"] == CRITERIA))
     assert evaluate(tasks, lambda messages: "FINAL(Ada)", rubric=rubric).mean_reward == 1

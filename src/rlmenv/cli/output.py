@@ -5,7 +5,7 @@ import json
 import sys
 from typing import TYPE_CHECKING, Any
 
-from rlmenv.errors import ConfigError, InputError, describe
+from rlmenv.errors import ConfigError, InputError, describe_with_notes
 from rlmenv.text import printable
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def say(text: str) -> None:
 
 def say_error(error: BaseException) -> None:
     """Write an error to stderr as one line."""
-    say(f"rlmenv: {describe(error)}")
+    say(f"rlmenv: {describe_with_notes(error)}")
 
 
 def exit_status(error: BaseException) -> int:

@@ -1,13 +1,15 @@
 """`rlmenv replay` runs a trace's code again with no model, or scores it again."""
 
+import contextlib
 import dataclasses
+import sys
 from typing import Annotated
 
 import typer
 
 from rlmenv.cli import flags
-from rlmenv.cli.output import FAILED, print_json, print_text, say, usage_record
-from rlmenv.cli.resume import say_looser_sandbox_flags
+from rlmenv.cli.output import FAILED, exit_status, print_json, print_text, say, say_error, usage_record
+from rlmenv.cli.resume import RECORDED_RUBRIC, say_looser_sandbox_flags
 from rlmenv.replay import replay_trace, rescore_trace
 from rlmenv.replay.header import FROM_TRACE, Header
 from rlmenv.replay.replaying import as_recorded
@@ -35,7 +37,8 @@ def replay(
     sandbox = flags.given(locals(), flags.SANDBOX)
     opened = read_trace(trace)
     recorded = Header.of(opened)
-    scorer = None if rubric is None else load_rubric(rubric)
+    with contextlib.redirect_stdout(sys.stderr):  # A rubric may print.
+        scorer = None if rubric is None else load_rubric(rubric)
     if score_only:
         found = as_recorded(opened)
     else:
@@ -48,7 +51,14 @@ def replay(
             say(f"rlmenv: the replay diverges at {found.divergence}{code}")
 
     if found.matches and (score_only or rubric is not None or expect is not None):
-        rescored = rescore_trace(opened, scorer, expected_answer=expect)
+        if rubric is None and RECORDED_RUBRIC in recorded.metadata:
+            say("The recorded run had its own rubric. With no --rubric, this score is by the task's metric.")
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                rescored = rescore_trace(opened, scorer, expected_answer=expect)
+        except Exception as error:  # A user's rubric may raise anything.
+            say_error(error)
+            raise typer.Exit(exit_status(error)) from None
         found = dataclasses.replace(found, reward=rescored.reward)
         say(str(rescored.score or "The run was stopped before its last step, so it has no reward."))
         if rescored.outage is not None:

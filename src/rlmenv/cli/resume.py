@@ -32,7 +32,7 @@ from rlmenv.trace.reader import read_trace
 from rlmenv.trace.writer import TraceFile, create_private, new_path
 from rlmenv.types import StopReason
 
-_MODELS, _RUBRIC = "ask_models", "ask_rubric"
+_MODELS, RECORDED_RUBRIC = "ask_models", "ask_rubric"
 _ENDPOINT_FLAGS = ("model", "sub_model", "base_url")
 _SANDBOX_FLAGS = {
     "step_timeout_s": "--step-timeout",
@@ -90,7 +90,7 @@ class Resumption:
 
     def rubric(self, given: Rubric | None) -> Any:
         """Return the runner's rubric. One that the trace names is code, so it is never loaded from there."""
-        recorded = self._recorded.metadata.get(_RUBRIC)
+        recorded = self._recorded.metadata.get(RECORDED_RUBRIC)
         if given is not None or recorded is None:
             return given
         words = one_line(shlex.join(["--rubric", str(recorded)]), 1000)
@@ -165,4 +165,4 @@ def _metadata(models: ModelFlags, rubric: str | None) -> dict[str, Any]:
     address, has_query, _ = (models.base_url or "").partition("#")[0].partition("?")
     base_url = address + (f"?{HIDDEN}" if has_query else "")
     stored = vars(models) | {"base_url": base_url if base_url and "@" not in base_url else None}
-    return {_MODELS: stored, **({_RUBRIC: rubric} if rubric else {})}
+    return {_MODELS: stored, **({RECORDED_RUBRIC: rubric} if rubric else {})}

@@ -192,6 +192,11 @@ def _pair(played: tuple[_Played, _Played], methods: Iterable[tuple[str, str]]) -
 def _rubric_mismatch(a: _Side, b: _Side, shared: Iterable[tuple[_Played, _Played]]) -> str | None:
     """How the two evaluations' rubrics differ, if they do."""
     if a.rubric and b.rubric:
+        tasks, metadata = (
+            {side.settings.get(name) for side in (a, b)} for name in ("task_fingerprint", "task_metadata")
+        )
+        if len(tasks) == 1 and len(metadata) > 1:
+            return "the tasks' metadata, which a rubric may read"
         return name_parts(changed_parts(a.rubric, b.rubric)) or None
     if a.settings["rubric"] != b.settings["rubric"]:
         return " and ".join(side.settings["rubric"] or "each task's own" for side in (a, b))

@@ -13,7 +13,7 @@ from typing import Any, ParamSpec, TypeAlias, TypeVar
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.errors import ConfigError, InputError, ModelAccessError
 from rlmenv.eval.methods import RLM, parse_methods
-from rlmenv.eval.plan import Job, Plan, Rules, describe_settings, first_release_fingerprints
+from rlmenv.eval.plan import Job, Plan, Rules, describe_settings
 from rlmenv.eval.player import Player, load_for
 from rlmenv.eval.ray_cluster import Cluster
 from rlmenv.eval.report import render_report
@@ -23,12 +23,14 @@ from rlmenv.eval.summary import EvalSummary, read_summary
 from rlmenv.llm.local import LocalClient
 from rlmenv.options import Count, check
 from rlmenv.rlm.models import ModelLike
-from rlmenv.rubrics import as_rubric
+from rlmenv.rubrics import Rubric, TaskInfo, as_rubric
+from rlmenv.rubrics.checklist import require_criteria
 from rlmenv.rubrics.fingerprint import Fingerprint, changed_parts, fingerprint
 from rlmenv.runner.conversation import Setup
 from rlmenv.runner.runner import make_setup
 from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.tasks.taskset import first_release_fingerprint
 
 Tasks: TypeAlias = str | os.PathLike[str] | Iterable[TaskSpec]
 
@@ -84,6 +86,8 @@ async def evaluate_async(
     if "trace" in runner_options:
         raise ConfigError("An evaluation names its own traces. Give it a folder as `out`, in place of `trace`.")
     task_set = await in_thread(_as_task_set, tasks)
+    if rubric is not None:
+        await in_thread(_require_criteria, as_rubric(rubric), task_set)
     setup = make_setup(model, runner_options)
     concurrency = concurrency or (1 if isinstance(setup.model.client, LocalClient) else DEFAULT_CONCURRENCY)
 
@@ -94,7 +98,7 @@ async def evaluate_async(
         await _prepare(setup, on_cluster=bool(ray))
         parts = None if rubric is None or out is None else await in_thread(fingerprint, as_rubric(rubric))
         settings = await in_thread(describe_settings, task_set, setup, rules)
-        await in_thread(folder.adopt, settings, parts, first_release_fingerprints(task_set))
+        await in_thread(folder.adopt, settings, parts, first_release_fingerprint(task_set))
         if parts is not None:
             stack.callback(_exempt_state, folder, rubric, parts)
         plan = Plan(task_set, rules)
@@ -114,6 +118,12 @@ async def evaluate_async(
         if out is None:
             return replace(await in_thread(read_summary, folder.path), folder=None)
         return await in_thread(_publish, folder)
+
+
+def _require_criteria(rubric: Rubric, tasks: TaskSet) -> None:
+    """Mending a task's criteria later would make the folder, and all that was paid for it, unusable."""
+    for task in tasks:
+        require_criteria(rubric, TaskInfo(metadata=task.metadata, id=task.id))
 
 
 def _blocking(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -116,24 +116,6 @@ def describe_settings(tasks: TaskSet, setup: Setup, rules: Rules) -> dict[str, A
     }
     cleaned: dict[str, Any] = Credentials(setup.secrets()).clean(json.loads(json.dumps(settings, default=str)))
     return cleaned
-
-
-def first_release_fingerprints(tasks: TaskSet) -> Iterator[str]:
-    """Yield what the first release may have stored for a task file, when an answer's shape chose no metric."""
-
-    def as_read(task: TaskSpec, spell: Callable[[Any], str] | None) -> list[Any]:
-        answer, metric = task.expected_answer, task.metric
-        if spell is not None and isinstance(answer, list):  # A list that a cell spells out stayed text.
-            answer, metric = spell(answer), "exact"
-        if metric == "final_number":
-            answer, metric = task.metadata.get("solution", answer), "exact"
-        is_decimal_text = metric == "numeric" and isinstance(answer, str) and "." in answer
-        if is_decimal_text or metric in ("any_of", "all_of", "choice"):
-            metric = "exact"
-        return [task.id, task.task_prompt, answer, metric, task.context_key]
-
-    for spell in (None, str, json.dumps):
-        yield digest_all(as_read(task, spell) for task in tasks)
 
 
 def _describe_model(model: Model, prefix: str) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def failed(job: Job, kind: FailureKind | None, error: str) -> EpisodeResult:
 
 
 def _about(job: Job) -> dict[str, Any]:
-    size = job.task.metadata.get("size")
+    size, criteria = job.task.metadata.get("size"), job.task.metadata.get("criteria")
     return {
         "task_id": job.task.id,
         "position": job.position,
@@ -131,7 +131,7 @@ def _about(job: Job) -> dict[str, Any]:
         "sample": job.sample,
         "expected_answer": _kept(job.task.expected_answer),
         "context_size": size if type(size) is int and size > 0 else 0,
-        "task_digest": digest([job.task.task_prompt, job.task.expected_answer, job.task.context_key])[:12],
+        "task_digest": digest([job.task.task_prompt, job.task.expected_answer, job.task.context_key, criteria])[:12],
         "scoring_version": SCORING_VERSION,
     }
 

@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
@@ -110,11 +110,11 @@ class ResultsFolder(RunFolder[EpisodeResult]):
     }
 
     def adopt(
-        self, settings: dict[str, Any], rubric: Fingerprint | None = None, former_tasks: Iterable[str] = ()
+        self, settings: dict[str, Any], rubric: Fingerprint | None = None, former_tasks: str | None = None
     ) -> None:
         """Resume the stored results if they have these settings and this rubric, which is `None` for the tasks' own.
 
-        If there are only errors, start again. `former_tasks` are the tasks' fingerprints in the first release.
+        If there are only errors, start again. `former_tasks` is the tasks' fingerprint in the first release.
         """
         is_new = not (self.path / HEADER).exists()
         header = {"settings": {}} if is_new else self._header()
@@ -122,7 +122,7 @@ class ResultsFolder(RunFolder[EpisodeResult]):
         changes = []
         is_first_release = not is_new and "task_metadata" not in stored
         if is_first_release and stored.get("task_fingerprint") != settings["task_fingerprint"]:
-            if stored.get("task_fingerprint") not in former_tasks:
+            if stored.get("task_fingerprint") != former_tasks:
                 changes.append("the tasks differ, or an earlier release read them otherwise")
             stored["task_fingerprint"] = settings["task_fingerprint"]
         binding = _binding_settings(stored, settings)

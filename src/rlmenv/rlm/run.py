@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from rlmenv.episode.episode import Ending, Episode, Task
 from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import SubcallHandler
-from rlmenv.errors import FailureKind
+from rlmenv.errors import FailureKind, describe_with_notes
 from rlmenv.failures import Failure
 from rlmenv.rlm.history import History
 from rlmenv.rlm.scope import Scope
@@ -136,7 +136,7 @@ async def play(
     except Exception as error:
         failure = Failure.of(error)
         if episode.scoring_since is not None and not failure.kind.is_permanent:
-            failure = Failure(FailureKind.RUBRIC, failure.message, error)
+            failure = Failure(FailureKind.RUBRIC, describe_with_notes(error), error)
         result = _result(run, StopReason.ERROR, failure)
     _report_end(scope, result, started)
     return result

@@ -178,7 +178,8 @@ class Rubric(Node):
     def set_task_info(self, task: TaskInfo) -> None:
         """Give the whole tree this episode's task, as `self.task_info`. An episode does this for its rubric."""
         for node in walk(self):
-            vars(node)["task_info"] = task
+            if isinstance(getattr(node, "task_info", None), TaskInfo):  # A subclass may use the name for its own data.
+                vars(node)["task_info"] = task
 
     def state_dict(self) -> dict[str, Any]:
         """Return the settings of the whole tree, with a child's under its dotted name."""
@@ -249,7 +250,8 @@ class FunctionRubric(Rubric):
 def _takes_task(fn: Callable[..., Any]) -> bool:
     try:
         further = list(inspect.signature(fn).parameters.values())[2:]
-    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        inspect.signature(fn, follow_wrapped=False).bind_partial(task=None)  # A wrapper may supply it itself.
+    except (TypeError, ValueError):  # Also, some built-in functions have no signature.
         return False
     return any(parameter.name == "task" and parameter.default is parameter.empty for parameter in further)
 

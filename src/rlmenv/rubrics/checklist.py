@@ -22,6 +22,8 @@ from rlmenv.rubrics.quotes import Quotes, Verdict, verdict_at, without_thinking
 from rlmenv.rubrics.score import Marked, Score, ScoreStatus, failed, is_failed, to_finite
 from rlmenv.rubrics.scoring import report_details
 from rlmenv.rubrics.settings import Flag, Text
+from rlmenv.rubrics.task import TaskInfo
+from rlmenv.rubrics.tree import Node
 from rlmenv.text import one_line
 from rlmenv.types import Price
 
@@ -135,12 +137,12 @@ class ChecklistJudge(Judge):
         self.on_error = on_error
         if not read_template(prompt_template, _PLACEHOLDERS).names >= {"criterion", "answer"}:
             raise ConfigError(f"{self._rubric_label}: prompt_template must have {{criterion}} and {{answer}} in it.")
-        self._connect(client, max_concurrency, cache, price, structured)
+        self._set_up_client(client, max_concurrency, cache, price, structured)
 
     async def forward(self, action: Any, observation: Any) -> float:
         if not field_of(observation, "done"):
             return 0.0
-        criteria = self._task_criteria()
+        criteria = self._criteria_for(self.task_info)
         template = read_template(self.prompt_template, _PLACEHOLDERS)
         if self._expected is None and "expected" in template.names:
             return without_expected(self)
@@ -149,8 +151,8 @@ class ChecklistJudge(Judge):
 
         async def judge(criterion: Criterion) -> float:
             values = self._template_values(action, observation) | {"criterion": criterion.text}
-            read = partial(self._read, str(answer), criterion)
-            return await self._judge(template.render(self._rubric_label, values), _SCHEMA, read)
+            read = partial(self._score_reply, str(answer), criterion)
+            return await self._score_prompt(template.render(self._rubric_label, values), _SCHEMA, read)
 
         results = await gather_or_cancel(map(judge, criteria))
         report_details(_detail(number, *pair) for number, pair in enumerate(zip(criteria, results, strict=True), 1))
@@ -158,9 +160,9 @@ class ChecklistJudge(Judge):
             return failed(problems[0], self._share(criteria, None))
         return self._share(criteria, sum(results))
 
-    def _task_criteria(self) -> list[Criterion]:
-        task = "the task" if self.task_info.id is None else f"the task {self.task_info.id!r}"
-        given = self.task_info.metadata.get("criteria")
+    def _criteria_for(self, info: TaskInfo) -> list[Criterion]:
+        task = "the task" if info.id is None else f"the task {info.id!r}"
+        given = info.metadata.get("criteria")
         if given is None or (isinstance(given, str) and not given.strip()):  # As in an empty cell of a CSV file.
             given = self.criteria
         if given is None:
@@ -180,7 +182,7 @@ class ChecklistJudge(Judge):
         share = earned / sum(max(criterion.points, 0.0) for criterion in criteria)
         return max(share, 0.0) if self.normalize else share
 
-    async def _read(self, answer: str, criterion: Criterion, reply: Reply) -> float:
+    async def _score_reply(self, answer: str, criterion: Criterion, reply: Reply) -> float:
         text = as_written(reply, [answer]) if isinstance(reply.text, str) else str(reply.text)
         points = await off_loop_if_long([text, answer], partial(read_points, text, answer, criterion.points))
         if points is None:
@@ -194,6 +196,16 @@ class ChecklistJudge(Judge):
     def _fall_back(self, reason: str) -> float:
         logger.warning("%s could not judge a criterion: %s", self._rubric_label, reason)
         return failed(reason)
+
+
+def require_criteria(rubric: Node, task: TaskInfo) -> None:
+    """Raise now if `task` lacks a checklist's criteria. A user's own container may never call the judge on it."""
+    if not rubric._is_builtin():
+        return
+    if isinstance(rubric, ChecklistJudge):
+        rubric._criteria_for(task)
+    for child in rubric._rubric_children.values():
+        require_criteria(child, task)
 
 
 def _detail(number: int, criterion: Criterion, result: float) -> Score:

@@ -18,6 +18,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from rlmenv.rubrics.task import TaskInfo
 from rlmenv.rubrics.tree import N, is_rubric, walk
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -55,7 +56,7 @@ class _Cloner:
         return twin
 
     def _copy_attribute(self, name: str, value: Any) -> Any:
-        if type(value) in _ATOMS or name == "task_info":
+        if type(value) in _ATOMS or type(value) is TaskInfo:
             return value
         if name == "_rubric_children":
             return {key: self.clone(child) for key, child in value.items()}

@@ -9,6 +9,7 @@ import datetime
 import dis
 import functools
 import hashlib
+import json
 import numbers
 import operator
 import re
@@ -31,7 +32,10 @@ from types import (
 )
 from typing import Any, TypeAlias
 
+from pydantic import BaseModel, PydanticUserError
+
 from rlmenv.rubrics.base import Rubric
+from rlmenv.rubrics.judge_base import Judge
 from rlmenv.rubrics.loading import is_library
 from rlmenv.rubrics.tree import is_rubric
 
@@ -59,7 +63,7 @@ _HELD_BY: dict[type, tuple[str, ...]] = {
 # All that counts of a library's object: which function it is or wraps, or the model that it calls.
 _LIBRARY_ATTRIBUTES = ("__name__", "__wrapped__", "model", "temperature", "max_tokens", "system_prompt")
 _BOOKKEEPING = re.compile(r"last_score|task_info|_trajectory|_rubric_(children|times_scored)|_forward_\w*hooks")
-_CONNECTION = re.compile(r"\w*(api_key|base_url|endpoint)|port", re.IGNORECASE)  # These may change between runs.
+_CONNECTION = re.compile(r"\w*(api_key|base_url)", re.IGNORECASE)  # These may change between runs.
 _MOST_NAMED_ITEMS = 50  # A larger collection is one part.
 _LONGEST_NAME = 600  # This bounds the depth of the search.
 
@@ -128,6 +132,8 @@ class _Reader:
         attributes = {key: value for key, value in _all_attributes(rubric).items() if not _BOOKKEEPING.fullmatch(key)}
         if hasattr(type(rubric), "_expected"):  # The built-in rubrics keep the latest episode's answer there.
             attributes.pop("_expected", None)
+        if isinstance(rubric, Judge):  # These decide what a verdict costs, and not what it is.
+            attributes = {key: value for key, value in attributes.items() if key not in ("_price", "_cache")}
         self._packages.add(_package(_namespace(type(rubric))))
         self._packages |= {_package(each.__globals__) for each in attributes.values() if isinstance(each, FunctionType)}
         self._add(f"{name}.__class__", type(rubric))
@@ -194,6 +200,9 @@ class _Reader:
 
     def _read_class(self, name: str, cls: type) -> None:
         members = {key: value for key, value in vars(cls).items() if callable(value) or not key.startswith("__")}
+        if issubclass(cls, BaseModel):  # Its fields are in none of its members.
+            with suppress(PydanticUserError):
+                members["schema"] = json.dumps(cls.model_json_schema(), default=str)
         bases = [self._name_definition(base) for base in cls.__bases__]
         self._parts[f"class {name}"] = _digest((bases, self._add_members(name, members)))
 

@@ -99,17 +99,19 @@ class LLMJudge(Judge):
         self.normalize = normalize
         self.scale = scale
         self.on_error = on_error
-        self._connect(client, max_concurrency, cache, price, structured)
+        self._set_up_client(client, max_concurrency, cache, price, structured)
 
     async def forward(self, action: Any, observation: Any) -> float:
-        if self._expected is None and "expected" in self._template.names:
+        if self._expected is None and "expected" in self._parsed_template.names:
             return without_expected(self)
         prompt = await invoke(self._render_prompt, action, observation, inline=self._is_builtin())
-        return await self._judge(prompt, self._schema(), partial(self._read, self._policy_texts(action, observation)))
+        return await self._score_prompt(
+            prompt, self._verdict_schema(), partial(self._score_reply, self._policy_texts(action, observation))
+        )
 
     def _render_prompt(self, action: Any, observation: Any) -> str:
         """The prompt for one step. Override it to build your own."""
-        return self._template.render(self._rubric_label, self._template_values(action, observation))
+        return self._parsed_template.render(self._rubric_label, self._template_values(action, observation))
 
     def _parse_score(self, response: str) -> float:
         """The score in a reply. Override it to read your own format."""
@@ -129,7 +131,7 @@ class LLMJudge(Judge):
         return Marked(min(1.0, max(0.0, share)), ScoreStatus.SCORED, reason)
 
     @property
-    def _template(self) -> Template:
+    def _parsed_template(self) -> Template:
         return read_template(self.prompt_template, _PLACEHOLDERS)
 
     @property
@@ -139,7 +141,7 @@ class LLMJudge(Judge):
     def _overrides(self, method: str) -> bool:
         return method in vars(self) or getattr(type(self), method) is not getattr(LLMJudge, method)
 
-    def _schema(self) -> Schema | None:
+    def _verdict_schema(self) -> Schema | None:
         """The form of a structured verdict, unless the user reads one of their own or the scale is in doubt."""
         if self.score_pattern is not None or self._overrides("_parse_score"):
             return None
@@ -154,12 +156,12 @@ class LLMJudge(Judge):
     def _policy_texts(self, action: Any, observation: Any) -> list[str]:
         """What the prompt shows of the policy's writing. A subclass's own prompt may show any of it."""
         if not self._overrides("_render_prompt"):
-            return self._template.policy_texts(self._template_values(action, observation))
+            return self._parsed_template.policy_texts(self._template_values(action, observation))
         result = field_of(observation, "result")
         parts = final_answer(observation), field_of(action, "code"), field_of(result, "stdout"), action, observation
         return [str(part) for part in parts if part is not None]
 
-    async def _read(self, shown: list[str], reply: Reply) -> float:
+    async def _score_reply(self, shown: list[str], reply: Reply) -> float:
         text, quotes = reply.text, NO_QUOTES
         if isinstance(text, str):  # A user's own client may hand its own `_parse_score` anything.
             text = text if self._overrides("_parse_score") else as_written(reply, shown)

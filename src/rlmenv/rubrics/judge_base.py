@@ -46,7 +46,9 @@ class Judge(Rubric):
     _price: Price | None = None
     _is_structured = True
 
-    def _connect(self, client: Any, max_concurrency: int, cache: bool | int, price: Any, structured: bool) -> None:
+    def _set_up_client(
+        self, client: Any, max_concurrency: int, cache: bool | int, price: Any, structured: bool
+    ) -> None:
         label = self._rubric_label
         cache_size = _DEFAULT_CACHE_SIZE if cache is True else cache or 0
         check(f"{label}: max_concurrency", max_concurrency, Count)
@@ -87,7 +89,9 @@ class Judge(Rubric):
             "task_metadata": self.task_info.metadata,
         }
 
-    async def _judge(self, prompt: str, schema: Schema | None, read: Callable[[Reply], Awaitable[float]]) -> float:
+    async def _score_prompt(
+        self, prompt: str, schema: Schema | None, read: Callable[[Reply], Awaitable[float]]
+    ) -> float:
         """Put `prompt` to the model, or find its reply in the cache, and give the score that `read` finds in that."""
         schema = schema if self._is_structured else None
         if self._cache is None:
@@ -109,7 +113,7 @@ class Judge(Rubric):
     ) -> tuple[float, Reply | None]:
         try:
             async with self._limiter:
-                reply = await self._ask(prompt, schema)
+                reply = await self._request_reply(prompt, schema)
         except Exception as error:
             if self._raises(error):
                 raise
@@ -122,7 +126,7 @@ class Judge(Rubric):
     def _raises(self, error: Exception) -> bool:
         return self.on_error == "raise"
 
-    async def _ask(self, prompt: str, schema: Schema | None) -> Reply:
+    async def _request_reply(self, prompt: str, schema: Schema | None) -> Reply:
         client = self._client
         if not _answers_through_chat(client):
             text = await call_user(client.complete, prompt) or ""

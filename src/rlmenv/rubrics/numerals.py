@@ -41,31 +41,30 @@ _NUMBER = re.compile(
 )
 
 # The parts of an expression.
-_GREEK = "α-κλνξπ-ω∞√∛"  # Without mu, which starts a unit.
+_SYMBOL = r"(?:(?<![Α-ώ])[α-κλνξπ-ω](?![Α-ώ])|[∞√∛])"  # No letter of a Greek word, nor mu, which starts a unit.
 _FUNCTION = r"(?i:sqrt|cbrt|log|ln|lg|exp|(?:a|arc)?(?:sin|cos|tan)h?|cot|factorial|gamma)"
-_CONSTANT = rf"(?:[{_GREEK}]|\\[A-Za-z]{{2}}|(?i:pi|tau|phi|theta)(?![A-Za-z])|(?:math|np)\.|{_FUNCTION}[ ]?[(\d])"
+_CONSTANT = rf"(?:{_SYMBOL}|\\[A-Za-z]{{2}}|(?i:pi|tau|phi|theta)(?![A-Za-z])|(?:math|np)\.|{_FUNCTION}[ ]?[(\d])"
 _LETTER = r"(?![aAI][ ]\w)[A-Za-z](?![\w'’]|[-.&][A-Za-z])"  # Not the start of "a day", "T-shirts" or "p.m.".
 _UNIT_LETTER = r"[smhglLVWACFJN]"
-_SHORT_UNIT = (
-    rf"(?:{_UNIT_LETTER}|(?i:st|nd|rd|th|[kcmnd]m|[km]g|m[las]|[nu]s|sec|min|hrs?|yrs?|mos?|wks?|ft|in|yds?|mi|oz|lbs?|"
-    r"gal|cc|mph|kph|kmh|[kmgt]i?b|[kmg]?hz|[kmg]wh?|[km]v|mah|kj|k?pa|psi|bar|k?cal|mol|ppm|[rb]pm|[fb]ps|db|px|pts?|"
-    r"pcs?|pct|pp|deg|rad|ohm|day|ton|ha|[ap]m|usd|eur|gbp|jpy|ad|bce?|ce))"
-)
+_SPACED_UNIT = rf"(?:{_UNIT_LETTER}|(?<=[ ])[dtK])"  # Next to a number, these three are a variable or a size.
+_VARIABLES = rf"(?:(?!{_UNIT_LETTER})[A-Za-z]|[xyz]{{2,3}}|abc?)(?![A-Za-zÀ-ɏ])"
 _NUMBER_WORD = r"(?:zero|one|two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|[a-z]{3,5}teen|twenty)"
 _OPERAND = rf"[ ]?[{{$]*(?:\d|\(|{_CONSTANT}|{_LETTER})"
 
 _CHANGES_NEXT = re.compile(
     rf"""(?:
-        [<>≤≥≠±∓⩽⩾^×÷{_GREEK}]=? | != | \\[A-Za-z]{{2,}} | \+/?-
+        [<>≤≥≠±∓⩽⩾^×÷]=? | {_SYMBOL}=? | != | \\[A-Za-z]{{2,}} | \+/?-
       | [\w)}}]/ | [\w)}}][ ]?\+(?=[ ]) | [\w)}}][ ]\*\*?(?=[ ])
       | (?:(?<![\w'’])(?:[b-z]|pi)|[\d)])(?:[ ]?[+/·]|\*\*?|[ ]-|-(?=[ ])) | [-+][ ]?[a-z]\)(?=\Z)
       | (?<![\w'’\\])[a-z](?=\() | \b{_FUNCTION}(?=[ ]?[(\s])
       | [^\W\d]_(?=\{{) | [}}\]](?=\{{) | (?<!\w)-(?=\() | \d[ ]?[x%](?=[ ]?\Z) | \d:(?=\Z)
+      # After another word these may be no hedge: "It adds up to 5."
+      | (?i:(?:\A|[:=]|\b(?:is|are|was|were|just|well))[ *]*(?:up[ ]to|over|under|above|below))
       | (?i:\b(?:
             not(?:[ ](?:be|equal(?:[ ]to)?|exactly|quite))? | \w+n['’]t(?:[ ](?:be|equal))? | cannot[ ]be | never
           | (?:more|less|fewer|greater|larger|smaller|bigger|higher|lower|other|rather)[ ]than(?:[ ]or[ ]equal[ ]to)?
-          | at[ ](?:least|most) | up[ ]to | upwards[ ]of | over | under | above | below | exceed(?:s|ing)? | except
-          | anything[ ]but | a[ ](?:minimum|maximum|multiple)[ ]of | (?:root|square|cube|half|factorial|log)[ ]of
+          | at[ ](?:least|most) | upwards[ ]of | exceed(?:s|ing)? | except | \d[ ]over
+          | anything[ ]but | a[ ]multiple[ ]of | (?:root|square|cube|half|factorial|log)[ ]of
           | twice | half | plus | (?:divided|multiplied)[ ]by | \d[ ](?:times|mod) | power[ ]of
           | between | {_NUMBER_WORD}[ ](?:or|to)
         ))
@@ -73,9 +72,9 @@ _CHANGES_NEXT = re.compile(
     re.VERBOSE,
 )
 _CHANGES_PREVIOUS = re.compile(
-    rf"""(?!{_SHORT_UNIT}(?![A-Za-z]))[A-Za-z]{{1,3}}(?![A-Za-z]) | \({_OPERAND} | \)!
+    rf"""{_VARIABLES} | \({_OPERAND} | \)!
       | [ )}}{{]*(?:
-            [\^×÷+±²³¹⁰-⁹¼-¾⅐-⅞百千万億亿] | {_CONSTANT} | (?!{_UNIT_LETTER}){_LETTER}(?![ ][a-z]{{2}})
+            [\^×÷+±²³¹⁰-⁹¼-¾⅐-⅞百千万億亿] | {_CONSTANT} | (?!{_SPACED_UNIT}){_LETTER}(?![ ][a-z]{{2}})
           | (?:[-–*·⋅<>≤≥≠]|\*\*(?![ ](?:[(\d]|[A-Za-z][ ]))|[<>]=|//|/(?![ ]?[smhglLd]\b)){_OPERAND}(?![ ]?[a-z]{{2}})
           | \*[ ][\w(] | \*[a-z_]+[(.]
           | (?i:
@@ -88,7 +87,7 @@ _CHANGES_PREVIOUS = re.compile(
         )""",
     re.VERBOSE,
 )
-_IN_A_SENTENCE = re.compile(r"(?:[^\W\d]{2}|[^\0-\x7f])[ *$]*\Z")
+_IN_A_SENTENCE = re.compile(r"(?:[^\W\d]{2}|[^\0-\x7f])[ *$:]*\Z")
 
 
 def plain_numerals(text: str) -> str:

@@ -146,7 +146,7 @@ def _guesses_twice(answer: str) -> bool:
     labels = deque(_LABEL.finditer(answer), maxlen=2)
     if len(labels) < 2 or labels[0][0].lower() != labels[1][0].lower():
         return False
-    between = answer[labels[0].end() : labels[1].start()]
+    between = answer[labels[0].end() : labels[1].start()].rstrip(DECORATION)
     guess = _BARE_GUESS.fullmatch(between) if len(between) < _LONGEST_DATE else None
     return guess is not None and _bare(guess[1]) != _bare(_first_line(answer[labels[1].end() :]))
 
@@ -157,4 +157,4 @@ def _first_line(text: str) -> str:
 
 def _bare(value: Any) -> str:
     text = fold(value)
-    return text.strip(DECORATION + "[]").removesuffix(".").strip(DECORATION + "[]") or text
+    return text.strip(DECORATION + "[]").removesuffix(".").removesuffix("!").strip(DECORATION + "[]") or text

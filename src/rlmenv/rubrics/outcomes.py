@@ -53,7 +53,7 @@ def _bounded(compare: Callable[[Any, Any, str], float]) -> Callable[[Any, Any, s
 
     @functools.wraps(compare)
     def compare_if_short(self: Any, expected: Any, answer: str) -> float:
-        if len(answer) > LONGEST_TEXT:
+        if isinstance(answer, str) and len(answer) > LONGEST_TEXT:
             start, end = len(answer) - len(answer.lstrip()), len(answer.rstrip())
             if end - start > LONGEST_TEXT + 10 * len(str(expected)):
                 return 0.0

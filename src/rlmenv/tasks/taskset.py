@@ -50,6 +50,7 @@ class TaskSpec:
     metric: str = "exact"
     metadata: Mapping[str, Any] = field(default_factory=dict, hash=False)
     file: str | None = field(default=None, compare=False, repr=False)
+    _former: tuple[Any, str] | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         check("metric", self.metric, METRIC_NAME)
@@ -138,6 +139,15 @@ class TaskSet(Sequence[TaskSpec]):
 
     def __repr__(self) -> str:
         return f"<TaskSet {self.name}: {len(self):,} tasks>"
+
+
+def first_release_fingerprint(tasks: TaskSet) -> str:
+    """Return the fingerprint that the first release stored for these tasks, so that its folders can be resumed."""
+    if not any(task._former for task in tasks):
+        return tasks.fingerprint
+    return digest_all(
+        [t.id, t.task_prompt, *(t._former or (t.expected_answer, t.metric)), t.context_key] for t in tasks
+    )
 
 
 class _ListedTasks(TaskSet):

@@ -11,6 +11,7 @@ from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm.prompts import BRIEFING_OF_PROMPT
 from rlmenv.rubrics.settings import Flag
 from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
+from rlmenv.tasks.taskset import first_release_fingerprint
 from rlmenv.train.distillation import read_chats
 from rlmenv.train.solvers import scripted_conversations
 from rlmenv.types import Message
@@ -109,9 +110,12 @@ class TrainingData:
 
     @property
     def fingerprint(self) -> str:
-        """This hash changes with the data, so that a run is not resumed on other data."""
+        """This hash changes with the data, so that a run is not resumed on other data.
+
+        It is of each answer as it is written, as the first release stored it.
+        """
         sets = [self.grpo_tasks, *self.tests.values()]
-        return digest([self.chats, [tasks.fingerprint for tasks in sets if tasks]])
+        return digest([self.chats, [first_release_fingerprint(tasks) for tasks in sets if tasks]])
 
 
 def _is_family(source: str) -> bool:

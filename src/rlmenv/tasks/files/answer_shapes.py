@@ -15,6 +15,7 @@ _WORKED_SOLUTION = re.compile(r"#### ?(-?\$?\d[\d,]*(?:\.\d+)?)")
 _DECIMAL = re.compile(r"-?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:,\d{3})+)?\.\d+(?:[eE][-+]?\d+)?")
 _DECIMAL_COMMA = re.compile(r"-?(?:0|[1-9]\d*|[1-9]\d{0,2}(?:\.\d{3})+),(?!\d{3}$)\d+")  # 1,250 could be either.
 _TEX = re.compile(r"\\(?:[dt]?frac|sqrt|pi)\b")
+_LIST_COLUMNS = ("answers", "outputs")
 _NUMBER_METRICS = ("final_number", "numeric", "math")
 
 
@@ -37,7 +38,8 @@ def shape_of(row: Row, column: str, answer: Any, prompt: str, metric: str | None
     if shape.metric == "final_number":
         is_converted = metric in _NUMBER_METRICS and (metric != "numeric" or read_number(answer) is None)
     else:
-        is_converted = benchmarks.OOLONG_CONTEXT in row.values or metric in ("any_of", "all_of", "token_f1")
+        wants_list = metric in ("any_of", "all_of") or (metric == "token_f1" and plain_name(column) in _LIST_COLUMNS)
+        is_converted = wants_list or benchmarks.OOLONG_CONTEXT in row.values
     # Otherwise the user's metric is for the answer as it is written.
     return Shape(shape.answer if is_converted else answer, metric)
 
@@ -50,7 +52,7 @@ def _infer(row: Row, column: str, answer: Any, prompt: str) -> Shape:
             answer = answer if choices is None else choices
         return Shape(answer, oolong_metric, "OOLONG rows; metric=oolong_official gives the paper's scores")
     # JSON and Parquet have lists of their own, so text there is text unless the column's name promises a list.
-    members = as_list(answer) if row.delimiter or plain_name(column) in ("answers", "outputs") else answer
+    members = as_list(answer) if row.delimiter or plain_name(column) in _LIST_COLUMNS else answer
     if isinstance(members, list) and members and all(isinstance(member, str | int | float) for member in members):
         return _list_shape(row, column, members, prompt) or Shape(answer, "exact", "the whole list is the answer")
     if isinstance(answer, float | Decimal):  # As text, 42.0 would not match 42.

@@ -14,7 +14,7 @@ from rlmenv.context import digest
 from rlmenv.errors import InputError
 from rlmenv.inputs import load_context
 from rlmenv.inputs.notices import show_name
-from rlmenv.rubrics.answers import read_number
+from rlmenv.rubrics.numerals import is_expression, read_number
 from rlmenv.tasks.files.answer_shapes import Shape, shape_of
 from rlmenv.tasks.files.benchmarks import OOLONG_CONTEXT, OOLONG_LABELLED_CONTEXT, longbench_question, ruler_question
 from rlmenv.tasks.files.choices import choices_of, with_choices
@@ -113,16 +113,19 @@ class _TaskReader:
         columns = self._finder.find(list(row.values))
         task_id = self._id(row, columns.get("id"), number)
         prompt = self._prompt(row, columns)
-        shape = self._answer(row, columns, prompt)
+        named = self._named_metric(row, columns)
+        shape = self._answer(row, columns, prompt, named)
         source, size = self._context(table, row, columns)
         added: dict[str, Any] = {"size": size}
         if (criteria := _criteria(row, columns)) is not None:
             added["criteria"] = criteria
         used = {*columns.values(), OOLONG_CONTEXT, OOLONG_LABELLED_CONTEXT}
-        if shape.metric == "final_number" and (solution := _value(row, columns, "expected_answer")) != shape.answer:
-            added["solution"] = as_json(solution)
+        written = _value(row, columns, "expected_answer")
+        if shape.metric == "final_number" and written != shape.answer:
+            added["solution"] = as_json(written)
         metadata = read_metadata(table, row, used, added)
-        return TaskSpec(task_id, prompt, as_json(shape.answer), source, shape.metric, metadata, table.path)
+        former = _as_first_release_read(row, written, named, shape)
+        return TaskSpec(task_id, prompt, as_json(shape.answer), source, shape.metric, metadata, table.path, former)
 
     def _id(self, row: Row, column: str | None, number: int) -> str:
         value = number if column is None else _filled(row, column)
@@ -154,21 +157,25 @@ class _TaskReader:
                 ] += 1
         return prompt
 
-    def _answer(self, row: Row, columns: dict[str, str], prompt: str) -> Shape:
+    def _named_metric(self, row: Row, columns: dict[str, str]) -> str | None:
         own = _value(row, columns, "metric")
         named = self._options.metric or (None if own is None else plain_name(str(own)))
         if named is not None and named not in METRICS:
             raise row.error(f"the metric must be one of {', '.join(METRICS)}, not {quoted(named)}.")
+        return named
+
+    def _answer(self, row: Row, columns: dict[str, str], prompt: str, named: str | None) -> Shape:
         is_judged = _criteria(row, columns) is not None and _value(row, columns, "expected_answer") is None
         if is_judged or not self._has(row, "expected_answer", "expected_answer" in columns, columns):
             self.notices[
-                "there is no expected answer, so they are unscored unless you give a rubric, with --rubric. "
+                "there is no expected answer, so only a rubric of your own can score them. "
                 "If a column holds the answer, name it with columns.expected_answer=NAME."
             ] += 1
             return Shape(None, named or "exact")
         column = columns["expected_answer"]
         shape = shape_of(row, column, _filled(row, column), prompt, named)
-        if shape.metric in ("numeric", "final_number") and read_number(shape.answer) is None:
+        needs_number = shape.metric in ("numeric", "final_number")
+        if needs_number and read_number(shape.answer) is None and not is_expression(shape.answer):
             raise row.error(f"the answer {quoted(shape.answer)} is not one number. Mend it, or use another metric.")
         if shape.reason:
             self.notices[f"scored by {shape.metric} ({shape.reason}). Choose another with metric=NAME."] += 1
@@ -216,6 +223,14 @@ class _TaskReader:
             return self._read_files(tuple(_beside(table.path, name) for name in names))
         except InputError as error:
             raise row.error(str(error)) from None
+
+
+def _as_first_release_read(row: Row, written: Any, named: str | None, shape: Shape) -> tuple[Any, str]:
+    """Return the answer and the metric as they were before an answer's shape chose its metric."""
+    if OOLONG_CONTEXT in row.values:
+        return as_json(shape.answer), shape.metric
+    metric = named or ("numeric" if isinstance(written, float) else "exact")
+    return as_json(written.strip() if isinstance(written, str) else written), metric
 
 
 def _is_all_in_one(columns: dict[str, str]) -> bool:
