@@ -148,6 +148,7 @@ def needs_real_model(page):
     return any("real-model" in block.markers for block in read_blocks(page.read_text(encoding="utf-8")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=page_id)
 def test_page(page, tmp_path):
     run_page(page, tmp_path)

@@ -15,6 +15,8 @@ from tests.support.command import COMMAND, clean_environment, rlmenv
 from tests.support.model_server import ModelServer, Response
 from tests.support.scripts import is_subcall, repl
 
+pytestmark = pytest.mark.slow  # Each starts the command.
+
 ESCAPES = "\x1b]0;owned\x07\x1b[2J[bold]plain[/bold]"
 
 
@@ -88,7 +90,6 @@ def test_a_rejected_key_is_one_line_and_never_shown(notes):
     assert json.loads(done.stdout)["stop_reason"] == "error"
 
 
-@pytest.mark.slow
 def test_an_unreachable_endpoint_is_one_line(notes):
     with socket.socket() as unlistening:
         unlistening.bind(("127.0.0.1", 0))
@@ -97,7 +98,6 @@ def test_an_unreachable_endpoint_is_one_line(notes):
     assert (done.returncode, done.stdout, done.stderr.count("\n")) == (1, "", 1) and address in done.stderr
 
 
-@pytest.mark.slow
 def test_ctrl_c_cancels_the_tree_and_leaves_no_process(notes):
     waiting = threading.Event()
 
@@ -118,7 +118,6 @@ def test_ctrl_c_cancels_the_tree_and_leaves_no_process(notes):
     assert [p for p in psutil.wait_procs(family, timeout=10)[1] if p.status() != psutil.STATUS_ZOMBIE] == []
 
 
-@pytest.mark.slow
 def test_the_live_view_shows_the_run_and_defuses_escapes(notes):
     notes.write_text(ESCAPES)
 
@@ -161,7 +160,6 @@ rubric = REPLRubric(outcome=length)
 """
 
 
-@pytest.mark.slow
 def test_a_rubric_scores_with_no_expected_answer_and_a_resume_takes_it_only_from_the_user(notes, tmp_path):
     (tmp_path / "mine.py").write_text(RUBRIC_FILE)
     rubric, trace = ["--rubric", f"{tmp_path}/mine.py:rubric"], tmp_path / "run.jsonl"
@@ -180,7 +178,6 @@ def test_a_rubric_scores_with_no_expected_answer_and_a_resume_takes_it_only_from
         assert json.loads(ask(server, "--resume", trace, *rubric, "--json").stdout)["reward"] == 0.75
 
 
-@pytest.mark.slow
 def test_a_rubric_that_raises_or_has_nothing_to_compare_with_says_so(notes, tmp_path):
     (tmp_path / "mine.py").write_text(RUBRIC_FILE)
     with ModelServer(repl("FINAL(3)")) as server:

@@ -15,6 +15,8 @@ from tests.support.command import COMMAND, clean_environment, rlmenv
 from tests.support.model_server import ModelServer
 from tests.support.traces import TREE, TREE_ANSWER, TREE_CALLS, TREE_CONTEXT, Plan, name_of, of_kind, read_whole
 
+pytestmark = pytest.mark.slow  # Each starts the command.
+
 
 @pytest.fixture
 def notes(tmp_path):
@@ -68,7 +70,6 @@ def finish(server, path, *arguments):
     return result
 
 
-@pytest.mark.slow
 def test_a_run_survives_a_kill_in_a_batch_and_then_ctrl_c(tmp_path, notes):
     path, stopper = tmp_path / "run.jsonl", Stopper()
     with ModelServer(stopper.reply) as server:
@@ -79,7 +80,6 @@ def test_a_run_survives_a_kill_in_a_batch_and_then_ctrl_c(tmp_path, notes):
         assert finish(server, path, *model)["reward"] == 1.0
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(5))
 def test_kills_at_random_points(tmp_path, notes, seed):
     path, stopper, chance = tmp_path / "run.jsonl", Stopper(), random.Random(seed)
@@ -119,6 +119,15 @@ def test_a_terminal_asks_and_the_run_goes_on_in_a_copy(tmp_path, notes):
     os.close(theirs)
     assert done.stdout.endswith(b"1\n") and server.base_url in shown
     assert (tmp_path / "run").read_bytes() == before and read_whole(tmp_path / "copy").usage.calls == 2
+
+
+def test_replay_keeps_a_rubrics_output_and_errors_off_stdout(tmp_path):
+    trace = LocalRLMRunner(lambda messages: "FINAL(1)").run("", "q", trace=tmp_path).trace_path
+    (rewards := tmp_path / "rewards.py").write_text("def noisy(a, o): print('hi'); return 1\ndef broken(a, o): 1 / 0")
+    done = rlmenv("replay", trace, "--score-only", "--json", "--rubric", f"{rewards}:noisy")
+    assert json.loads(done.stdout)["reward"] == 1
+    done = rlmenv("replay", trace, "--score-only", "--rubric", f"{rewards}:broken")
+    assert done.returncode == 1 and "Raised in rubric broken" in done.stderr and "Traceback" not in done.stderr
 
 
 def test_replay_scores_again_and_reports_a_changed_input(tmp_path, notes):

@@ -4,6 +4,7 @@ import pytest
 
 from rlmenv import NumericRubric
 from rlmenv.rubrics.numerals import read_number
+from rlmenv.tasks import load_tasks
 
 STATES_FIVE = r"""
 The answer is 5. | 5 apples | \boxed{5} | $\boxed{5}$ | \(5\) | \[ 5 \] | $5$ | $$5$$ | **5** | *5* | `5`
@@ -78,6 +79,11 @@ def test_an_expression_or_a_hedge_is_not_paid():
 )
 def test_a_fraction_or_a_sign_is_part_of_the_number(text, number):
     assert read_number(text) == number
+
+
+def test_a_task_may_expect_an_expression(tmp_path):
+    (path := tmp_path / "t.csv").write_text("question,answer,context\nSpeed-up?,3x,c\n")
+    assert load_tasks(path, metric="numeric")[0].expected_answer == "3x"
 
 
 def test_an_expected_expression_is_matched_as_text():

@@ -13,6 +13,8 @@ from tests.support.command import rlmenv
 from tests.support.model_server import ModelServer
 from tests.support.serving import serve_command, wait_until
 
+pytestmark = pytest.mark.slow  # Each starts the command.
+
 
 def test_settings_come_from_the_environment_and_sigterm_drains():
     settings = {"MAX_CONCURRENT_ENVS": "3", "REPL_MAX_ITERATIONS": "7", "REPL_CONTEXT_PREVIEW_LENGTH": "2"}
@@ -50,14 +52,12 @@ def test_a_cost_limit_with_no_price_is_pointed_out(price):
             assert ("set --price" in server.log()) == (price is None)
 
 
-@pytest.mark.slow
 def test_a_port_in_use_is_one_line():
     with sockets.create_server(("127.0.0.1", 0)) as taken:
         result = rlmenv("serve", "--port", taken.getsockname()[1])
     assert (result.returncode, result.stderr.count("\n"), "--port" in result.stderr) == (2, 1, True)
 
 
-@pytest.mark.slow
 def test_the_operators_model_answers_and_no_token_is_logged():
     with ModelServer(lambda request: f"{request.model} {request.headers['authorization']}") as model:
         secrets = {"RLMENV_TOKEN": "door-secret", "HF_TOKEN": "hf-secret"}
@@ -69,7 +69,6 @@ def test_the_operators_model_answers_and_no_token_is_logged():
             assert "org/m" in server.log() and "secret" not in server.log()
 
 
-@pytest.mark.slow
 def test_a_vanished_clients_worker_is_ended_mid_step_and_the_drain_is_bounded():
     with serve_command("--step-timeout", 1000, "--drain-timeout", 0.2) as server, REPLEnv(server.url).sync() as idle:
         idle.reset()
