@@ -7,7 +7,8 @@ import logging
 import math
 import random
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
@@ -19,7 +20,8 @@ from rlmenv.llm.endpoints import Address, Provider, choose_key
 from rlmenv.llm.error_bodies import ServerText
 from rlmenv.llm.http_errors import AttemptError, Cause, RequestRules
 from rlmenv.llm.messages import alternate, fold_system
-from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.llm.reasoning import ThinkingReader
+from rlmenv.llm.request_options import RequestOptions
 from rlmenv.options import Amount, AmountOrZero, Count, CountOrZero, check
 from rlmenv.types import Message, Price
 
@@ -87,6 +89,11 @@ class HostedClient(LLMClient):
         price: Price | None = None,
         timeout_s: float = 600.0,
         max_retries: int = 4,
+        reasoning_effort: str | None = None,
+        thinking: bool | None = None,
+        top_p: float | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> None:
         """Check the options. Nothing is sent until the first call.
 
@@ -123,7 +130,9 @@ class HostedClient(LLMClient):
         self.may_report_cost = not self._provider.owns(address)
         self.timeout_s = timeout_s
         self.max_retries = max_retries
+        self.request_options = RequestOptions(reasoning_effort, thinking, top_p, extra_body, headers)
         self._rules: dict[str, RequestRules] = {}
+        self._thinking: dict[str, ThinkingReader] = defaultdict(ThinkingReader)
         self._takes_schema = True
         self._reached = False
         self._prepared = False
@@ -238,11 +247,8 @@ class HostedClient(LLMClient):
             )
         reply = self._read_reply(body, request)
         self._reached = True
-        reasoning, text = (reply.reasoning, reply.text) if reply.reasoning else split_reasoning(reply.text)
         return replace(
-            reply,
-            text=text,
-            reasoning=reasoning,
+            reply if reply.reasoning else self._thinking[request.model].read(reply),
             input_tokens=reply.input_tokens or self.count_tokens(request.messages),
             output_tokens=reply.output_tokens or min(estimate_tokens(reply.reasoning + reply.text), request.max_tokens),
         )

@@ -1,6 +1,7 @@
 """This module reads a model string, such as `openai:NAME`, into a client. No other code does."""
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from rlmenv.errors import ConfigError
@@ -57,6 +58,13 @@ def load_model(
     temperature: float | None = None,
     context_window: int | None = None,
     price: Price | None = None,
+    reasoning_effort: str | None = None,
+    thinking: bool | None = None,
+    top_p: float | None = None,
+    extra_body: Mapping[str, Any] | None = None,
+    headers: Mapping[str, str] | None = None,
+    timeout_s: float | None = None,
+    max_retries: int | None = None,
 ) -> LLMClient:
     """Make the client for a model string. It checks the string and the key now, but loads and sends nothing.
 
@@ -79,6 +87,8 @@ def load_model(
     if not (name if known else spec and base_url):
         raise ConfigError(f"{spec!r} does not name a model and where it runs. {_FORMS}")
     given = {"max_tokens": max_tokens, "temperature": temperature, "context_window": context_window, "price": price}
+    given |= {"reasoning_effort": reasoning_effort, "thinking": thinking, "top_p": top_p, "extra_body": extra_body}
+    given |= {"headers": headers, "timeout_s": timeout_s, "max_retries": max_retries}
     options: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
     if prefix == "local":
         return LocalClient(name, **options)

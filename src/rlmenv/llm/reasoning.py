@@ -1,11 +1,23 @@
 """This module separates a model's thinking from its reply, so that a draft is never run or taken for the answer."""
 
 import re
+from dataclasses import replace
+
+from rlmenv.llm.base import Reply
 
 _NAME = r"think|thinking"
 _LEADING_OPEN = re.compile(rf"\s*<({_NAME})>")
 _TAG = re.compile(rf"<(/?)(?:{_NAME})>")
 _FENCE = re.compile(r"[ \t]*(`{3,}|~{3,})([^`]*)")
+
+
+class ThinkingReader:
+    """A reader takes the thinking out of one model's replies."""
+
+    def read(self, reply: Reply) -> Reply:
+        """Give `reply` with any thinking moved from its text to its reasoning."""
+        reasoning, text = split_reasoning(reply.text)
+        return reply if text == reply.text else replace(reply, text=text, reasoning=reply.reasoning or reasoning)
 
 
 def split_reasoning(text: str) -> tuple[str, str]:

@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from rlmenv.budget import Claim, Ledger
 from rlmenv.concurrency import Limiter
@@ -18,7 +19,7 @@ from rlmenv.errors import (
 )
 from rlmenv.failures import kind_of
 from rlmenv.llm.base import Reply
-from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.llm.reasoning import ThinkingReader
 from rlmenv.llm.user_errors import diagnosing
 from rlmenv.rlm.models import Model
 from rlmenv.trace.events import CallFinished, CallStarted, EventSink, Purpose, lineage
@@ -107,6 +108,7 @@ class ModelCaller:
     timeout_s: float
     emit: EventSink
     estimates: Estimates = field(default_factory=Estimates)
+    thinking: dict[tuple[int, str], ThinkingReader] = field(default_factory=lambda: defaultdict(ThinkingReader))
 
     async def call(self, call: ModelCall) -> Reply:
         """Get the model's reply, without its thinking."""
@@ -226,8 +228,7 @@ class ModelCaller:
                 raise ContextWindowError(describe(error)) from error
             raise
         _require_text(call, reply)
-        reasoning, text = split_reasoning(reply.text)
-        return reply if text == reply.text else replace(reply, text=text, reasoning=reply.reasoning or reasoning)
+        return self.thinking[_key(call.model)].read(reply)
 
     def _usage(self, model: Model, reply: Reply) -> Usage:
         cost = reply.cost_usd
