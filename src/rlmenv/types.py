@@ -1,11 +1,14 @@
 """The vocabulary: actions, observations, states, usage and stop reasons."""
 
+import reprlib
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from rlmenv.errors import ConfigError
 from rlmenv.options import AmountOrZero, check
 
 Message: TypeAlias = dict[str, str]
@@ -72,6 +75,16 @@ class Price:
     def __post_init__(self) -> None:
         check("An input price", self.input, AmountOrZero)
         check("An output price", self.output, AmountOrZero)
+
+    @classmethod
+    def of(cls, price: "Price | Sequence[float] | None") -> "Price | None":
+        """Check a price as a user gave it, which may be a pair."""
+        if isinstance(price, tuple | list) and len(price) == 2:
+            return Price(*price)
+        if not isinstance(price, Price | None):
+            given = reprlib.repr(price)
+            raise ConfigError(f"A price is (IN, OUT), in dollars per million input and output tokens, not {given}.")
+        return price
 
     def cost(self, input_tokens: int, output_tokens: int) -> float:
         """What so many tokens cost, in US dollars."""
