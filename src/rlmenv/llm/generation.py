@@ -8,7 +8,7 @@ import copy
 import functools
 import inspect
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from random import Random
@@ -29,6 +29,30 @@ _SHORTEST_PREFIX_WORTH_COPYING = 32
 _THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
 
 
+@dataclass(frozen=True)
+class Cutoffs:
+    """Cutoffs keep unlikely tokens from being sampled. They apply in this order, and the defaults keep every token.
+
+    Attributes:
+        top_k: How many of the likeliest tokens stay, or 0 for all.
+        top_p: The share of the remaining probability that stays.
+        min_p: The least probability that stays, as a share of the likeliest token's.
+    """
+
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+    def apply(self, probabilities: Any) -> Any:
+        """Give one row of probabilities with zero for each token that is cut off. The likeliest always stays."""
+        if self == Cutoffs():
+            return probabilities
+        ranked, tokens = probabilities.sort(descending=True)
+        ranked, tokens = ranked[: self.top_k or None], tokens[: self.top_k or None]
+        stays = (ranked.cumsum(0) - ranked < self.top_p * ranked.sum()) & (ranked >= self.min_p * ranked[0])
+        return probabilities.new_zeros(probabilities.shape).scatter(0, tokens, ranked * stays)
+
+
 @dataclass(eq=False)
 class Draw:
     """A draw is one reply to sample. The sampler fills in the fields from `ids` on.
@@ -38,9 +62,10 @@ class Draw:
         max_tokens: The longest reply.
         stop: Strings that end the reply, and are kept in it.
         random: This reply's own random stream, so that it does not depend on which others share its batch.
+        cutoffs: The limits on which tokens may be sampled. Training sets none.
         cancelled: Any thread may set this, to stop the work after the current forward pass.
         ids: The reply's token ids.
-        logprobs: Each id's log-probability at the sampling temperature, or at 1 if the reply was greedy.
+        logprobs: Each id's log-probability at the sampling temperature, or at 1 if greedy, before any cutoff.
         text: The reply, reasoning included.
         finished: Whether an end token or a stop string ended the reply.
         cached_tokens: How many of the prompt's tokens a `PrefixCache` served.
@@ -50,6 +75,7 @@ class Draw:
     max_tokens: int
     stop: Sequence[str]
     random: Random
+    cutoffs: Cutoffs = Cutoffs()
     cancelled: threading.Event = field(default_factory=threading.Event)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -79,13 +105,15 @@ def reply_of(draw: Draw) -> Reply:
 class Sampler:
     """A sampler generates replies with a loaded transformers model. It serves one thread at a time.
 
-    It samples from the whole distribution at `temperature`, or greedily at 0.
+    It samples at `temperature`, or greedily at 0. `variables` go to the chat template.
     """
 
-    def __init__(self, model: Any, tokenizer: Any, temperature: float = 0.0) -> None:
+    def __init__(
+        self, model: Any, tokenizer: Any, temperature: float = 0.0, variables: Mapping[str, Any] | None = None
+    ) -> None:
         self._model = model
         self._temperature = temperature
-        self.encoder = ChatEncoder(tokenizer)
+        self.encoder = ChatEncoder(tokenizer, variables)
         self.end_tokens = _end_tokens(model, tokenizer)
         self.name: str = model.name_or_path or "policy"
         self.small: bool = model.num_parameters() < SMALL_MODEL_PARAMETERS
@@ -154,7 +182,8 @@ def _choose_tokens(logits: Any, draws: Sequence[Draw], temperature: float) -> li
 
     logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
     if temperature:
-        totals = logprobs.exp().cumsum(-1)
+        rows = [draw.cutoffs.apply(row) for draw, row in zip(draws, logprobs.exp(), strict=True)]
+        totals = torch.stack(rows).cumsum(-1)
         points = totals.new_tensor([[1.0 - draw.random.random()] for draw in draws]) * totals[:, -1:]
         chosen = torch.searchsorted(totals, points)
     else:

@@ -3,16 +3,18 @@
 import asyncio
 import functools
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from random import Random
 from typing import Any
 
 from rlmenv.concurrency import Limiter, in_thread
-from rlmenv.errors import ContextWindowError, ModelError, ModelUnavailableError, describe
+from rlmenv.errors import ContextWindowError, ModelError, ModelTimeoutError, ModelUnavailableError, describe
 from rlmenv.llm.base import LLMClient, Reply, byte_ceiling
 from rlmenv.llm.generation import Draw, PrefixCache, Sampler, reply_of
+from rlmenv.llm.local_options import LocalOptions
 from rlmenv.llm.messages import ChatEncoder, alternate
+from rlmenv.llm.request_options import RequestOptions
 from rlmenv.llm.user_errors import LONG_PROMPT_TOKENS, is_out_of_memory
 from rlmenv.llm.weights import (
     best_device,
@@ -24,7 +26,7 @@ from rlmenv.llm.weights import (
     require_local_extra,
     resolve_source,
 )
-from rlmenv.options import AmountOrZero, Count, check
+from rlmenv.options import Amount, AmountOrZero, Count, CountOrZero, check
 from rlmenv.types import Message, Price
 
 _MOST_CHARACTERS_PER_TOKEN = 32
@@ -95,6 +97,10 @@ class LocalClient(SamplerClient):
 
     The model loads on first use and answers one call at a time. `context_window` may lower the model's own. `device`
     and `dtype` take torch's names; the default is the fastest that the machine has.
+
+    `thinking` and `reasoning_effort` go to the chat template. `extra_body` may hold `chat_template_kwargs`, `top_k`,
+    `min_p` and `seed`. `timeout_s` bounds a call from when the model starts on it. `headers` is refused, and
+    `max_retries` changes nothing, since there is no request that could fail in passing.
     """
 
     def __init__(
@@ -105,25 +111,37 @@ class LocalClient(SamplerClient):
         temperature: float = 0.0,
         max_tokens: int = 512,
         context_window: int | None = None,
-        price: Price | None = None,
+        price: Price | tuple[float, float] | None = None,
         device: str | None = None,
         dtype: str | None = None,
+        reasoning_effort: str | None = None,
+        thinking: bool | None = None,
+        top_p: float | None = None,
+        extra_body: Mapping[str, Any] | None = None,
+        headers: Mapping[str, str] | None = None,
+        timeout_s: float | None = None,
+        max_retries: int = 0,
     ) -> None:
         check("temperature", temperature, AmountOrZero)
         check("max_tokens", max_tokens, Count)
         check("context_window", context_window, Count | None)
+        check("timeout_s", timeout_s, Amount | None)
+        check("max_retries", max_retries, CountOrZero)
         super().__init__(model, max_tokens, system_prompt)
+        self.request_options = RequestOptions(reasoning_effort, thinking, top_p, extra_body, headers)
+        self._options = LocalOptions.of(self.request_options, temperature)
+        self.timeout_s, self.max_retries = timeout_s, max_retries
         self._source = resolve_source(model)
         require_local_extra()
         self.temperature = temperature
         self.context_window = context_window
-        self.price = price or self.price
+        self.price = Price.of(price) or self.price
         self.briefing = declared_briefing(self._source)
         self._device, self._dtype = device, dtype
         self._sampler: Sampler | None = None
         self._cache = PrefixCache()
         self._known_to_fit = LONG_PROMPT_TOKENS - 1
-        self._loading = Limiter(1)
+        self._loading, self._generating = Limiter(1), Limiter(1)
 
     def __repr__(self) -> str:
         return f"LocalClient({self.model!r})"
@@ -133,8 +151,8 @@ class LocalClient(SamplerClient):
 
     def __reduce__(self) -> tuple[Any, tuple[str]]:
         """It travels by name, and each process loads its own weights."""
-        names = ("system_prompt", "temperature", "max_tokens", "context_window", "price")
-        options = {name: getattr(self, name) for name in names}
+        names = ("system_prompt", "temperature", "max_tokens", "context_window", "price", "timeout_s", "max_retries")
+        options = {name: getattr(self, name) for name in names} | vars(self.request_options)
         return functools.partial(type(self), device=self._device, dtype=self._dtype, **options), (self.model,)
 
     async def prepare(self) -> None:
@@ -169,6 +187,8 @@ class LocalClient(SamplerClient):
             while self._sampler is None:
                 with loading_errors(self.model):
                     tokenizer = await in_thread(download_model, self._source)
+                self._options.check_template(self.model, tokenizer)
+                with loading_errors(self.model):
                     await asyncio.wrap_future(self._worker.submit(self._load_on_worker, tokenizer))
             return self._sampler
 
@@ -179,9 +199,10 @@ class LocalClient(SamplerClient):
         """
         if self._sampler is not None:  # A call that was cancelled has loaded them.
             return
-        device = self._device or best_device()
+        device, variables = self._device or best_device(), self._options.variables
+        dtype = self._dtype or best_dtype(device)
         try:
-            sampler = Sampler(load_weights(self._source, device, dtype=self._dtype or best_dtype(device)), tokenizer)
+            sampler = Sampler(load_weights(self._source, device, dtype=dtype), tokenizer, variables=variables)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
             raise
@@ -195,14 +216,19 @@ class LocalClient(SamplerClient):
         prompt = self._encode(sampler.encoder, messages)
         temperature = self.temperature if temperature is None else temperature
         stop = [stop] if isinstance(stop, str) else list(filter(None, stop))
-        seed = _torch_seed() if temperature else 0
-        draw = Draw(prompt, self._fit_to_window(prompt, max_tokens), stop, Random(seed))
+        seed = _torch_seed() if temperature and self._options.seed is None else self._options.seed or 0
+        draw = Draw(prompt, self._fit_to_window(prompt, max_tokens), stop, Random(seed), self._options.cutoffs)
         try:
-            await asyncio.wrap_future(
-                self._worker.submit(
-                    sampler.sample_cached, draw, temperature, self._cache, conversation=len(messages) > 1
+            async with self._generating, asyncio.timeout(self.timeout_s):  # The wait for other calls does not count.
+                await asyncio.wrap_future(
+                    self._worker.submit(
+                        sampler.sample_cached, draw, temperature, self._cache, conversation=len(messages) > 1
+                    )
                 )
-            )
+        except TimeoutError as error:
+            if self.timeout_s is None:
+                raise self._crash(error) from error
+            raise ModelTimeoutError(f"{self.model} did not reply in {self.timeout_s:g} s. Raise timeout_s.") from None
         except Exception as error:
             if is_out_of_memory(error) and len(prompt) > self._known_to_fit:
                 size = f"The prompt has {len(prompt):,} tokens"

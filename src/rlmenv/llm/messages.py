@@ -3,7 +3,7 @@
 import copy
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rlmenv.errors import ConfigError
@@ -63,10 +63,12 @@ class ChatEncoder:
     """An encoder turns a conversation into a local model's tokens, through the model's chat template.
 
     Text such as `<|im_end|>` inside a message stays plain text, so it cannot end that message or open another.
+    `variables`, such as `enable_thinking`, go to the template.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
         self._tokenizer = tokenizer
+        self._variables = variables or {}
         specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         self._specials = sorted({*specials, *tokenizer.all_special_tokens}, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, self._specials)) or "(?!)")
@@ -103,7 +105,8 @@ class ChatEncoder:
         return self._apply_template(messages)
 
     def _apply_template(self, messages: list[Message]) -> str:
-        return str(self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True))
+        apply = self._tokenizer.apply_chat_template
+        return str(apply(messages, tokenize=False, add_generation_prompt=True, **self._variables))
 
     def _template_takes_system(self) -> bool:
         probe = [{"role": "system", "content": self._mark}, {"role": "user", "content": "Hello."}]
