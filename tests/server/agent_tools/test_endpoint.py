@@ -8,14 +8,14 @@ import socket
 import time
 from contextlib import asynccontextmanager
 
-import httpx
+import mcp
 import psutil
 import pytest
 import uvicorn
-from mcp import ClientSession, McpError, types
 from mcp.client.streamable_http import streamable_http_client
 
 from rlmenv import ConfigError, ExactMatchRubric, InputError, create_repl_app
+from tests.server.agent_tools.support import IS_VERSION_1, connected, http_client
 from tests.server.support import is_running
 
 
@@ -35,24 +35,18 @@ async def serving(**options):
                 await server.shutdown()
 
 
-def http_client():
-    return httpx.AsyncClient(trust_env=False, verify=False, timeout=60)  # Plain HTTP: loading certificates is slow.
-
-
 @asynccontextmanager
 async def agent(url, *, says_goodbye=True):
     async with (
         http_client() as http,
-        streamable_http_client(url, http_client=http, terminate_on_close=says_goodbye) as (incoming, outgoing, _),
-        ClientSession(incoming, outgoing) as session,
+        connected(streamable_http_client(url, http_client=http, terminate_on_close=says_goodbye)) as (session, _),
     ):
-        await session.initialize()
         yield session
 
 
 async def call(session, tool, *, fails=False, **arguments):
     result = await session.call_tool(tool, arguments)
-    assert result.isError is fails, result.content
+    assert result.model_dump(by_alias=True)["isError"] is fails, result.content
     return result.content[0].text
 
 
@@ -111,6 +105,7 @@ async def test_a_repl_outlives_bad_cells_and_bad_arguments():
         await run(session, "import os\nos._exit(3)", fails=True)
         assert "'code' is a required property" in await call(session, "run_python", fails=True)
         assert "not of type 'string'" in await run(session, 5, fails=True)
+        assert "'lines' was unexpected" in await call(session, "list_variables", lines=1, fails=True)
         assert len(await run(session, "print('x' * 100_000)")) < 400
         assert "\\ud800" in await run(session, "FINAL('\\ud800')")
         assert await run(session, "kept") == "7"
@@ -137,12 +132,17 @@ async def test_a_cancelled_cell_is_rolled_back():
 
     async with serving(tools=[begun]) as url, agent(url) as session:
         await run(session, "value = 'before'")
-        cancel = types.CancelledNotification(params=types.CancelledNotificationParams(requestId=session._request_id))
         stuck = asyncio.create_task(run(session, "value = 'after'\nbegun()\nimport time\ntime.sleep(600)"))
         await started.wait()
-        await session.send_notification(types.ClientNotification(cancel))
-        with pytest.raises(McpError, match="cancelled"):
-            await stuck
+        if IS_VERSION_1:  # Its client does not tell the server when a call is cancelled.
+            params = mcp.types.CancelledNotificationParams(requestId=session._request_id - 1)
+            await session.send_notification(
+                mcp.types.ClientNotification(mcp.types.CancelledNotification(params=params))
+            )
+            with pytest.raises(mcp.McpError, match="cancelled"):
+                await stuck
+        else:
+            stuck.cancel()
         assert await run(session, "value") == "'before'"
 
 
@@ -201,6 +201,7 @@ async def test_requests_with_no_session_get_json_rpc_and_no_repl():
         assert (await http.post(url, content=b" " * 1_100_000)).status_code == 413
         assert len((await http.post(url, json={"id": 1, "method": "tools/list"})).json()["result"]["tools"]) == 3
         assert (await http.post(url, json=run_code, headers={"Mcp-Session-Id": "old"})).status_code == 404
+        assert (await http.post(url, content=b" " * 4_200_000, headers={"Mcp-Session-Id": "old"})).status_code == 413
         assert (await http.get(url)).status_code == 405
         async with agent(url) as session:
             assert await run(session, "1") == "1"  # The only REPL is still free.

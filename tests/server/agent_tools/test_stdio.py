@@ -1,12 +1,14 @@
 """`rlmenv mcp`, started by the SDK's client as an agent's host would start it."""
 
+import json
 import signal
 import subprocess
 import sys
 
-from mcp import ClientSession, StdioServerParameters
+from mcp import StdioServerParameters
 from mcp.client.stdio import stdio_client
 
+from tests.server.agent_tools.support import connected
 from tests.support.command import COMMAND, clean_environment, rlmenv
 
 
@@ -15,12 +17,12 @@ async def test_an_agent_gets_a_persistent_repl_over_stdio(tmp_path):
     arguments = [*COMMAND[1:], "mcp", "log.txt", "--step-timeout", "20"]
     command = StdioServerParameters(command=COMMAND[0], args=arguments, cwd=tmp_path, env=clean_environment())
     with (tmp_path / "stderr").open("w") as errors:
-        async with stdio_client(command, errors) as streams, ClientSession(*streams) as session:
+        async with connected(stdio_client(command, errors)) as (session, instructions):
 
             async def run(code):
                 return (await session.call_tool("run_python", {"code": code})).content[0].text
 
-            assert "a str of 8 characters" in (await session.initialize()).instructions
+            assert "a str of 8 characters" in instructions
             assert "may run for 20 s" in (await session.list_tools()).tools[0].description
             await run("lines = context.split()\nFINAL(len(lines))")
             assert await run("import os\n_ = os.write(1, b'not JSON\\n')") == "not JSON"
@@ -29,10 +31,18 @@ async def test_an_agent_gets_a_persistent_repl_over_stdio(tmp_path):
     assert "Traceback" not in (tmp_path / "stderr").read_text()
 
 
-def test_ctrl_c_ends_it_while_it_waits_for_input():
+def test_a_host_of_the_older_protocol_is_served_and_ctrl_c_ends_the_wait_for_more():
     with subprocess.Popen([*COMMAND, "mcp"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        print('{"jsonrpc": "2.0", "id": 1, "method": "ping"}', file=server.stdin, flush=True)
-        assert '"result"' in server.stdout.readline()
+
+        def send(**message):
+            print(json.dumps({"jsonrpc": "2.0"} | message), file=server.stdin, flush=True)
+            return json.loads(server.stdout.readline())["result"] if "id" in message else None
+
+        hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "host", "version": "1"}}
+        assert send(id=1, method="initialize", params=hello)["protocolVersion"] == "2025-06-18"
+        send(method="notifications/initialized")
+        result = send(id=2, method="tools/call", params={"name": "run_python", "arguments": {"code": "6 * 7"}})
+        assert result == {"content": [{"type": "text", "text": "42"}], "isError": False}
         server.send_signal(signal.SIGINT)
         assert server.wait(60) == -signal.SIGINT
 
