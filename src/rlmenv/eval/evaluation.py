@@ -88,7 +88,7 @@ async def evaluate_async(
     task_set = await in_thread(_as_task_set, tasks)
     if rubric is not None:
         await in_thread(_require_criteria, as_rubric(rubric), task_set)
-    setup = make_setup(model, runner_options)
+    setup = make_setup(model, runner_options | {"rubric": rubric})
     concurrency = concurrency or (1 if isinstance(setup.model.client, LocalClient) else DEFAULT_CONCURRENCY)
 
     with contextlib.ExitStack() as stack:

@@ -9,13 +9,13 @@ from typing import Any
 
 from rlmenv.context import digest, digest_all
 from rlmenv.llm.function import FunctionClient
+from rlmenv.llm.request_options import request_options_of
 from rlmenv.options import Amount, Checked, Count, CountOrZero, flatten_options
 from rlmenv.rlm.models import Model
 from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.rubrics.repl import FAILURE_REWARD
 from rlmenv.runner.conversation import Setup
 from rlmenv.tasks import TaskSet, TaskSpec
-from rlmenv.trace.credentials import Credentials
 
 _NAME_LENGTH = 60
 
@@ -114,7 +114,7 @@ def describe_settings(tasks: TaskSet, setup: Setup, rules: Rules) -> dict[str, A
         **options,
         "tools": [tool.description for tool in options["tools"]],
     }
-    cleaned: dict[str, Any] = Credentials(setup.secrets()).clean(json.loads(json.dumps(settings, default=str)))
+    cleaned: dict[str, Any] = setup.credentials().clean(json.loads(json.dumps(settings, default=str)))
     return cleaned
 
 
@@ -127,6 +127,7 @@ def _describe_model(model: Model, prefix: str) -> dict[str, Any]:
         "model_prompt": getattr(client, "system_prompt", None),
         "context_window": model.window,
         "price": model.price and (model.price.input, model.price.output),
+        **request_options_of(client).recorded(),
     }
     return {prefix + name: value for name, value in facts.items()}
 

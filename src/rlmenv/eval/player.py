@@ -18,7 +18,6 @@ from rlmenv.rlm.run import RLMRunResult
 from rlmenv.rubrics import as_rubric
 from rlmenv.runner.conversation import Setup, play_for_reward
 from rlmenv.text import excerpt
-from rlmenv.trace.credentials import Credentials
 from rlmenv.trace.writer import TraceFile
 from rlmenv.types import StopReason, Usage
 
@@ -35,7 +34,7 @@ class Player:
         self._rules = rules
         self._folder = folder
         self._contexts = ContextCache()
-        self._credentials = Credentials(setup.secrets())
+        self._credentials = setup.credentials()
 
     async def play(self, job: Job, load: Callable[[], Awaitable[LoadedContext]]) -> EpisodeResult:
         """Give the episode's result. This raises only an error that would fail every other episode too."""

@@ -210,7 +210,7 @@ class Cluster:
             members = Members(ray, (__version__, pickled, traces))
             try:
                 await members.start()
-                yield cls(ray, members, users, folder, Credentials(setup.secrets()))
+                yield cls(ray, members, users, folder, setup.credentials())
             finally:
                 await members.close()
 

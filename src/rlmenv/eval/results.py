@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, ClassVar
@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from rlmenv import __version__
 from rlmenv.errors import ConfigError, FailureKind, InputError
+from rlmenv.llm.request_options import RequestOptions
 from rlmenv.rubrics.fingerprint import Fingerprint, changed_parts
 from rlmenv.run_folder import RunFolder
 from rlmenv.types import StopReason, Usage
@@ -24,6 +25,8 @@ SCORING_VERSION = 2  # Raise it when a built-in metric, or the rule for which ep
 _FREE_TO_CHANGE = {"tasks", "max_batch_workers", "call_timeout_s", "failure_reward"}
 _MOST_NAMED_PARTS = 4
 _LEARNT_FROM_THE_SERVER = ("context_window", "price")  # A server may state them on one day and not on the next.
+# A request option is stored only if it is set, so a folder that lacks one was run without it.
+_UNLESS_STORED = dict.fromkeys(role + option.name for role in ("", "sub_") for option in fields(RequestOptions))
 
 
 class Status(StrEnum):
@@ -125,12 +128,12 @@ class ResultsFolder(RunFolder[EpisodeResult]):
             if stored.get("task_fingerprint") != former_tasks:
                 changes.append("the tasks differ, or an earlier release read them otherwise")
             stored["task_fingerprint"] = settings["task_fingerprint"]
-        binding = _binding_settings(stored, settings)
+        binding = _binding_settings(_UNLESS_STORED | stored, _UNLESS_STORED | settings)
         if stored_rubric and rubric:
             del binding["rubric"]  # The fingerprint says more.
             if parts := changed_parts(stored_rubric, rubric):
                 changes.append(f"the rubric has changed ({name_parts(parts)}), so its old scores do not hold")
-        changes += self._changes(stored, binding)
+        changes += self._changes(_UNLESS_STORED | stored, binding)
         if changes and any(result.status is not Status.ERROR for result in self.records()):
             raise self._other_settings_error(changes)
         if is_new or changes:

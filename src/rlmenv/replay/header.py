@@ -12,6 +12,8 @@ from pydantic import BaseModel, ValidationError
 from rlmenv.context import context_sha256
 from rlmenv.errors import InputError
 from rlmenv.inputs import load_context
+from rlmenv.llm.base import LLMClient
+from rlmenv.llm.request_options import request_options_of
 from rlmenv.options import flatten_options
 from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, Rubric, TaskInfo
@@ -53,6 +55,10 @@ class Header(BaseModel, defer_build=True):
     python: str = ""
     created: float = 0.0
     seed: int | None = None
+    model: str = ""
+    sub_model: str = ""
+    request_options: dict[str, Any] = {}
+    sub_request_options: dict[str, Any] = {}
     context: _Input
     tools: dict[str, str] = {}
     options: dict[str, str | int | float | list[str] | None] = {}
@@ -106,10 +112,18 @@ def settings_of(scope: Scope, rubric: Rubric) -> dict[str, Any]:
     return {
         "model": scope.model.label,
         "sub_model": scope.sub_model.label,
+        "request_options": _request_options(scope.model.client),
+        "sub_request_options": _request_options(scope.sub_model.client),
         "rubric": type(rubric).__name__,
         "tools": {tool.name: tool.description for tool in options.pop("tools")},
         "options": options,
     }
+
+
+def _request_options(client: LLMClient) -> dict[str, Any]:
+    sampling = {"max_tokens": client.max_tokens, "temperature": getattr(client, "temperature", None)}
+    numbers = {name: value for name, value in sampling.items() if isinstance(value, int | float)}
+    return numbers | request_options_of(client).recorded()
 
 
 def recorded_task(trace: Trace, run: RunStarted) -> TaskInfo:

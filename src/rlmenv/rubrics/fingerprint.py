@@ -34,6 +34,7 @@ from typing import Any, TypeAlias
 
 from pydantic import BaseModel, PydanticUserError
 
+from rlmenv.llm.request_options import RequestOptions
 from rlmenv.rubrics.base import Rubric
 from rlmenv.rubrics.judge_base import Judge
 from rlmenv.rubrics.loading import is_library
@@ -62,6 +63,7 @@ _HELD_BY: dict[type, tuple[str, ...]] = {
 }
 # All that counts of a library's object: which function it is or wraps, or the model that it calls.
 _LIBRARY_ATTRIBUTES = ("__name__", "__wrapped__", "model", "temperature", "max_tokens", "system_prompt")
+_NOT_OF_THE_VERDICT = ("_price", "_cache", "_model_string")  # A judge's client has the model that the last one names.
 _BOOKKEEPING = re.compile(r"last_score|task_info|_trajectory|_rubric_(children|times_scored)|_forward_\w*hooks")
 _CONNECTION = re.compile(r"\w*(api_key|base_url)", re.IGNORECASE)  # These may change between runs.
 _MOST_NAMED_ITEMS = 50  # A larger collection is one part.
@@ -132,8 +134,8 @@ class _Reader:
         attributes = {key: value for key, value in _all_attributes(rubric).items() if not _BOOKKEEPING.fullmatch(key)}
         if hasattr(type(rubric), "_expected"):  # The built-in rubrics keep the latest episode's answer there.
             attributes.pop("_expected", None)
-        if isinstance(rubric, Judge):  # These decide what a verdict costs, and not what it is.
-            attributes = {key: value for key, value in attributes.items() if key not in ("_price", "_cache")}
+        if isinstance(rubric, Judge):
+            attributes = {key: value for key, value in attributes.items() if key not in _NOT_OF_THE_VERDICT}
         self._packages.add(_package(_namespace(type(rubric))))
         self._packages |= {_package(each.__globals__) for each in attributes.values() if isinstance(each, FunctionType)}
         self._add(f"{name}.__class__", type(rubric))
@@ -146,12 +148,14 @@ class _Reader:
         for kind, names in _HELD_BY.items():
             if issubclass(type(value), kind):
                 return {name: getattr(value, name) for name in names}
-        attributes = _all_attributes(value)
+        attributes, requests = _all_attributes(value), {}
+        if type(attributes.get("request_options")) is RequestOptions:
+            requests = attributes.pop("request_options").recorded()  # An unset one adds nothing, nor a header's value.
         if type(value) is SimpleNamespace or is_dataclass(type(value)) or self._is_own(_namespace(type(value))):
-            return {"__class__": type(value), **attributes}
+            return {"__class__": type(value), **attributes, **requests}
         if callable(value):
             attributes["__name__"] = getattr(value, "__name__", None)
-        return {name: attributes[name] for name in _LIBRARY_ATTRIBUTES if name in attributes}
+        return {name: attributes[name] for name in _LIBRARY_ATTRIBUTES if name in attributes} | requests
 
     def _describe_items(self, name: str, value: Any) -> object:
         kind = type(value)

@@ -15,13 +15,14 @@ from rlmenv.concurrency import Limiter, call_user, in_thread
 from rlmenv.errors import ConfigError, describe
 from rlmenv.llm.base import LLMClient, Reply, estimate_tokens
 from rlmenv.llm.hosted import HostedClient
-from rlmenv.llm.model_strings import load_model
+from rlmenv.llm.model_strings import load_model, provider_of
 from rlmenv.options import Count, CountOrZero, check
 from rlmenv.rubrics.answers import field_of, final_answer
 from rlmenv.rubrics.base import Rubric
 from rlmenv.rubrics.quotes import has_thinking_tag
 from rlmenv.rubrics.score import failed, is_failed
 from rlmenv.rubrics.scoring import report_usage
+from rlmenv.rubrics.tree import walk
 from rlmenv.types import Message, Price, Usage
 
 T = TypeVar("T")
@@ -43,6 +44,7 @@ class Judge(Rubric):
     default_score: float
     on_error: str
     _expected: Any = None
+    _model_string: str | None = None
     _price: Price | None = None
     _is_structured = True
 
@@ -54,12 +56,11 @@ class Judge(Rubric):
         check(f"{label}: max_concurrency", max_concurrency, Count)
         check(f"{label}: cache", cache_size, CountOrZero)
         check(f"{label}: structured", structured, bool)
-        if isinstance(price, tuple | list) and len(price) == 2:
-            price = Price(*price)
-        if not isinstance(price, Price | None):
-            raise ConfigError(
-                f"{label}: price must be dollars per million tokens, as (INPUT, OUTPUT), not {reprlib.repr(price)}."
-            )
+        try:
+            price = Price.of(price)
+        except ConfigError as error:
+            raise ConfigError(f"{label}: price is not valid. {error}") from None
+        self._model_string = client if isinstance(client, str) else None
         self._client = load_model(client) if isinstance(client, str) else client
         if not callable(getattr(self._client, "complete", None)):
             raise ConfigError(
@@ -142,7 +143,7 @@ class Judge(Rubric):
 
     def _paid(self, reply: Reply) -> Reply:
         cost, price = reply.cost_usd, self._price or getattr(self._client, "price", None)
-        if cost is None and isinstance(price, Price):
+        if isinstance(price, Price) and (cost is None or price is self._price):
             cost = price.cost(reply.input_tokens, reply.output_tokens)
         report_usage(Usage(1, reply.input_tokens, reply.output_tokens, cost))
         return reply
@@ -150,6 +151,26 @@ class Judge(Rubric):
     def _fall_back(self, reason: str) -> float:
         logger.warning("%s gives its default_score of %g: %s", self._rubric_label, self.default_score, reason)
         return failed(reason, self.default_score)
+
+
+def judge_clients(rubric: Rubric) -> list[LLMClient]:
+    """List the clients of the judges in `rubric`, apart from users' objects that only have `complete`."""
+    clients = (getattr(part, "_client", None) for part in walk(rubric) if isinstance(part, Judge))
+    return [client for client in clients if isinstance(client, LLMClient)]
+
+
+def shape_judges(rubric: Rubric, **options: Any) -> int:
+    """Load the model of each judge that was given a model string again, with `load_model`'s options. Count those."""
+    named = [(part, part._model_string) for part in walk(rubric) if isinstance(part, Judge) and part._model_string]
+    providers = sorted({provider_of(spec.strip()) for _, spec in named})
+    if len(providers) > 1 and (options.get("headers") or options.get("extra_body")):
+        raise ConfigError(
+            f"Headers and an extra body are for one provider, and the rubric's judges use {' and '.join(providers)}. "
+            "Give each judge its own client in the rubric's code: load_model(NAME, headers=..., extra_body=...)."
+        )
+    for judge, spec in named:
+        judge._client = load_model(spec, **options)
+    return len(named)
 
 
 def object_schema(**properties: Schema) -> Schema:

@@ -16,6 +16,7 @@ from rlmenv.episode.episode import Task
 from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.errors import EpisodeError, InputError
+from rlmenv.llm.request_options import RequestOptions, request_options_of
 from rlmenv.options import Amount, check
 from rlmenv.replay.header import recorded_task, settings_of
 from rlmenv.replay.recording import Recording
@@ -26,8 +27,10 @@ from rlmenv.rlm.models import Model
 from rlmenv.rlm.run import RLMRunResult, Strategy, play, result_of_error
 from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import Rubric
+from rlmenv.rubrics.judge_base import judge_clients
 from rlmenv.runner.observers import EventCallbacks, Observer, child_traces_in
 from rlmenv.sandbox.reach import require_out_of_reach
+from rlmenv.trace.credentials import Credentials, is_credential_header
 from rlmenv.trace.events import Event, EventSink, Resumed
 from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.trace.writer import TraceFile, TraceWriter
@@ -54,13 +57,17 @@ class Setup:
     strategy: Strategy = field(default_factory=ReplLoop)
     stops_at_outage: bool = False
 
-    def secrets(self) -> list[str]:
-        """Give the clients' keys and the query values of their addresses, which nothing stored may hold."""
-        found = []
-        for client in (self.model.client, self.sub_model.client):
+    def credentials(self) -> Credentials:
+        """Gather what nothing stored may hold: the keys, queries and headers of the models' and the judges' clients."""
+        found, header_values = [], []
+        for client in (self.model.client, self.sub_model.client, *judge_clients(self.rubric)):
             found += [value for name, value in vars(client).items() if name.endswith(("key", "token", "secret"))]
             found += [value for _, value in parse_qsl(str(getattr(client, "endpoint", "")).partition("?")[2])]
-        return [value for value in found if isinstance(value, str)]
+            options = request_options_of(client)
+            keys = {name: value for name, value in (options.headers or {}).items() if is_credential_header(name)}
+            found += RequestOptions(headers=keys).secrets()
+            header_values += options.secrets()
+        return Credentials((value for value in found if isinstance(value, str)), in_errors=header_values)
 
 
 @dataclass(frozen=True)
@@ -282,7 +289,7 @@ class Conversation:
 
     def _open_trace(self, target: TraceFile | Reopened, scope: Scope) -> TraceWriter:
         """This blocks while a large context is hashed or stored."""
-        settings, hidden = settings_of(scope, self._setup.rubric), self._setup.secrets()
+        settings, hidden = settings_of(scope, self._setup.rubric), self._setup.credentials()
         if isinstance(target, TraceFile):
             header = {"python": platform.python_version(), "seed": self._seed, **settings}
             return TraceWriter.create(target, self._context, header, hidden)

@@ -10,6 +10,7 @@ HIDDEN = "[hidden]"
 
 _VARIABLE_ENDINGS = ("_KEY", "_TOKEN", "_SECRET", "_PASSWORD")
 _SHORTEST = 6
+_CREDENTIAL_HEADER = re.compile(r"auth|key|token|secret|passw|cookie|session|signature|credential|jwt", re.IGNORECASE)
 _IN_ERRORS = re.compile(
     r"""://[^/\s:@]*:([^/\s@]+)@ | \b(?:Bearer|Basic)\s+([\w.~+/=-]+) | \b((?:sk-|hf_|gsk_|AIza)[\w-]{8,})
     | (?:api[_-]?key|[?&]key|token|secret|password|[?&]sig(?:nature)?)["']?\s?[=:]\s?["']?([\w.~+/%-]+)""",
@@ -20,11 +21,12 @@ _IN_ERRORS = re.compile(
 class Credentials:
     """The secrets that a run knows of: its clients', the environment's, and any that an error gave away.
 
-    One that could pass for a word, like the key `ollama`, is hidden in error texts only, so that data stays whole.
+    One that could pass for a word, like the key `ollama`, is hidden in error texts only, so that data stays whole. So
+    is each of `in_errors`, whatever it looks like.
     """
 
-    def __init__(self, given: Iterable[str] = ()) -> None:
-        self._all: list[str] = []
+    def __init__(self, given: Iterable[str] = (), in_errors: Iterable[str] = ()) -> None:
+        self._all = {secret for secret in in_errors if len(secret) >= _SHORTEST}
         self._distinctive: dict[str, bytes] = {}
         for secret in (*given, *(os.environ[name] for name in os.environ if name.endswith(_VARIABLE_ENDINGS))):
             self._add(secret.strip())
@@ -53,11 +55,16 @@ class Credentials:
         return [self.clean(item) for item in value] if isinstance(value, list) else value
 
     def _add(self, secret: str) -> None:
-        if len(secret) >= _SHORTEST and secret not in self._all:
-            self._all.append(secret)
+        if len(secret) >= _SHORTEST:
+            # These are new collections, since another thread may be reading the old ones.
+            self._all = self._all | {secret}
             if _is_distinctive(secret):
-                # A new dict, since another thread may be reading the old one.
                 self._distinctive = self._distinctive | {secret: json.dumps(secret)[1:-1].encode()}
+
+
+def is_credential_header(name: str) -> bool:
+    """Say whether a header's name marks its value as a key. Any other, such as a team's name, may be data too."""
+    return _CREDENTIAL_HEADER.search(name) is not None
 
 
 def same_but_for_secrets(recorded: str, text: str) -> bool:

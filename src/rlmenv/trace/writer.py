@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Self, TypeAlias
@@ -61,10 +61,10 @@ TraceLike: TypeAlias = str | os.PathLike[str] | TraceFile
 class TraceWriter:
     """An event sink that appends to a trace. An event is with the operating system at once, so it outlives a kill."""
 
-    def __init__(self, path: Path, file: BinaryIO, secrets: Iterable[str]) -> None:
+    def __init__(self, path: Path, file: BinaryIO, credentials: Credentials) -> None:
         self.path = path
         self._file = file
-        self._credentials = Credentials(secrets)
+        self._credentials = credentials
         self._lock = threading.Lock()
         self._failure: str | None = None
         if not try_lock(file):
@@ -72,12 +72,12 @@ class TraceWriter:
             raise ConfigError(f"Another run is still writing the trace {path}. Wait for it, or stop it.")
 
     @classmethod
-    def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], secrets: Iterable[str]) -> Self:
+    def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], credentials: Credentials) -> Self:
         """Begin a new file."""
         path, described = new_path(target), _context_entry(target, context)
         header = {"format": FORMAT, "version": VERSION, "rlmenv": release(), "created": time.time(), **settings}
         header |= {"context": described, "metadata": dict(target.metadata)}
-        writer = cls(path, create_private(path), secrets)
+        writer = cls(path, create_private(path), credentials)
         try:
             writer._write(writer._encode(header), b"\n")
             if described["stored"]:
@@ -89,13 +89,13 @@ class TraceWriter:
         return writer
 
     @classmethod
-    def reopen(cls, trace: Trace, secrets: Iterable[str]) -> Self:
+    def reopen(cls, trace: Trace, credentials: Credentials) -> Self:
         """Go on with a file after its last whole event."""
         try:
             file = open(trace.path, "r+b", buffering=0)  # noqa: SIM115
         except OSError as error:
             raise ConfigError(f"The trace {trace.path} cannot be written ({error.strerror}). Resume a copy.") from None
-        writer = cls(trace.path, file, secrets)
+        writer = cls(trace.path, file, credentials)
         file.seek(trace._whole_bytes - 1)
         ending = file.read()
         if not ending or b"\n" in ending[1:]:
