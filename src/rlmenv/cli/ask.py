@@ -13,8 +13,9 @@ from typing import Annotated, Any
 import typer
 
 from rlmenv.cli import flags
+from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import default_of, option
-from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.models import Flags, load_shaped_reward, runner_options, with_time_for_requests
 from rlmenv.cli.output import FAILED, describe_usage, exit_status, print_json, print_text, say, say_error, usage_record
 from rlmenv.cli.progress import Progress, choose_progress
 from rlmenv.cli.resume import Resumption, new_trace, say_how_to_resume
@@ -22,8 +23,7 @@ from rlmenv.episode.answer_types import AnswerType
 from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, TraceWriteError
 from rlmenv.inputs import load_context
 from rlmenv.rlm.run import RLMRunResult, result_of_error
-from rlmenv.rubrics import Rubric
-from rlmenv.rubrics.loading import load_rubric
+from rlmenv.rubrics import Rubric, as_rubric
 from rlmenv.runner.conversation import Conversation
 from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.text import one_line
@@ -34,13 +34,16 @@ _RUN_ERRORS = (ModelError, SandboxError, TraceWriteError, ConfigError)
 app = flags.subcommand()
 
 
-@app.command()
+class _AskCommand(Command):
+    def recorded(self, ctx: Any) -> dict[str, Any]:
+        return {} if ctx.params["resume"] is None else Resumption(ctx.params["resume"]).settled(ctx.params)
+
+
+@app.command(cls=_AskCommand)
+@with_flags(flags.RUN_SECTIONS)
 def ask(
     question: Annotated[str, typer.Argument(help="What you want to know.", show_default=False)] = "",
     paths: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs. Default: standard input.")] = None,
-    model: flags.Model = None,
-    sub_model: flags.SubModel = None,
-    base_url: flags.BaseUrl = None,
     expect: Annotated[str | None, typer.Option(help="The right answer, to get a reward.")] = None,
     rubric: flags.RubricSpec = None,
     schema: Annotated[str | None, typer.Option(help="A JSON Schema for the answer: a file, or the JSON.")] = None,
@@ -56,27 +59,10 @@ def ask(
     max_bytes: Annotated[
         int | None, option("The largest input, decompressed.", default_of(load_context, "max_bytes"))
     ] = None,
-    timeout_s: flags.Timeout = None,
-    max_iterations: flags.MaxIterations = None,
-    max_depth: flags.MaxDepth = None,
-    max_llm_calls: flags.MaxLlmCalls = None,
-    max_total_tokens: flags.MaxTotalTokens = None,
-    max_cost_usd: flags.MaxCostUsd = None,
-    max_children_total: flags.MaxChildrenTotal = None,
-    max_batch_workers: flags.MaxBatchWorkers = None,
-    per_child_timeout_s: flags.ChildTimeout = None,
-    max_tokens: flags.MaxTokens = None,
-    price: flags.Price = None,
-    sub_price: flags.SubPrice = None,
-    context_window: flags.ContextWindow = None,
-    sub_context_window: flags.SubContextWindow = None,
-    step_timeout_s: flags.StepTimeout = None,
-    memory_limit_mb: flags.MemoryLimit = None,
-    isolation: flags.Isolation = None,
-    readable_paths: flags.ReadablePaths = None,
+    **shared: Any,
 ) -> None:
     """Answer a question about files of any size. The answer goes to stdout, and progress to stderr."""
-    arguments = locals()
+    arguments = locals() | shared
     request = _Request(
         question=question,
         paths=paths or [],
@@ -87,10 +73,10 @@ def ask(
         trace=trace,
         as_json=as_json,
         quiet=quiet,
-        timeout_s=timeout_s,
+        timeout_s=shared["timeout_s"],
         loading=flags.given(arguments, ("encoding", "html", "max_bytes")),
-        models=ModelFlags(**flags.given(arguments, flags.MODELS)),
-        limits=flags.given(arguments, flags.RUN_LIMITS),
+        models=flags.given(arguments, flags.ALL_MODELS),
+        limits=flags.given(arguments, flags.RUN_OPTIONS),
     )
     raise typer.Exit(_start(request) if resume is None else _resume(request, resume))
 
@@ -110,7 +96,7 @@ class _Request:
     quiet: bool
     timeout_s: float | None
     loading: dict[str, Any]
-    models: ModelFlags
+    models: dict[str, Any]
     limits: dict[str, Any]
 
 
@@ -125,12 +111,12 @@ def _start(request: _Request) -> int:
         raise InputError("--expect is the answer to the first question, so give that question before the paths.")
     progress = choose_progress(request.limits, quiet=request.quiet)
     schema = _read_schema(request.schema)
-    rubric = _load_rubric(request.rubric)
+    rubric = _load_rubric(request.rubric, request.models)
     trace = None
     if request.trace is not None:
         trace = new_trace(request.trace, paths, request.loading, request.models, request.rubric)
     context = _read_context(request, paths)
-    runner = LocalRLMRunner(**request.models.runner_options() | request.limits, rubric=rubric, on_event=progress)
+    runner = _runner(request.models, request.limits, rubric, progress)
 
     with runner.conversation(context, trace=trace) as conversation:
         session = _Session(request, conversation, progress, schema)
@@ -142,12 +128,12 @@ def _resume(request: _Request, path: str) -> int:
     """Go on with the conversation in a trace, and return the exit status."""
     resumption = Resumption(path)
     schema = _read_schema(request.schema)
-    rubric = resumption.rubric(_load_rubric(request.rubric))
     context = resumption.context([request.question, *request.paths] if request.question else request.paths)
     limits = resumption.limits(request.limits)
     progress = choose_progress(limits, quiet=request.quiet)
     models = resumption.models(request.models)
-    runner = LocalRLMRunner(**models.runner_options() | limits, rubric=rubric, on_event=progress)
+    rubric = resumption.rubric(_load_rubric(request.rubric, models))
+    runner = _runner(models, limits, rubric, progress)
 
     with resumption.reopen(runner, context, models, request.rubric, copy_to=request.trace) as conversation:
         session = _Session(request, conversation, progress, schema)
@@ -245,9 +231,14 @@ def _result_record(result: RLMRunResult) -> dict[str, Any]:
     }
 
 
-def _load_rubric(spec: str | None) -> Rubric | None:
+def _runner(models: Flags, limits: dict[str, Any], rubric: Any, progress: Progress) -> LocalRLMRunner:
+    options = with_time_for_requests(runner_options(models) | limits, models)
+    return LocalRLMRunner(**options, rubric=rubric, on_event=progress)
+
+
+def _load_rubric(spec: str | None, models: Flags) -> Rubric | None:
     with contextlib.redirect_stdout(sys.stderr):
-        return None if spec is None else load_rubric(spec)
+        return None if spec is None else as_rubric(load_shaped_reward(spec, models))
 
 
 def _read_context(request: _Request, paths: list[str]) -> Any:

@@ -2,17 +2,19 @@
 
 import contextlib
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rlmenv.audit import audit_rubric
 from rlmenv.cli import flags
+from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import default_of
+from rlmenv.cli.models import load_shaped_reward
 from rlmenv.cli.output import FAILED, print_json, print_text
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.rubrics import REPLRubric
-from rlmenv.rubrics.loading import load_object, load_rubric
+from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.rubrics.loading import load_object
 from rlmenv.tasks import TaskSpec, load_tasks
 
 _EXPECTED = default_of(audit_rubric, "expected")
@@ -20,7 +22,8 @@ _EXPECTED = default_of(audit_rubric, "expected")
 app = flags.subcommand()
 
 
-@app.command()
+@app.command(cls=Command)
+@with_flags(flags.JUDGE_SECTION)
 def audit(
     rubric: Annotated[
         str | None,
@@ -38,14 +41,16 @@ def audit(
     right: Annotated[str | None, flags.option("An answer that deserves full marks.", "the expected one")] = None,
     tasks: Annotated[str | None, typer.Option(help="Play a task of this family or file, in place of --expect.")] = None,
     task_id: Annotated[str | None, flags.option("Which of --tasks to play.", "the first")] = None,
+    **shared: Any,
 ) -> None:
     """Play cheats against a rubric before training on it, and flag those that pay. Exits with 1 if any is flagged."""
     if tasks is not None and expect is not None:
         raise ConfigError("A task has its own expected answer. Leave out --expect, or give --right.")
     task = _chosen_task(tasks, task_id)
     with contextlib.redirect_stdout(sys.stderr):  # What the rubric prints must not spoil the report.
+        named = None if rubric is None else as_rubric(load_shaped_reward(rubric, shared))
         report = audit_rubric(
-            load_rubric(rubric) if rubric is not None else task.rubric() if task else REPLRubric(),
+            named if named is not None else task.rubric() if task else REPLRubric(),
             _EXPECTED if expect is None else expect,
             wrong=wrong,
             make_step=None if step is None else load_object(step),

@@ -13,11 +13,11 @@ from typing import Annotated, Any
 import typer
 from rich import progress as bars
 from rich.console import Console
-from typer.core import TyperCommand
 
 from rlmenv.cli import flags
+from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import default_of, option
-from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.models import load_shaped_reward, runner_options, with_time_for_requests
 from rlmenv.cli.output import FAILED, INTERRUPTED, print_json, print_text, say
 from rlmenv.errors import ConfigError, ModelAccessError, describe
 from rlmenv.eval import COMPARISON, EvalProgress, EvalStoppedError, EvalSummary, evaluate, formatting, read_summary
@@ -25,7 +25,6 @@ from rlmenv.eval.evaluation import DEFAULT_CONCURRENCY
 from rlmenv.eval.formatting import counted
 from rlmenv.eval.plan import plain_name
 from rlmenv.eval.results import REPORT
-from rlmenv.rubrics.loading import load_reward
 from rlmenv.tasks import TaskSet, load_tasks, parse_size
 from rlmenv.tasks.families.registry import DEFAULT_COUNT
 from rlmenv.text import printable
@@ -37,7 +36,7 @@ _LINE_EVERY_S = 10.0
 app = flags.subcommand()
 
 
-class _EvalCommand(TyperCommand):
+class _EvalCommand(Command):
     """Reads `--ray=ADDRESS` as `--ray ADDRESS`. Typer has no option whose value may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -46,12 +45,10 @@ class _EvalCommand(TyperCommand):
 
 
 @app.command("eval", cls=_EvalCommand)
+@with_flags(flags.RUN_SECTIONS)
 def evaluate_command(
     tasks: Annotated[str, typer.Argument(help="A task file, or families such as 'needle,count?size=1MB&count=50'.")],
     address: Annotated[str | None, typer.Argument(help="After --ray: the cluster's address.")] = None,
-    model: flags.Model = None,
-    sub_model: flags.SubModel = None,
-    base_url: flags.BaseUrl = None,
     out: Annotated[
         Path | None, option("The folder to write or resume.", f"a new one in {_FOLDERS}/", metavar="DIR")
     ] = None,
@@ -81,27 +78,10 @@ def evaluate_command(
     ] = None,
     metric: Annotated[str | None, typer.Option(help="Replaces each task's own, as exact or numeric.")] = None,
     rubric: flags.RubricSpec = None,
-    timeout_s: flags.Timeout = None,
-    max_iterations: flags.MaxIterations = None,
-    max_depth: flags.MaxDepth = None,
-    max_llm_calls: flags.MaxLlmCalls = None,
-    max_total_tokens: flags.MaxTotalTokens = None,
-    max_cost_usd: flags.MaxCostUsd = None,
-    max_children_total: flags.MaxChildrenTotal = None,
-    max_batch_workers: flags.MaxBatchWorkers = None,
-    per_child_timeout_s: flags.ChildTimeout = None,
-    max_tokens: flags.MaxTokens = None,
-    price: flags.Price = None,
-    sub_price: flags.SubPrice = None,
-    context_window: flags.ContextWindow = None,
-    sub_context_window: flags.SubContextWindow = None,
-    step_timeout_s: flags.StepTimeout = None,
-    memory_limit_mb: flags.MemoryLimit = None,
-    isolation: flags.Isolation = None,
-    readable_paths: flags.ReadablePaths = None,
+    **shared: Any,
 ) -> None:
     """Run a model on many tasks, and report its rewards and costs. Each limit holds for one episode."""
-    arguments = locals()
+    arguments = locals() | shared
     source, cluster = _source_and_cluster(tasks, address, ray=ray)
     options = flags.given(arguments, ("concurrency", "methods", "samples", "retries", "seed", "traces", "timeout_s"))
     if compare:
@@ -114,11 +94,10 @@ def evaluate_command(
     task_set = load_tasks(source, columns=_parse_columns(columns or []), **loading)
     if rubric is not None:
         with contextlib.redirect_stdout(sys.stderr):  # What a rubric prints must not spoil the summary.
-            options["rubric"] = load_reward(rubric)
+            options["rubric"] = load_shaped_reward(rubric, shared)
 
     # The model comes last, so that whatever needs none is checked first.
-    options |= ModelFlags(**flags.given(arguments, flags.MODELS)).runner_options()
-    options |= flags.given(arguments, flags.RUN_LIMITS)
+    options |= with_time_for_requests(runner_options(shared) | flags.given(shared, flags.RUN_OPTIONS), shared)
     options |= {"model": options.pop("llm_chat_fn"), "ray": cluster}
     raise typer.Exit(_run(task_set, out, options, as_json=as_json, quiet=quiet))
 

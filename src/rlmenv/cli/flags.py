@@ -1,35 +1,29 @@
-"""The flags that several subcommands share, and the helpers that declare them.
+"""The flags that several subcommands share, in the groups in which they take them, and the helpers that declare them.
 
 A flag has the name of the option that it sets. One that is not given is `None` and is not passed on, so the library's
 default applies, or the recorded value on a resume. Its help reads that default from the library.
 """
 
-import dataclasses
 import inspect
+import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeAlias
 
 import typer
 
-from rlmenv.cli.models import EMBEDDED_MODEL_TURNS, ModelFlags
+from rlmenv.cli.models import EMBEDDED_MODEL_TURNS, JUDGE, SUB, flag_name
+from rlmenv.cli.output import say
+from rlmenv.errors import InputError
+from rlmenv.inputs import load_context
+from rlmenv.llm.hosted import HostedClient
 from rlmenv.options import flatten_options
 from rlmenv.rlm.scope import RunOptions
 
-DEFAULTS = flatten_options(RunOptions())
+Group: TypeAlias = dict[str, tuple[Any, Any]]
+"""The type and the `typer.Option` of each flag, by the name of its parameter."""
 
-# Flags that are passed on together, by the names of their parameters.
-MODELS = tuple(field.name for field in dataclasses.fields(ModelFlags))
-SANDBOX = ("step_timeout_s", "memory_limit_mb", "isolation", "readable_paths")
-TREE_LIMITS = (
-    "max_llm_calls",
-    "max_total_tokens",
-    "max_cost_usd",
-    "max_children_total",
-    "max_batch_workers",
-    "per_child_timeout_s",
-)
-RUN_LIMITS = ("max_iterations", "max_depth", *TREE_LIMITS, *SANDBOX)
+DEFAULTS = flatten_options(RunOptions())
 
 
 def subcommand() -> typer.Typer:
@@ -39,7 +33,7 @@ def subcommand() -> typer.Typer:
 
 def option(text: str, default: object, *names: str, **settings: Any) -> Any:
     """Declare a flag whose help is `text`, followed by the default that applies when it is left out."""
-    return typer.Option(*names, help=f"{text} Default: {default}.", **settings)
+    return _flag(f"{text} Default: {default}.", *names, **settings)
 
 
 def default_of(function: Callable[..., Any], parameter: str) -> Any:
@@ -48,45 +42,118 @@ def default_of(function: Callable[..., Any], parameter: str) -> Any:
 
 
 def given(arguments: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
-    """Return those of the named flags that the user set. `arguments` is the subcommand's `locals()`."""
+    """Return those of the named flags that the user set. `arguments` are the subcommand's."""
     return {name: arguments[name] for name in names if arguments[name] is not None}
 
 
-Model = Annotated[
-    str | None,
-    option(
-        "openai:NAME, anthropic:NAME, hf:NAME, local:ID_OR_FOLDER, or a bare name with --base-url.",
-        "a small local model",
-        envvar="RLMENV_MODEL",
+def _flag(text: str | None, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, help=text, **settings)
+
+
+def _request_flags(role: str) -> Group:
+    """The flags that shape one role's requests. Only the root's have help, since the others' would repeat it."""
+
+    def flag(text: str, *names: str, **settings: Any) -> Any:
+        return _flag(None if role else text, *names, **settings)
+
+    timeout, thinking = flag_name(f"{role}request_timeout"), flag_name(f"{role}thinking")
+    switch = [f"{thinking}/--no-{thinking[2:]}", *([f" /{flag_name(f'{role}no_thinking')}"] if role else [])]
+    retries, seconds = default_of(HostedClient, "max_retries"), default_of(HostedClient, "timeout_s")
+    header_help = "An HTTP header, in which ${NAME} is read from the environment. It can be repeated."
+    group = {
+        "max_tokens": (int, flag("The longest reply, in tokens, thinking included.")),
+        "reasoning_effort": (str, flag("How long the model thinks, such as low or high.", metavar="LEVEL")),
+        "thinking": (bool, flag("Switch the model's thinking on or off.", *switch)),
+        "temperature": (float, flag("Default: the server's own, or 0 for a local model.")),
+        "top_p": (float, flag("The share of the probability that is sampled from.")),
+        "extra_body": (str, flag("Further fields for each request's body.", metavar="JSON")),
+        "headers": (list[str], flag(header_help, flag_name(f"{role}header"), metavar="'NAME: VALUE'")),
+        "request_timeout_s": (float, flag(f"Seconds for each request. Default: {seconds:g}.", timeout)),
+        "max_retries": (int, flag(f"Further tries of a request that failed. Default: {retries}.")),
+    }
+    return {role + name: declared for name, declared in group.items()}
+
+
+def _read_prompt(path: str | None) -> str | None:
+    if path is None:
+        return None
+    text = None if path == "-" or os.path.isdir(path) else load_context(path, html="source", on_notice=say)
+    if not isinstance(text, str):
+        raise InputError(f"A system prompt is one text file, and {path!r} is not. Name the file that holds it.")
+    return text.strip()
+
+
+# Models
+
+_MODEL_HELP = (
+    "PROVIDER:NAME, with openai, responses, azure, anthropic, bedrock, vertex, gemini or hf; local:ID_OR_FOLDER; "
+    "or a bare name with --base-url."
+)
+MODEL_NAME: Group = {"model": (str, option(_MODEL_HELP, "a small local model", envvar="RLMENV_MODEL"))}
+ENDPOINT: Group = {
+    "base_url": (str, _flag("An OpenAI-compatible server, such as http://localhost:8000/v1.")),
+    "price": (str, _flag("Dollars per million input and output tokens, for an unknown model.", metavar="IN,OUT")),
+    "context_window": (int, _flag("The window in tokens, for an unknown model whose server does not say.")),
+}
+REQUESTS = _request_flags("")
+PROMPT: Group = {
+    "system_prompt": (str, _flag("Replaces the prompt that explains the REPL.", metavar="FILE", callback=_read_prompt))
+}
+SUB_PROMPT: Group = {
+    "sub_system_prompt": (str, _flag("A system prompt for llm_query.", metavar="FILE", callback=_read_prompt))
+}
+SUB_MODEL: Group = {
+    "sub_model": (str, option("The model for sub-calls and children.", "--model")),
+    **SUB_PROMPT,
+    "sub_price": (str, _flag(None, metavar="IN,OUT")),
+    "sub_context_window": (int, _flag(None)),
+    **_request_flags(SUB),
+}
+JUDGES = _request_flags(JUDGE)
+
+# Limits
+
+_TURNS = f"{DEFAULTS['max_iterations']}, or {EMBEDDED_MODEL_TURNS} with no --model"
+TREE_LIMITS: Group = {
+    "max_llm_calls": (int, option("Model calls in the whole tree.", DEFAULTS["max_llm_calls"])),
+    "max_total_tokens": (int, option("Tokens in the whole tree.", DEFAULTS["max_total_tokens"])),
+    "max_cost_usd": (float, _flag("Dollars for the whole tree. An unknown model needs --price too.")),
+    "max_children_total": (int, option("Child runs in the whole tree.", DEFAULTS["max_children_total"])),
+    "max_batch_workers": (int, option("Model calls in flight at once.", DEFAULTS["max_batch_workers"])),
+    "per_child_timeout_s": (float, _flag("Seconds for each child run.")),
+}
+RUN_LIMITS: Group = {
+    "max_iterations": (int, option("Model turns per run.", _TURNS)),
+    "max_depth": (int, option("Levels of recursion; 1 starts no children.", DEFAULTS["max_depth"])),
+    **TREE_LIMITS,
+}
+TIMEOUT: Group = {"timeout_s": (float, _flag("Seconds for each question.", "--timeout", "--timeout-s"))}
+SANDBOX: Group = {
+    "step_timeout_s": (
+        float,
+        option("Seconds for each cell.", DEFAULTS["step_timeout_s"], "--step-timeout", "--step-timeout-s"),
     ),
-]
-SubModel = Annotated[str | None, option("The model for sub-calls and children.", "--model")]
-BaseUrl = Annotated[str | None, typer.Option(help="An OpenAI-compatible server, such as http://localhost:8000/v1.")]
-Price = Annotated[str | None, typer.Option(metavar="IN,OUT", help="Dollars per million input and output tokens.")]
-SubPrice = Annotated[str | None, typer.Option(metavar="IN,OUT", help="The same for --sub-model.")]
-ContextWindow = Annotated[int | None, typer.Option(help="The model's window in tokens, if its server does not say.")]
-SubContextWindow = Annotated[int | None, typer.Option(help="The same for --sub-model.")]
-MaxTokens = Annotated[int | None, typer.Option(help="The longest reply, in tokens.")]
+    "memory_limit_mb": (int, option("Megabytes that a REPL may allocate.", DEFAULTS["memory_limit_mb"])),
+    "isolation": (str, option("auto, strict or none.", DEFAULTS["isolation"])),
+    "readable_paths": (list[Path], _flag("A folder that code may read.", "--allow-read")),
+}
 
-MaxIterations = Annotated[
-    int | None,
-    option("Model turns per run.", f"{DEFAULTS['max_iterations']}, or {EMBEDDED_MODEL_TURNS} with no --model"),
-]
-MaxDepth = Annotated[int | None, option("Levels of recursion; 1 starts no children.", DEFAULTS["max_depth"])]
-MaxLlmCalls = Annotated[int | None, option("Model calls in the whole tree.", DEFAULTS["max_llm_calls"])]
-MaxTotalTokens = Annotated[int | None, option("Tokens in the whole tree.", DEFAULTS["max_total_tokens"])]
-MaxCostUsd = Annotated[float | None, typer.Option(help="Dollars for the whole tree. Needs a known price.")]
-MaxChildrenTotal = Annotated[int | None, option("Child runs in the whole tree.", DEFAULTS["max_children_total"])]
-MaxBatchWorkers = Annotated[int | None, option("Model calls in flight at once.", DEFAULTS["max_batch_workers"])]
-Timeout = Annotated[float | None, typer.Option("--timeout", "--timeout-s", help="Seconds for each question.")]
-ChildTimeout = Annotated[float | None, typer.Option(help="Seconds for each child run.")]
+# What `ask` and `eval` pass on together: to the runner as it is, and to `models.py`.
 
-StepTimeout = Annotated[
-    float | None, option("Seconds for each cell.", DEFAULTS["step_timeout_s"], "--step-timeout", "--step-timeout-s")
-]
-MemoryLimit = Annotated[int | None, option("Megabytes that a REPL may allocate.", DEFAULTS["memory_limit_mb"])]
-Isolation = Annotated[str | None, option("auto, strict or none.", DEFAULTS["isolation"])]
-ReadablePaths = Annotated[list[Path] | None, typer.Option("--allow-read", help="A folder that code may read.")]
+RUN_OPTIONS = PROMPT | RUN_LIMITS | SANDBOX
+ALL_MODELS = MODEL_NAME | ENDPOINT | REQUESTS | SUB_MODEL | JUDGES
+
+# The sections of `--help`, for `with_flags`.
+
+JUDGE_SECTION = {"The rubric's judges, if it names their models (see `rlmenv ask --help`)": JUDGES}
+SANDBOX_SECTION = {"Sandbox": SANDBOX}
+RUN_SECTIONS = {
+    "Model": MODEL_NAME | ENDPOINT | REQUESTS | PROMPT,
+    "Sub-calls (each flag is like the model's, and by default follows it)": SUB_MODEL,
+    "The rubric's judges, if it names their models (each flag is like the model's)": JUDGES,
+    "Limits": TIMEOUT | RUN_LIMITS,
+    **SANDBOX_SECTION,
+}
 
 RubricSpec = Annotated[
     str | None,

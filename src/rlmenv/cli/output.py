@@ -1,12 +1,15 @@
 """What the commands write: results on stdout, messages on stderr, and an exit status."""
 
+import contextlib
 import dataclasses
 import json
+import logging
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from rlmenv.errors import ConfigError, InputError, describe_with_notes
-from rlmenv.text import printable
+from rlmenv.text import one_line, printable
 
 if TYPE_CHECKING:
     from rlmenv.types import Usage  # Importing it would slow `rlmenv --help` down.
@@ -14,6 +17,8 @@ if TYPE_CHECKING:
 FAILED = 1
 BAD_USAGE = 2
 INTERRUPTED = 130
+
+_LONGEST_WARNING = 1000
 
 
 def print_text(text: str) -> None:
@@ -34,6 +39,29 @@ def say(text: str) -> None:
 def say_error(error: BaseException) -> None:
     """Write an error to stderr as one line."""
     say(f"rlmenv: {describe_with_notes(error)}")
+
+
+class _WarningLines(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A live view replaces `sys.stderr` with a stream that writes above it. One write keeps threads' lines apart.
+        with contextlib.suppress(OSError):
+            sys.stderr.write(printable(one_line(record.getMessage(), _LONGEST_WARNING)) + "\n")
+
+
+@contextlib.contextmanager
+def showing_model_warnings(*, quiet: bool) -> Iterator[None]:
+    """Write each of the clients' warnings to stderr as one line, and unless `quiet` their waits for a rate limit."""
+    clients, waits = logging.getLogger("rlmenv.llm"), logging.getLogger("rlmenv.llm.rate_limits")
+    handler, level, propagate = _WarningLines(), waits.level, clients.propagate
+    clients.addHandler(handler)
+    clients.propagate = False  # A rubric's file may set up logging, which would show each line again.
+    waits.setLevel(logging.ERROR if quiet else logging.INFO)
+    try:
+        yield
+    finally:
+        clients.removeHandler(handler)
+        clients.propagate = propagate
+        waits.setLevel(level)
 
 
 def exit_status(error: BaseException) -> int:

@@ -3,24 +3,27 @@
 import contextlib
 import dataclasses
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rlmenv.cli import flags
+from rlmenv.cli.command import Command, with_flags
+from rlmenv.cli.models import load_shaped_reward
 from rlmenv.cli.output import FAILED, exit_status, print_json, print_text, say, say_error, usage_record
 from rlmenv.cli.resume import RECORDED_RUBRIC, say_looser_sandbox_flags
 from rlmenv.replay import replay_trace, rescore_trace
 from rlmenv.replay.header import FROM_TRACE, Header
 from rlmenv.replay.replaying import as_recorded
-from rlmenv.rubrics.loading import load_rubric
+from rlmenv.rubrics import as_rubric
 from rlmenv.text import excerpt
 from rlmenv.trace.reader import read_trace
 
 app = flags.subcommand()
 
 
-@app.command()
+@app.command(cls=Command)
+@with_flags(flags.JUDGE_SECTION | flags.SANDBOX_SECTION)
 def replay(
     trace: Annotated[str, typer.Argument(help="A file written by --trace.")],
     paths: Annotated[list[str] | None, typer.Argument(help="The input, if it has moved.")] = None,
@@ -28,17 +31,14 @@ def replay(
     expect: Annotated[str | None, typer.Option(help="Score it again, with this as the right answer.")] = None,
     score_only: Annotated[bool, typer.Option("--score-only", help="Run no code, and need no input.")] = False,
     as_json: flags.Json = False,
-    step_timeout_s: flags.StepTimeout = None,
-    memory_limit_mb: flags.MemoryLimit = None,
-    isolation: flags.Isolation = None,
-    readable_paths: flags.ReadablePaths = None,
+    **shared: Any,
 ) -> None:
     """Run a trace's code again with no model, and report the first place where it diverges."""
-    sandbox = flags.given(locals(), flags.SANDBOX)
+    sandbox = flags.given(shared, flags.SANDBOX)
     opened = read_trace(trace)
     recorded = Header.of(opened)
     with contextlib.redirect_stdout(sys.stderr):  # A rubric may print.
-        scorer = None if rubric is None else load_rubric(rubric)
+        scorer = None if rubric is None else as_rubric(load_shaped_reward(rubric, shared))
     if score_only:
         found = as_recorded(opened)
     else:

@@ -4,19 +4,21 @@ A trace may come from anyone. It can suggest an endpoint, a looser sandbox or a 
 choose one.
 """
 
-import dataclasses
+import json
 import os
 import shlex
 import shutil
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import typer
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 
 from rlmenv.budget import Ledger
-from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.flags import ALL_MODELS, REQUESTS
+from rlmenv.cli.models import ROLES, SUB, Flags, flag_name
 from rlmenv.cli.output import describe_usage, say
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.llm.model_strings import provider_of
@@ -33,18 +35,24 @@ from rlmenv.trace.writer import TraceFile, create_private, new_path
 from rlmenv.types import StopReason
 
 _MODELS, RECORDED_RUBRIC = "ask_models", "ask_rubric"
-_ENDPOINT_FLAGS = ("model", "sub_model", "base_url")
+# At a router, an extra body can choose the provider or switch on a web search, so it is part of the endpoint.
+_ENDPOINT_FLAGS = ("model", "sub_model", "base_url", *(f"{role}extra_body" for role in ROLES))
+_HEADERS = tuple(f"{role}headers" for role in ROLES)
+_REQUEST_FLAGS = {role + name for role in ROLES for name in REQUESTS}
 _SANDBOX_FLAGS = {
     "step_timeout_s": "--step-timeout",
     "memory_limit_mb": "--memory-limit-mb",
     "isolation": "--isolation",
     "readable_paths": "--allow-read",
 }
+# A default may set these on a resume. They are the user's own to choose, and shape no reply that a trace could restore.
+_FREE_ON_RESUME = (
+    *(*_SANDBOX_FLAGS, *_HEADERS, *(role + name for role in ROLES for name in ("request_timeout_s", "max_retries"))),
+    *("resume", "timeout_s", "interactive", "as_json", "quiet"),
+)
 
 
-def new_trace(
-    path: str, paths: list[str], loading: dict[str, Any], models: ModelFlags, rubric: str | None
-) -> TraceFile:
+def new_trace(path: str, paths: list[str], loading: dict[str, Any], models: Flags, rubric: str | None) -> TraceFile:
     """Describe a new trace. It refers to input files by path, and stores what came through a pipe."""
     named = paths if all(map(can_be_read_again, paths)) else []
     trace = TraceFile(path, paths=named, loading=loading, metadata=_metadata(models, rubric))
@@ -108,27 +116,57 @@ class Resumption:
         say(f"Resuming {one_line(self.question.task_prompt)!r} on {one_line(source, 1000)}.")
         return context
 
-    def models(self, given: ModelFlags) -> ModelFlags:
+    def settled(self, arguments: Flags) -> dict[str, Any]:
+        """Give the value that the recorded run had for each of `arguments` that a default must not replace."""
+        recorded = self._models() or {}
+        values = self._recorded.safe_options() | recorded | {"rubric": self._recorded.metadata.get(RECORDED_RUBRIC)}
+        free = {*_FREE_ON_RESUME, *(() if _same_model(arguments, recorded) else ALL_MODELS)}
+        return {name: values.get(name) for name in arguments if name not in free}
+
+    def models(self, given: Flags) -> dict[str, Any]:
         """Fill in missing model flags from the trace, once the user has seen and chosen where the input goes."""
-        try:
-            recorded = TypeAdapter(ModelFlags).validate_python(self._recorded.metadata.get(_MODELS))
-        except ValidationError:
-            if not given.model:
-                raise ConfigError("This trace does not say where its model runs. Name one with --model.") from None
-            return given
-        if given.model and given.model != recorded.model:
-            say(f"The run began with {one_line(recorded.model or 'the local model')}, and goes on with {given.model}.")
-            return given
-        flags = dataclasses.replace(recorded, **{name: value for name, value in vars(given).items() if value})
-        taken = {name for name in _ENDPOINT_FLAGS if getattr(flags, name) and not getattr(given, name)}
-        if given.model and not given.model.startswith("local:") and not provider_of(flags.sub_model or ""):
-            taken.discard("sub_model")  # It is at the endpoint that the user chose.
-        if taken:
+        recorded, model = self._models(), given.get("model")
+        if recorded is None:
+            if not model:
+                raise ConfigError("This trace does not say where its model runs. Name one with --model.")
+            recorded = self._models_from_python(model)
+        elif not _same_model(given, recorded):
+            began = one_line(recorded.get("model") or "the local model")
+            say(f"The run began with {began}, and goes on with {model}.")
+            return dict(given)
+        taken = {name: value for name, value in recorded.items() if name not in given and name not in _HEADERS}
+        flags = taken | dict(given)
+        unconfirmed = {name for name in _ENDPOINT_FLAGS if taken.get(name)}
+        if model and not model.startswith("local:") and not provider_of(flags.get("sub_model") or ""):
+            unconfirmed.discard("sub_model")  # It is at the endpoint that the user chose.
+        if unconfirmed:
             _confirm_endpoint(flags)
+        if shown := [_spelt(name, value) for name, value in taken.items() if name not in _ENDPOINT_FLAGS]:
+            say(f"As in the recorded run: {' '.join(shown)}")
+        for flag in _HEADERS:
+            if missing := [name for name in recorded.get(flag, ()) if name not in _header_names(given.get(flag, ()))]:
+                names = one_line(", ".join(missing), 300)
+                say(f"A trace keeps no header's value. To send {names} again, add {flag_name(flag)} 'NAME: VALUE'.")
         return flags
 
+    def _models(self) -> dict[str, Any] | None:
+        """The model flags that the trace has, if the command recorded it."""
+        return _valid_flags(self._recorded.metadata.get(_MODELS))
+
+    def _models_from_python(self, model: str) -> dict[str, Any]:
+        """The flags for the request options of a run that Python recorded, if `model` is that run's."""
+        header = self._recorded
+        flags: dict[str, Any] = {}
+        if model.removeprefix(provider_of(model)) == header.model:
+            flags |= header.request_options
+            if header.sub_model == header.model:
+                options = header.sub_request_options.items()
+                flags |= {SUB + name: value for name, value in options if value != header.request_options.get(name)}
+        flags |= {name: json.dumps(value) for name, value in flags.items() if name.endswith("extra_body")}
+        return _valid_flags({name: value for name, value in flags.items() if name in _REQUEST_FLAGS}) or {}
+
     def reopen(
-        self, runner: LocalRLMRunner, context: Any, models: ModelFlags, rubric: str | None, copy_to: str | None
+        self, runner: LocalRLMRunner, context: Any, models: Flags, rubric: str | None, copy_to: str | None
     ) -> Conversation:
         """Open the recorded conversation. With `copy_to`, it goes on in a copy and the trace stays as it is."""
         trace = self._trace
@@ -144,11 +182,35 @@ class Resumption:
         return runner.reopen(trace, context=context, metadata=self._recorded.metadata | _metadata(models, rubric))
 
 
-def _confirm_endpoint(flags: ModelFlags) -> None:
-    chosen = [(f"--{name.replace('_', '-')}", value) for name in _ENDPOINT_FLAGS if (value := getattr(flags, name))]
+def _valid_flags(stored: Any) -> dict[str, Any] | None:
+    """The model flags among what a trace has stored, or `None` if it is not their kind of data."""
+    fields: dict[str, Any] = {name: (kind | None, None) for name, (kind, _) in ALL_MODELS.items()}
+    try:
+        valid: BaseModel = create_model("Flags", **fields).model_validate(stored)
+    except ValidationError:
+        return None
+    return valid.model_dump(exclude_none=True)
+
+
+def _same_model(given: Flags, recorded: Flags) -> bool:
+    return not given.get("model") or given["model"] == recorded.get("model")
+
+
+def _header_names(lines: Iterable[str]) -> list[str]:
+    return sorted({line.partition(":")[0].strip().lower() for line in lines})
+
+
+def _spelt(name: str, value: Any) -> str:
+    if isinstance(value, bool):
+        return flag_name(name if value else f"no_{name}")
+    return shlex.join([flag_name(name), one_line(str(value), 40)])
+
+
+def _confirm_endpoint(flags: Flags) -> None:
+    chosen = [(flag_name(name), value) for name in _ENDPOINT_FLAGS if (value := flags.get(name))]
     words = " ".join(shlex.join(word for pair in chosen for word in pair).split())
     if HIDDEN not in words and sys.stdin.isatty() and sys.stderr.isatty():
-        say(f"The trace names: {words}\nYour input would go there, with your key for that provider.")
+        say(f"The trace names: {words}\nYour input would go there, with your key and headers.")
         if typer.confirm("Go on?", err=True):
             return
     raise ConfigError(
@@ -160,9 +222,10 @@ def _no_reward(action: object, observation: object) -> float:
     return skipped("The resume was not given the run's --rubric.")
 
 
-def _metadata(models: ModelFlags, rubric: str | None) -> dict[str, Any]:
-    """The flags as a trace stores them, without any credential that the URL holds."""
-    address, has_query, _ = (models.base_url or "").partition("#")[0].partition("?")
+def _metadata(models: Flags, rubric: str | None) -> dict[str, Any]:
+    """The flags as a trace stores them, without the headers' values or any credential that the URL holds."""
+    address, has_query, _ = (models.get("base_url") or "").partition("#")[0].partition("?")
     base_url = address + (f"?{HIDDEN}" if has_query else "")
-    stored = vars(models) | {"base_url": base_url if base_url and "@" not in base_url else None}
+    stored = {name: _header_names(value) if name in _HEADERS else value for name, value in models.items()}
+    stored["base_url"] = base_url if base_url and "@" not in base_url else None
     return {_MODELS: stored, **({RECORDED_RUBRIC: rubric} if rubric else {})}

@@ -6,16 +6,18 @@ from typing import Annotated, Any
 import typer
 
 from rlmenv.cli import flags
+from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import DEFAULTS, default_of, option
-from rlmenv.cli.models import ModelFlags
+from rlmenv.cli.models import Flags, load_shaped_reward, subcall_client, with_time_for_requests
 from rlmenv.cli.output import say
 from rlmenv.env.repl_environment import EnvOptions
 from rlmenv.env.subcall_source import DEFAULT_HOSTED_MODEL
 from rlmenv.errors import ConfigError
+from rlmenv.llm.base import LLMClient
 from rlmenv.llm.endpoints import HUGGING_FACE
 from rlmenv.llm.model_strings import provider_of
 from rlmenv.protocol import is_loopback
-from rlmenv.rubrics.loading import load_rubric
+from rlmenv.rubrics import as_rubric
 from rlmenv.server import Server, ServerOptions, create_repl_app, listen, run
 from rlmenv.server.served_environment import DEFAULT_MAX_SESSIONS
 
@@ -25,6 +27,7 @@ _APP_OPTIONS = (
     *("token", "no_auth", "allowed_origins", "max_sessions", "idle_timeout_s", "context_cache_mb"),
     *("tasks", "files", "allowed_models"),
     *("max_iterations", "max_output_length", "context_preview_length", "rlm_max_depth", "rlm_max_iterations"),
+    *flags.PROMPT,
     *flags.TREE_LIMITS,
     *flags.SANDBOX,
 )
@@ -37,7 +40,15 @@ _NO_PRICE = (
 app = flags.subcommand()
 
 
-@app.command()
+@app.command(cls=Command)
+@with_flags(
+    {
+        "The model for sub-calls and children": flags.ENDPOINT | flags.REQUESTS | flags.PROMPT | flags.SUB_PROMPT,
+        **flags.JUDGE_SECTION,
+        "Limits": flags.TREE_LIMITS,
+        **flags.SANDBOX_SECTION,
+    }
+)
 def serve(
     host: Annotated[str, typer.Option(help="Any address but loopback needs --token or --no-auth.")] = _HOST,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = _PORT,
@@ -80,10 +91,6 @@ def serve(
         list[str] | None,
         typer.Option("--allow-model", help="Another model at the same endpoint that clients may name."),
     ] = None,
-    base_url: flags.BaseUrl = None,
-    price: flags.Price = None,
-    context_window: flags.ContextWindow = None,
-    max_tokens: flags.MaxTokens = None,
     max_iterations: Annotated[
         int | None,
         option(
@@ -115,28 +122,20 @@ def serve(
     rlm_max_iterations: Annotated[
         int | None, option("Model turns per child.", "the episode's steps", envvar="REPL_RLM_MAX_ITERATIONS")
     ] = None,
-    max_llm_calls: flags.MaxLlmCalls = None,
-    max_total_tokens: flags.MaxTotalTokens = None,
-    max_cost_usd: flags.MaxCostUsd = None,
-    max_children_total: flags.MaxChildrenTotal = None,
-    max_batch_workers: flags.MaxBatchWorkers = None,
-    per_child_timeout_s: flags.ChildTimeout = None,
-    step_timeout_s: flags.StepTimeout = None,
-    memory_limit_mb: flags.MemoryLimit = None,
-    isolation: flags.Isolation = None,
-    readable_paths: flags.ReadablePaths = None,
+    **shared: Any,
 ) -> None:
     """Serve the REPL environment to OpenEnv clients. Limits hold for each episode, and no client can raise them."""
-    options = flags.given(locals(), _APP_OPTIONS)
+    arguments = locals() | shared
+    options = with_time_for_requests(flags.given(arguments, _APP_OPTIONS), shared)
     if not (is_loopback(host) or token or no_auth):
         raise ConfigError(
             f"Anyone who can reach {host} could run code here. Set --token (or RLMENV_TOKEN), or pass --no-auth."
         )
     if rubric is not None:
-        options |= {"rubric": load_rubric(rubric), "rubric_for_tasks": True}
+        options |= {"rubric": as_rubric(load_shaped_reward(rubric, shared)), "rubric_for_tasks": True}
     if model:
         os.environ["LLM_MODEL"] = model  # It is also what a client's token alone selects.
-    sub_model = _operators_model(model, base_url, price, context_window, max_tokens)
+    sub_model = _operators_model(arguments)
     if sub_model:
         options["sub_model"] = sub_model
     allowed_hosts = [name.strip() for names in allow_host or () for name in names.split(",")]
@@ -145,18 +144,18 @@ def serve(
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")
         say(f"Sub-calls go to {sub_model.model}." if sub_model else _NO_MODEL)
-        if sub_model and max_cost_usd is not None and sub_model.price is None:
+        if sub_model and shared["max_cost_usd"] is not None and sub_model.price is None:
             say(_NO_PRICE)
         server.run([listener])
 
 
-def _operators_model(
-    spec: str | None, base_url: str | None, price: str | None, context_window: int | None, max_tokens: int | None
-) -> Any:
+def _operators_model(arguments: Flags) -> LLMClient | None:
     """The server's own model for sub-calls, if it has one. HF_TOKEN alone selects the default hosted model."""
-    if not base_url and not provider_of(spec or ""):
+    spec = arguments["model"]
+    if arguments["base_url"] and not spec:
+        raise ConfigError("--base-url needs --model: the name under which that server offers its model.")
+    if not arguments["base_url"] and not provider_of(spec or ""):
         if HUGGING_FACE.configured_key() is None:
             return None
         spec = f"hf:{spec or DEFAULT_HOSTED_MODEL}"
-    named = ModelFlags(spec, base_url=base_url, price=price, context_window=context_window, max_tokens=max_tokens)
-    return named.runner_options()["llm_chat_fn"]
+    return subcall_client({**arguments, "model": spec})

@@ -6,12 +6,14 @@ import os
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from rlmenv.cli import flags
+from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import option
+from rlmenv.cli.models import load_shaped_reward
 from rlmenv.cli.output import print_json, print_text, say
 from rlmenv.train import TrainOptions, TrainResult
 from rlmenv.train import train as run_training
@@ -27,7 +29,8 @@ _ENVIRONMENT = {
 app = flags.subcommand()
 
 
-@app.command()
+@app.command(cls=Command)
+@with_flags(flags.JUDGE_SECTION)
 def train(
     out: Annotated[Path, typer.Option(help="The folder for the model. One that holds an unfinished run is resumed.")],
     tasks: Annotated[
@@ -60,6 +63,7 @@ def train(
     save_every: Annotated[int | None, option("Steps between checkpoints.", TrainOptions.save_every)] = None,
     report_to: Annotated[list[str] | None, typer.Option(help="A tracker: wandb, tensorboard, trackio...")] = None,
     as_json: flags.Json = False,
+    **shared: Any,
 ) -> None:
     """Train a local model: a supervised warm start, then GRPO, with tests before and after each."""
     options = flags.given(locals(), (field.name for field in dataclasses.fields(TrainOptions)))
@@ -70,6 +74,8 @@ def train(
     warnings.filterwarnings("ignore", category=FutureWarning)  # Between TRL and transformers; no user can act on them.
     keep_freed_memory()
     with contextlib.redirect_stdout(sys.stderr):  # What the libraries print must not spoil the result.
+        if rubric is not None:
+            options["rubric"] = load_shaped_reward(rubric, shared)
         result = run_training(out, on_progress=say, **options)
     if as_json:
         print_json(result.to_dict())
