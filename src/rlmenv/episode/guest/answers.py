@@ -6,10 +6,11 @@ import json
 import re
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import FunctionType, ModuleType
 from typing import Any
 
+from rlmenv.episode.guest.arrays import without_arrays
 from rlmenv.episode.guest.markers import Marker, find_markers
 from rlmenv.episode.guest.values import to_json
 
@@ -17,6 +18,7 @@ MAX_ANSWER_CHARACTERS = 10_000_000
 
 _AT_LINE_START = re.compile(r"^[ \t]*(?=FINAL(?:_VAR)?\()", re.MULTILINE)
 _MAX_CANDIDATES = 64
+_LISTED_VARIABLES = 30
 # A marker with one value filled in, as `ast.unparse` writes it. Its end is known, whatever brackets the value holds.
 _TEMPLATE = r"""f(['"]+)FINAL\(\{[^{}]*\}\)\1|'FINAL\(%s\)' % [\w.]+|'FINAL\(' \+ .* \+ '\)'"""
 
@@ -24,8 +26,9 @@ _TEMPLATE = r"""f(['"]+)FINAL\(\{[^{}]*\}\)\1|'FINAL\(%s\)' % [\w.]+|'FINAL\(' \
 class Answers:
     """This collects at most one answer for each cell. With `typed`, an answer carries JSON for the host to check."""
 
-    def __init__(self, namespace: dict[str, Any]) -> None:
+    def __init__(self, namespace: dict[str, Any], reserved: Collection[str] = ()) -> None:
         self._namespace = namespace
+        self._reserved = reserved
         self._lock = threading.Lock()
         self._called: dict[str, str] | None = None
         self._stale_threads: list[threading.Thread] = []
@@ -72,7 +75,9 @@ class Answers:
             raise TypeError(f"FINAL_VAR takes a variable's name in quotes. For a {type(name).__name__}, call FINAL.")
         name = name.strip().strip("\"'")
         if name not in self._namespace:
-            raise NameError(f"FINAL_VAR: no variable is called {name[:80]!r}. Assign it first, or call FINAL(value).")
+            problem = f"FINAL_VAR: no variable is called {name[:80]!r}. Assign it first, or call FINAL(value)."
+            known = ", ".join(variable[:80] for variable in self._variables()[-_LISTED_VARIABLES:])
+            raise NameError(f"{problem} Your variables: {known}." if known else problem)
         value = self._namespace[name]
         if value is not None and value is self._answer_dict() and value.get("content") == "":
             raise ValueError("FINAL_VAR: answer['content'] is still empty. Call FINAL with the answer itself.")
@@ -82,6 +87,14 @@ class Answers:
             )
         return value
 
+    def _variables(self) -> list[str]:
+        """The names that the code has given to data, oldest first."""
+        return [
+            name
+            for name, value in list(self._namespace.items())
+            if not (name.startswith("_") or name in self._reserved or isinstance(value, ModuleType | FunctionType))
+        ]
+
     def _answer_dict(self) -> Any:
         """Return `answer`, unless the code has taken that name for something else."""
         answer = self._namespace.get("answer")
@@ -90,7 +103,7 @@ class Answers:
     def _encode(self, value: Any) -> dict[str, str]:
         if value is not None and value is self._answer_dict():
             value = value.get("content", value)
-        answer = {"text": str.__str__(str(value))}
+        answer = {"text": str.__str__(_as_text(value))}
         if len(answer["text"]) > MAX_ANSWER_CHARACTERS:
             raise ValueError(f"An answer may have {MAX_ANSWER_CHARACTERS:,} characters, not {len(answer['text']):,}.")
         if self.typed:
@@ -169,6 +182,13 @@ class PrintedMarkers:
         while frame is not None and not frame.f_code.co_filename.startswith("<cell"):
             frame = frame.f_back
         return frame and (frame.f_code.co_filename, frame.f_lineno)
+
+
+def _as_text(value: Any) -> str:
+    try:
+        return str(without_arrays(value))
+    except RecursionError:  # The value holds itself, which `str` can write.
+        return str(value)
 
 
 def _spells_marker(node: ast.AST) -> bool:

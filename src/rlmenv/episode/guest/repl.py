@@ -30,7 +30,7 @@ class Repl:
 
     def __init__(self, namespace: dict[str, Any], call_host: Callable[[Any], Any], settings: dict[str, Any]) -> None:
         self._namespace = namespace
-        self._answers = Answers(namespace)
+        self._answers = Answers(namespace, RESERVED_NAMES)
         self._host = host = HostCalls(call_host)
         self._printed = PrintedMarkers(self._is_data, MAX_ANSWER_CHARACTERS)
         self.on_stdout = self._printed.on_stdout

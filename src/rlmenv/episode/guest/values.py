@@ -8,6 +8,8 @@ import typing
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
+from rlmenv.episode.guest.arrays import is_array, without_arrays
+
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 
 
@@ -21,7 +23,7 @@ def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
 
 
 def to_json(value: Any) -> Any:
-    """Convert `value` to lists, dicts and scalars. It may hold sets, dataclasses, dates, NumPy or pydantic values."""
+    """Convert `value` to lists, dicts and scalars. It may hold sets, dataclasses, dates, arrays or pydantic values."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
@@ -32,6 +34,11 @@ def to_json(value: Any) -> Any:
         return [to_json(item) for item in value]
     if hasattr(value, "__dataclass_fields__"):
         return {name: to_json(getattr(value, name)) for name in value.__dataclass_fields__}
+    if is_array(value):
+        # A series leaves as its values alone, so that it fits a list type.
+        is_series = hasattr(type(value), "iloc") and value.ndim == 1
+        if (plain := value.tolist() if is_series else without_arrays(value)) is not value:
+            return to_json(plain)
     for method in ("model_dump", "tolist", "isoformat"):
         if hasattr(value, method):
             return to_json(getattr(value, method)())
