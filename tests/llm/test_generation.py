@@ -6,7 +6,9 @@ from random import Random
 import pytest
 
 from rlmenv import LocalClient
-from rlmenv.llm.generation import Draw, PrefixCache, Sampler, reply_of
+from rlmenv.errors import ModelTimeoutError
+from rlmenv.llm import generation
+from rlmenv.llm.generation import Cutoffs, Draw, PrefixCache, Sampler, reply_of
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["Name a colour.", "Count from one to twenty, in words, with commas between them.", "Name a colour."]
@@ -94,3 +96,52 @@ async def test_a_padded_batch_gives_the_replies_that_the_local_client_gives(fold
     for chat, draw in zip(chats, draws, strict=True):
         used, trained = await client.chat(chat, max_tokens=draw.max_tokens), reply_of(draw)
         assert trained.text and replace(used, cached_input_tokens=0) == trained
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize(
+    ("cutoffs", "kept"),
+    [(Cutoffs(top_k=2), [1, 3]), (Cutoffs(top_p=0.8), [1, 2, 3]), (Cutoffs(min_p=0.6), [1, 3]), (Cutoffs(2, 0.5), [1])],
+)
+def test_cutoffs_keep_the_likeliest_tokens(cutoffs, kept):
+    import torch
+
+    assert cutoffs.apply(torch.tensor([0.1, 0.4, 0.2, 0.3])).nonzero().flatten().tolist() == kept
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("folder", ["attention"], indirect=True)
+async def test_a_local_client_samples_by_its_options(folder):
+    options = {"max_tokens": 4, "dtype": "float32", "temperature": 5}
+    seeded, narrow = LocalClient(folder, extra_body={"seed": 1}, **options), LocalClient(folder, top_p=1e-9, **options)
+    greedy = await seeded.complete("Hi.", temperature=0)
+    assert await seeded.complete("Hi.") == await seeded.complete("Hi.") != greedy == await narrow.complete("Hi.")
+    narrow.timeout_s = 1e-6
+    with pytest.raises(ModelTimeoutError, match="timeout_s"):
+        await narrow.complete("Hi.", max_tokens=1000)
+
+
+@pytest.mark.real_model
+@pytest.mark.parametrize("folder", ["attention"], indirect=True)
+def test_special_tokens_mark_thinking_and_a_stop_string_in_it_ends_nothing(folder, monkeypatch):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder)
+    marks = ["[THINK]", "[/THINK]", "<|channel|>", "<|message|>", "<|end|>", "<|start|>"]
+    tokenizer.add_tokens(marks, special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    tokenizer.chat_template = "Hi.{% if enable_thinking and 'Think' in messages[-1].content %}[THINK]{% endif %}"
+    channels = "<|channel|>analysis<|message|>a STOP<|end|><|start|>assistant<|channel|>final<|message|>"
+    sampler = Sampler(model, tokenizer, variables={"enable_thinking": True})
+    for prompt, written, expected in [
+        ("Go.", f"{channels}b<|im_start|> STOP c", ("b STOP", "a STOP", False)),
+        ("Think.", "a STOP[/THINK]b STOP c", ("b STOP", "a STOP", False)),
+        ("Think.", "a STOP", ("", "a STOP", True)),
+        ("Go.", "a", ("a", "", True)),
+    ]:
+        ids = tokenizer(written, add_special_tokens=False).input_ids
+        monkeypatch.setattr(generation, "_choose_tokens", lambda _, draws, __, ids=ids: [(ids[len(draws[0].ids)], 0.0)])
+        draw = Draw(sampler.encoder.encode([{"role": "user", "content": prompt}]), len(ids), ["STOP"], Random(0))
+        sampler.sample([draw])
+        reply = reply_of(draw)
+        assert (reply.text, reply.reasoning, reply.truncated) == expected

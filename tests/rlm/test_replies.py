@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmenv import LocalRLMRunner, extract_code_blocks
-from rlmenv.rlm.replies import actions_in, last_answer_in
+from rlmenv.rlm.replies import actions_in, has_unrun_code, last_answer_in
 from tests.support.hostile import NAMED_CASES, hostile_text
 from tests.support.scripts import Script, cases, repl
 
@@ -36,6 +36,8 @@ def test_shared_cases(row):
         ("I will write ```repl blocks now.\n```repl\na\n```", ["a"]),
         ("```repl\na\n```\n```repl\nfor x in", ["a"]),
         ("<think>\n```repl\na\n```", []),
+        ("```repl\na\n```\n<think>\n```repl\nb\n```\n</think>\n```repl\nc\n```", ["a", "c"]),
+        ("```repl\na = '''\n<think>\nb\n</think>\n'''\n```", ["a = '''\n<think>\nb\n</think>\n'''"]),
     ],
 )
 def test_code_blocks(text, blocks):
@@ -94,6 +96,8 @@ def test_prose_answers(text, expected):
         ("FINAL(42)\nI did not call FINAL(answer) earlier.", "42"),
         (repl("answer.update(content=7, ready=True)"), "answer.update(content=7, ready=True)"),
         ("I do not know.", None),
+        (repl("n = 2") + "\nFINAL(n)", "n = 2\nFINAL_VAR('n')"),
+        (repl("print(context)") + "\nOutput: k=12\nFINAL(12)", None),
     ],
 )
 def test_the_last_marker_of_a_forced_reply_wins(text, expected):
@@ -111,3 +115,43 @@ def test_any_reply_is_read(text):
 def test_a_long_quoted_answer_loses_its_quotes():
     text = "It's (long).\n" * 1000
     assert [read(action) for action in actions_in(f"FINAL({text!r})", set())] == [text]
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        '<tool_call>{"name": "repl", "arguments": {"code": "print(context)"}}</tool_call>',
+        '<invoke name="repl">\n<parameter name="code">\nprint(context)\n</parameter>\n</invoke>',
+        "<function=repl>\n<parameter=code>\nprint(context)\n</parameter>\n</function>",
+        "<\uff5ctool\u2581calls\u2581begin\uff5c>repl",
+        "<|tool_call>call:repl{}<tool_call|>",
+        '[TOOL_CALLS]repl{"code": "1"}',
+        "<|python_tag|>print(context)",
+        '{"name": "repl", "parameters": {"code": "1"}}',
+        "<|channel|>commentary to=repl<|message|>print(context)<|call|>",
+        "```\nprint(context)\n```",
+        "~~~\nk = context[2:]\n~~~",
+        "```\n>>> context\n'k=12'\n```",
+        "```bash\ngrep k input\n```",
+        "<code>\nprint(context)\n</code>",
+    ],
+)
+def test_no_answer_is_taken_after_code_that_is_not_run(code):
+    for answer in ("FINAL(12)", repl("FINAL(12)"), repl("answer.update(content=12, ready=True)")):
+        reply = f"{code}\nOutput: k=12\n{answer}"
+        assert (actions_in(reply, set()), last_answer_in(reply, set()), has_unrun_code(reply)) == ([], None, True)
+    assert [read(action) for action in actions_in(f"{code}\n{repl('print(1)')}", set())] == ["print(1)"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "The output was:\n```\nk=12\n```\nFINAL(12)",
+        "```\nFINAL(12)\n```",
+        '```json\n{"k": 12}\n```\nFINAL(12)',
+        "The value of <code>k</code> is clear.\nFINAL(12)",
+        "The log has 12 `<tool_call>` tags.\nFINAL(12)",
+    ],
+)
+def test_quoted_data_is_not_code(text):
+    assert [read(action) for action in actions_in(text, set())] == ["12"] and not has_unrun_code(text)

@@ -16,7 +16,7 @@ from typing import Any
 
 from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, Reply
 from rlmenv.llm.messages import ChatEncoder
-from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.llm.reasoning import SampledReply, open_thought, split_reasoning
 from rlmenv.llm.weights import BRIEFING_KEY
 
 # The prompt tokens of one forward pass. They bound its memory, and the wait after Ctrl-C.
@@ -26,7 +26,7 @@ _PREFILL_TOKENS_PER_GPU_ROW = 2048
 
 _KEPT_CONVERSATION_TOKENS = 8192
 _SHORTEST_PREFIX_WORTH_COPYING = 32
-_THINK_OPEN, _THINK_CLOSE = "<think>", "</think>"
+_LONGEST_HEADER_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -91,8 +91,8 @@ class Draw:
 
 def reply_of(draw: Draw) -> Reply:
     """Turn a completed draw into the reply that a client returns."""
-    reasoning, text = split_reasoning(draw.text)
-    return Reply(
+    reasoning, text = split_reasoning(draw.text, cut_off=not draw.finished)
+    return SampledReply(
         text,
         len(draw.prompt),
         len(draw.ids),
@@ -160,13 +160,14 @@ class Sampler:
     def _decode(self, draw: Draw) -> tuple[str, bool]:
         """Return the reply's text so far, and whether it is complete."""
         has_ended = draw.ids[-1] in self.end_tokens
-        # Some chat templates open the thinking block themselves.
-        opening = _THINK_OPEN if self.encoder.decode(draw.prompt[-4:]).rstrip().endswith(_THINK_OPEN) else ""
+        opening = open_thought(self.encoder.decode(draw.prompt[-_LONGEST_HEADER_TOKENS:]))
         text = opening + self.encoder.decode(draw.ids[:-1] if has_ended else draw.ids)
+        if not any(stop in text for stop in draw.stop):
+            return text, has_ended
         # A code block that the model drafts while thinking does not end its reply.
-        start = text.find(_THINK_CLOSE) if text.lstrip().startswith(_THINK_OPEN) else 0
-        ends = [at + len(stop) for stop in draw.stop if start >= 0 and (at := text.find(stop, start)) >= 0]
-        return (text[: min(ends)], True) if ends else (text, has_ended)
+        reply = split_reasoning(text, cut_off=True)[1]
+        surplus = [len(reply) - at - len(stop) for stop in draw.stop if (at := reply.find(stop)) >= 0]
+        return (text[: len(text) - max(surplus)], True) if surplus else (text, has_ended)
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> list[int]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import flatten
+from rlmenv.llm.markup import markup_tokens
 from rlmenv.types import Message
 
 EMPTY_MESSAGE = "(empty)"
@@ -69,9 +70,13 @@ class ChatEncoder:
     def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
         self._tokenizer = tokenizer
         self._variables = variables or {}
-        specials = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        added = tokenizer.added_tokens_decoder
+        specials = [token.content for token in added.values() if token.special]
         self._specials = sorted({*specials, *tokenizer.all_special_tokens}, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, self._specials)) or "(?!)")
+        shown = markup_tokens({token.content for token in added.values()})
+        self._hidden = {*tokenizer.all_special_ids, *(id for id, token in added.items() if token.special)}
+        self._hidden -= {id for id, token in added.items() if token.content in shown}
         self._mark = secrets.token_hex(16)
         # Its own copy: the option is a switch on the tokenizer, and several threads encode at once.
         self._plain = copy.deepcopy(tokenizer)
@@ -91,8 +96,11 @@ class ChatEncoder:
         return tokens
 
     def decode(self, tokens: list[int]) -> str:
-        """Return the text of `tokens`, without the special ones."""
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        """Return the text of `tokens`, without the special ones, unless they mark thinking or a tool call."""
+        shown = [token for token in tokens if token not in self._hidden]
+        return str(
+            self._tokenizer.decode(shown, clean_up_tokenization_spaces=False, spaces_between_special_tokens=False)
+        )
 
     def _mask(self, special: re.Match[str]) -> str:
         return f"{self._mark}{self._specials.index(special[0])}{self._mark}"

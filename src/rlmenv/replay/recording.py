@@ -9,6 +9,9 @@ from typing import Any
 from rlmenv.episode.subcalls import PaidResults, Subcall, ToolCall, TruncatedReply, content_key
 from rlmenv.errors import ConfigError, FailureKind, SubcallError
 from rlmenv.failures import Failure
+from rlmenv.llm.base import Reply
+from rlmenv.llm.reasoning import is_blank
+from rlmenv.rlm.loop import MOST_BLANK_TURNS
 from rlmenv.text import one_line
 from rlmenv.trace import events as ev
 from rlmenv.trace.events import SET_ASIDE, lineage, place_of, without_attempt
@@ -29,6 +32,7 @@ class Recording:
         requested: The key of every sub-call that a cell asked for, by id, whether or not it has an outcome.
         notes: The summary that was written before a turn, by that turn.
         compactions: The compaction that came before a turn, by that turn.
+        last_reasoning: The reasoning in each model's last whole reply, by the model's label.
         usage_at: The usage that the rubric saw at each step that did not end its run, by id.
     """
 
@@ -39,6 +43,8 @@ class Recording:
         self.notes: dict[str, str] = {}
         self.compactions: dict[str, ev.HistoryCompacted] = {}
         self.usage_at: dict[str, Usage] = {}
+        self.last_reasoning: dict[str, str] = {}
+        self._models: dict[str, str] = {}
         self._replies: dict[str, ev.CallFinished] = {}
         self._outcomes: dict[str, Any] = {}
         self._outages: dict[str, Failure] = {}
@@ -140,6 +146,12 @@ class Recording:
             return []
         return [self._set_aside(other) for other in later]
 
+    def is_outlasted(self, turn: str) -> bool:
+        """Say whether `turn` ends a series of blanks at which the loop now stops, and an earlier release went on."""
+        prefix, _, number = turn.rpartition("t")
+        series = [self._replies.get(f"{prefix}t{int(number) - back}") for back in range(MOST_BLANK_TURNS)]
+        return all(reply is not None and _is_blank(reply) for reply in series)
+
     def _set_aside(self, turn: str) -> ev.TurnSetAside:
         run = turn.rpartition(".")[0]
         self._answering_turns.pop(run, None)
@@ -164,8 +176,12 @@ class Recording:
                     yield affected
 
     def _index(self, event: ev.Event) -> None:
+        if isinstance(event, ev.CallStarted):
+            self._models[event.id] = event.model
         if isinstance(event, ev.CallFinished):
             self.calls.append(event)
+            if event.text and not event.truncated and event.id in self._models:
+                self.last_reasoning[self._models[event.id]] = event.reasoning
         if SET_ASIDE in event.id:
             return
         self._index_number(event.id)
@@ -222,6 +238,11 @@ def turn_of_notes(call: str) -> str:
     return without_attempt(call.rpartition(".")[0])
 
 
-def _is_blank(reply: ev.CallFinished) -> bool:
-    """Whether the model reached its token limit before it wrote anything, as one that thinks at length does."""
-    return reply.truncated and not reply.text.strip()
+def as_reply(call: ev.CallFinished) -> Reply:
+    """Give the reply that a call's event recorded."""
+    used = call.usage
+    return Reply(call.text, used.input_tokens, used.output_tokens, used.cost_usd, call.truncated, call.reasoning)
+
+
+def _is_blank(call: ev.CallFinished) -> bool:
+    return is_blank(as_reply(call))

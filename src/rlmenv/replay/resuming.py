@@ -15,7 +15,7 @@ from rlmenv.episode.subcalls import Subcall, ToolCall
 from rlmenv.errors import SubcallError
 from rlmenv.failures import Outages
 from rlmenv.llm.base import Reply
-from rlmenv.replay.recording import Recording, turn_of_notes
+from rlmenv.replay.recording import Recording, as_reply, turn_of_notes
 from rlmenv.replay.replaying import Replayer
 from rlmenv.replay.steps import turns_of
 from rlmenv.rlm.calls import ModelCall, ModelCaller
@@ -110,8 +110,9 @@ class _ResumingCaller(ModelCaller):
                 self.emit(event)
         if (paid := self.recording.reply(call.id)) is None:
             return None
-        used = paid.usage
-        return Reply(paid.text, used.input_tokens, used.output_tokens, used.cost_usd, paid.truncated, paid.reasoning)
+        if call.purpose is Purpose.TURN and self.recording.is_outlasted(call.id):
+            return replace(as_reply(paid), truncated=False, reasoning="")
+        return as_reply(paid)
 
     def report_start(self, call: ModelCall) -> None:
         # Rebuilt messages may differ from the recorded ones, so the trace gets this turn's whole prompt.

@@ -5,7 +5,7 @@ from rlmenv.errors import ConfigError
 from rlmenv.llm.base import Reply
 from rlmenv.rlm import prompts
 from rlmenv.rlm.messages import describe_context, format_observations
-from rlmenv.rlm.replies import has_open_block
+from rlmenv.rlm.replies import has_open_block, has_unrun_code
 from rlmenv.rlm.scope import Scope
 from rlmenv.text import excerpt
 from rlmenv.types import Message, REPLObservation
@@ -16,6 +16,11 @@ _SHOWN_TO_SMALL_MODELS = 2400
 _NOTHING_TO_RUN = "Your reply had no code to run. Write a ```repl block, or give your answer with FINAL(value)."
 _BLOCK_LEFT_OPEN = "Your last code block was never closed, so it did not run. Send it again, shorter if it was cut off."
 _REPLY_CUT_OFF = "Your reply was cut off at the token limit. Think less, and write a shorter one."
+_ONLY_THINKING = "Your reply was all thinking, which is never run. End your thinking, then write a ```repl block."
+_UNRUN_CODE = (
+    "Some of your code did not run, so no answer after it was taken. Tool calls, tags and other fences do nothing "
+    "here. Put the code in a ```repl block and wait for its output, or give FINAL(value) alone."
+)
 _OUT_OF_TURNS = (
     "You have run out of REPL iterations. Give your best answer now, from what you have seen: "
     "write FINAL(the answer), or FINAL_VAR(name) if a variable holds it."
@@ -42,7 +47,23 @@ class Briefing:
 
     def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
         """Write the message after a turn that gave no answer."""
-        return f"{_outcome(reply, observations)}\n\n{self._left(turns_left) if turns_left else _OUT_OF_TURNS}"
+        return f"{self._outcome(reply, observations)}\n\n{self._left(turns_left) if turns_left else _OUT_OF_TURNS}"
+
+    def _outcome(self, reply: Reply, observations: list[REPLObservation]) -> str:
+        parts = [format_observations(observations)] if observations else []
+        if has_open_block(reply.text):
+            parts.append(_BLOCK_LEFT_OPEN)
+        elif hint := self._hint(reply):
+            parts.append(hint)
+        elif not observations:
+            parts.append(_REPLY_CUT_OFF if reply.truncated else _NOTHING_TO_RUN)
+        return "\n\n".join(parts)
+
+    def _hint(self, reply: Reply) -> str:
+        """Say why something that the model meant to be run was not."""
+        if reply.reasoning and not (reply.text.strip() or reply.truncated):
+            return _ONLY_THINKING
+        return _UNRUN_CODE if has_unrun_code(reply.text) else ""
 
     def _system(self, prompt: str) -> Message:
         if tools := self._scope.options.episode.tools:
@@ -91,7 +112,7 @@ class CompactBriefing(Briefing):
         label = prompts.COMPACT_READ_OUTPUT if went_well else "Try another way. Question"
         ending = self._task(label) if turns_left else _OUT_OF_TURNS
         warning = f"{self._left(turns_left)}\n" if 0 < turns_left <= _FEW_TURNS else ""
-        outcome = excerpt(_outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
+        outcome = excerpt(self._outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
         return f"{outcome}\n\n{warning}{ending}"
 
 
@@ -102,8 +123,11 @@ class BareBriefing(CompactBriefing):
         return [self._system(prompts.RLM_SYSTEM_PROMPT_BARE)]
 
     def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
-        outcome = excerpt(_outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
+        outcome = excerpt(self._outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
         return outcome + ("" if turns_left else f"\n\n{_OUT_OF_TURNS}")
+
+    def _hint(self, reply: Reply) -> str:
+        return ""  # Such a model knows only the messages that it was trained on.
 
 
 BRIEFINGS = {"full": Briefing, "compact": CompactBriefing, "bare": BareBriefing}
@@ -121,12 +145,3 @@ def briefing_for(scope: Scope, episode: Episode) -> Briefing:
             f"to one of {', '.join(BRIEFINGS)}, or remove it."
         )
     return BRIEFINGS[name](scope, episode)
-
-
-def _outcome(reply: Reply, observations: list[REPLObservation]) -> str:
-    parts = [format_observations(observations)] if observations else []
-    if has_open_block(reply.text):
-        parts.append(_BLOCK_LEFT_OPEN)
-    elif not observations:
-        parts.append(_REPLY_CUT_OFF if reply.truncated else _NOTHING_TO_RUN)
-    return "\n\n".join(parts)

@@ -8,8 +8,9 @@ from rlmenv.concurrency import in_thread
 from rlmenv.episode.episode import Task
 from rlmenv.episode.guest.repl import HELPER_NAMES
 from rlmenv.episode.repl import ReplHandle
-from rlmenv.errors import BudgetExceededError, ContextWindowError
+from rlmenv.errors import BudgetExceededError, ContextWindowError, ModelError
 from rlmenv.llm.base import Reply
+from rlmenv.llm.reasoning import is_blank, why_blank
 from rlmenv.rlm.briefing import Briefing, briefing_for
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.compaction import compact
@@ -18,6 +19,8 @@ from rlmenv.rlm.run import RLMRunResult, Run, play
 from rlmenv.rlm.scope import Scope
 from rlmenv.rlm.subcalls import SubcallDispatcher
 from rlmenv.trace.events import SECOND_ATTEMPT, Purpose
+
+MOST_BLANK_TURNS = 3  # Each may cost a reply of the greatest length.
 
 _AFFORDED_BYTES = 2000  # The budget always keeps room to show the root this much of its last output.
 _LONG_REPLY_CHARACTERS = 20_000
@@ -35,11 +38,14 @@ class ReplLoop:
         briefing, question = await _pose_question(run)
         assigned: set[str] = set()
 
-        turns_left = options.max_iterations
+        turns_left, blank_turns = options.max_iterations, 0
         while turns_left:
             turn = _next_turn(run)
             reply = await _ask_model(run, briefing, question, turn)
             run.turns += 1
+            blank_turns = blank_turns + 1 if is_blank(reply) else 0
+            if blank_turns == MOST_BLANK_TURNS:
+                raise ModelError(f"{run.scope.model.label} wrote no reply in {blank_turns} turns. {why_blank(reply)}")
 
             observations = []
             actions = await _read(actions_in, reply, _variables(run, assigned))
@@ -57,7 +63,7 @@ class ReplLoop:
         reply = await _ask_model(run, briefing, question, turn, forced=True)
         if guess := await _read(last_answer_in, reply, _variables(run, assigned)):
             await episode.step(guess, cell_id=f"{turn}.c1", turn=run.turns, forced=True)
-        return _no_answer(run)
+        return _no_answer(run) + (f" The model wrote no last reply. {why_blank(reply)}" if is_blank(reply) else "")
 
 
 async def run_child(scope: Scope, task: Task) -> RLMRunResult:

@@ -5,6 +5,7 @@ import itertools
 from rlmenv.context import as_text
 from rlmenv.episode.guest.markers import find_markers
 from rlmenv.errors import ContextWindowError
+from rlmenv.llm.reasoning import is_blank, why_blank
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.models import Model
 from rlmenv.rlm.run import Run
@@ -50,7 +51,7 @@ class PlainPrompt:
                 self.shown = int(self.shown * _SHRINK)
         if answer := _answer_in(reply.text):
             await run.episode.step(REPLAction.submitting(answer), cell_id=f"{turn}.c1")
-        return "The reply was empty."
+        return f"{model.label} wrote no reply. {why_blank(reply)}" if is_blank(reply) else "The reply was empty."
 
     def _prompt_that_fits(self, model: Model, text: str, question: str | None) -> list[Message]:
         if model.window is not None:

@@ -7,9 +7,11 @@ import re
 import textwrap
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 
 from rlmenv.episode.guest.markers import Marker, find_markers
-from rlmenv.llm.reasoning import split_reasoning
+from rlmenv.llm.reasoning import later_thoughts, split_reasoning
+from rlmenv.rlm.unrun_code import first_unrun_code
 from rlmenv.rubrics.literals import parse_expression, read_python_literal
 from rlmenv.types import REPLAction
 
@@ -29,6 +31,7 @@ _STRING_OR_FENCE = re.compile(
     re.DOTALL,
 )
 _ASSIGNMENT = re.compile(r"^[ \t]*+(?:for .*: *+)?(\w++) *+[-+*/|]?=(?!=)", re.MULTILINE)
+_READY = re.compile(r"""\bready['"\]]*+ *+[=:] *+True""")
 _WORDS = re.compile(r"[\w ]+|n/a")  # "not found" parses as Python too.
 _DECORATION = " \t*_`>#-.!"
 _ENDS_THE_LINE = re.compile(rf"[{re.escape(_DECORATION)}]*+$", re.MULTILINE)
@@ -53,13 +56,25 @@ def has_open_block(text: str) -> bool:
     return any(not block.closed for block in _blocks(_clean(text)))
 
 
+def has_unrun_code(text: str) -> bool:
+    """Say whether the reply has code in a form that is never run, such as a tool call or a bare fence."""
+    text = _clean(text)
+    if _end_of_trust(text) < len(text):
+        return True
+    return not any(_blocks(text)) and (stated := _last_stated(text)) is not None and _rests_on_unrun_code(text, stated)
+
+
 def actions_in(text: str, variables: Collection[str]) -> list[REPLAction]:
     """Give the actions in a reply. Prose gives the answer only in a reply with no code: it cannot know the output."""
     text = _clean(text)
+    trusted = _end_of_trust(text)
     if blocks := [block for block in _blocks(text) if block.code or not block.closed]:
-        return [REPLAction(code=block.code) for block in blocks if block.closed]
-    stated = next((marker for marker in reversed([*find_markers(text)]) if _is_stated(text, marker)), None)
-    return [_action_for(stated, variables)] if stated and not _rests_on_unrun_code(text, stated) else []
+        to_run = takewhile(lambda block: block.start < trusted or not _may_answer(block), blocks)
+        return [REPLAction(code=block.code) for block in to_run if block.closed]
+    stated = _last_stated(text)
+    if stated is None or stated.start > trusted or _rests_on_unrun_code(text, stated):
+        return []
+    return [_action_for(stated, variables)]
 
 
 def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
@@ -67,8 +82,10 @@ def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
     text = _clean(text)
     markers = [marker for marker in find_markers(text) if not _is_placeholder(text, marker)]
     blocks = [block for block in _blocks(text) if not markers or block.start <= markers[-1].start]
+    if (markers[-1].start if markers else blocks[-1].start if blocks else 0) > _end_of_trust(text):
+        return None
     if markers and (not blocks or blocks[-1].end <= markers[-1].start):
-        return None if _rests_on_unrun_code(text, markers[-1]) and not blocks else _action_for(markers[-1], variables)
+        return _forced_prose_answer(text, markers[-1], blocks, variables)
     if not blocks or not blocks[-1].closed:
         return None
     setup = [block.code for block in blocks[:-1] if not any(find_markers(block.code))]
@@ -80,8 +97,47 @@ def assigned_names(code: str) -> set[str]:
     return set(_ASSIGNMENT.findall(code))
 
 
+def _forced_prose_answer(
+    text: str, marker: Marker, blocks: list[Block], variables: Collection[str]
+) -> REPLAction | None:
+    """A marker after code may name what that code works out. A literal one there could only invent its output."""
+    setup = [block.code for block in blocks if block.code and not _may_answer(block)]
+    if not setup:
+        return None if _rests_on_unrun_code(text, marker) else _action_for(marker, variables)
+    action = _action_for(marker, assigned_names("\n".join(setup)).union(variables))
+    return None if action.is_final else REPLAction(code="\n".join([*setup, action.code]))
+
+
 def _clean(text: str) -> str:
-    return split_reasoning(text)[1].replace("\r\n", "\n")
+    """Take out the thinking, with any that the model went back to between its blocks."""
+    text = split_reasoning(text)[1].replace("\r\n", "\n")
+    if not (thoughts := sorted(later_thoughts(text))):
+        return text
+    prose, kept, position = _prose(text), [], 0
+    for start, end in thoughts:
+        if start >= position and prose[start] == text[start]:
+            kept.append(text[position:start])
+            position = end
+    return "".join([*kept, text[position:]])
+
+
+def _prose(text: str) -> str:
+    """`text` with its blocks blanked out, so that all else keeps its place."""
+    parts, position = [], 0
+    for block in _blocks(text):
+        parts += [text[position : block.start], "\0" * (block.end - block.start)]
+        position = block.end
+    return "".join([*parts, text[position:]])
+
+
+def _end_of_trust(text: str) -> int:
+    """Where the first code stands that we do not run. An answer after it may rest on output that was made up."""
+    start = first_unrun_code(_prose(text))
+    return len(text) if start is None else start
+
+
+def _may_answer(block: Block) -> bool:
+    return bool(any(find_markers(block.code)) or _READY.search(block.code))
 
 
 def _blocks(text: str) -> Iterator[Block]:
@@ -109,6 +165,10 @@ def _dedent(code: str, before_fence: str) -> str:
     if before_fence.isspace():
         code = "\n".join(line.removeprefix(before_fence) for line in code.split("\n"))
     return textwrap.dedent(code)
+
+
+def _last_stated(text: str) -> Marker | None:
+    return next((marker for marker in reversed([*find_markers(text)]) if _is_stated(text, marker)), None)
 
 
 def _is_stated(text: str, marker: Marker) -> bool:

@@ -22,7 +22,9 @@ from rlmenv.errors import (
     describe,
 )
 from rlmenv.failures import Failure, Outages
+from rlmenv.llm.base import Reply
 from rlmenv.llm.function import Callback
+from rlmenv.llm.reasoning import is_blank, split_reasoning
 from rlmenv.llm.user_errors import diagnose, diagnosing
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.messages import task_held_in_context
@@ -213,8 +215,8 @@ class SubcallDispatcher:
         for attempt in range(1, _TYPED_ATTEMPTS + 1):
             call_id = call.id if attempt == 1 else f"{call.id}.a{attempt}"
             reply = await self._scope.caller.call(ModelCall(call_id, call.parent, Purpose.SUBCALL, model, messages))
-            if reply.truncated and not reply.text.strip():
-                raise ModelError(f"{model.label} reached its token limit before it wrote any reply.")
+            if is_blank(reply):
+                raise _no_reply(model.label, reply)
             value = await _read(call, TruncatedReply(reply.text) if reply.truncated else str(reply.text))
             if not isinstance(value, WrongAnswerTypeError):
                 break
@@ -255,6 +257,8 @@ class SubcallDispatcher:
             replies = await _replies_in(returned, len(calls)) if takes_batch else [returned]
         if len(replies) != len(calls):
             raise NoReplyError(f"{callback.option} returned {len(replies)} replies for {len(calls)} prompts.")
+        if callback in (self._plain.single, self._plain.batch):  # These stand for a model, and the others for a child.
+            replies = [_without_thinking(callback.option, reply) for reply in replies]
         return [await _read_returned(callback, *each) for each in zip(calls, prompts, replies, strict=True)]
 
     @contextlib.asynccontextmanager
@@ -269,6 +273,22 @@ class SubcallDispatcher:
             raise ModelTimeoutError(f"{callback.option} did not reply in {limit_s:g} s (call_timeout_s).") from None
         finally:
             WAITING_CELL.reset(waiting)
+
+
+def _no_reply(name: str, reply: Reply) -> ModelError:
+    """A prompt can bring this about, so it is no outage."""
+    if not reply.truncated:
+        return ModelError(f"{name} wrote only reasoning, and no reply.")
+    advice = " Its thinking filled max_tokens: ask for less in one prompt." if reply.reasoning else ""
+    return ModelError(f"{name} reached its token limit before it wrote any reply.{advice}")
+
+
+def _without_thinking(name: str, returned: Any) -> Any:
+    if not isinstance(returned, str) or isinstance(returned, SubcallError):
+        return returned
+    reasoning, text = split_reasoning(str.__str__(returned))
+    reply = Reply(text, 0, 0, reasoning=reasoning)
+    return Failure.of(_no_reply(name, reply)).as_reply() if is_blank(reply) else text
 
 
 async def _replies_in(returned: object, count: int) -> list[Any]:

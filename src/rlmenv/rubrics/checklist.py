@@ -15,10 +15,10 @@ from rlmenv.errors import ConfigError
 from rlmenv.failures import kind_of
 from rlmenv.llm.base import Reply
 from rlmenv.rubrics.answers import field_of, final_answer, read_collection
-from rlmenv.rubrics.judge_base import ErrorPolicy, Judge, as_written, excerpt, logger, object_schema, off_loop_if_long
+from rlmenv.rubrics.judge_base import ErrorPolicy, Judge, excerpt, logger, object_schema, off_loop_if_long
 from rlmenv.rubrics.judge_templates import read_template
 from rlmenv.rubrics.outcomes import without_expected
-from rlmenv.rubrics.quotes import Quotes, Verdict, verdict_at, without_thinking
+from rlmenv.rubrics.quotes import Quotes, Verdict, as_written, verdict_at, without_thinking
 from rlmenv.rubrics.score import Marked, Score, ScoreStatus, failed, is_failed, to_finite
 from rlmenv.rubrics.scoring import report_details
 from rlmenv.rubrics.settings import Flag, Text

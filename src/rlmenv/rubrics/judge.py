@@ -16,7 +16,6 @@ from rlmenv.rubrics.judge_base import (
     ErrorPolicy,
     Judge,
     Schema,
-    as_written,
     excerpt,
     logger,
     object_schema,
@@ -24,7 +23,7 @@ from rlmenv.rubrics.judge_base import (
 )
 from rlmenv.rubrics.judge_templates import Template, read_template
 from rlmenv.rubrics.outcomes import without_expected
-from rlmenv.rubrics.quotes import NO_QUOTES, Quotes, Verdict, verdict_at
+from rlmenv.rubrics.quotes import NO_QUOTES, Quotes, Verdict, as_written, verdict_at
 from rlmenv.rubrics.score import Marked, ScoreStatus, to_finite
 from rlmenv.rubrics.settings import Finite, Flag, Positive, Text
 from rlmenv.rubrics.user_code import invoke

@@ -11,6 +11,9 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, pairwise, takewhile
 from typing import NamedTuple, Self
 
+from rlmenv.llm.base import Reply
+from rlmenv.llm.markup import THINKING_FORMS
+
 VERDICT_NAME = r"(?:score|rating|grade|verdict|reward)"
 
 _WORD = re.compile(r"[A-Za-z]+|\d+(?:\.\d+)?|[^\W_]|[\[\]{}%/]")  # In other scripts, each letter is a word.
@@ -22,8 +25,11 @@ _LONGEST_VERDICT = 12  # In words.
 _MOST_READINGS = 16
 _QUOTATION = "(a quote)"
 
-_OPENING_TAG = re.compile(r"<think(?:ing)?>", re.IGNORECASE)
-_CLOSING_TAG = re.compile(r"</think(?:ing)?>", re.IGNORECASE)
+_OPENING_TAG = re.compile("|".join(form.thought for form in THINKING_FORMS if not form.is_words), re.IGNORECASE)
+_CLOSING_TAG = re.compile("|".join(f"{form.reply}|{form.remark}|{form.call}" for form in THINKING_FORMS), re.IGNORECASE)
+# The policy's texts may be huge, so they are searched only for the literal parts of these.
+_MARKS = {mark.lower() for form in THINKING_FORMS for mark in form.marks}
+_CLOSING_MARKS = {mark.lower() for form in THINKING_FORMS for mark in form.marks[1:]}
 
 _OPENS_QUOTATION = re.compile(r"""(?:[^\W\d]:?\s+[(*]*["'“‘«`]|:\**[ \t]*\r?\n|\n[ \t]*>)\W*\Z""")
 _CLOSES_QUOTATION = re.compile(r"""[.!]?["'”’»`],? [a-z]""")
@@ -45,8 +51,8 @@ class Quotes:
 
     def __init__(self, reply: str = "", shown: Iterable[str] = ()) -> None:
         self._shown = list(shown)
-        self._has_opening_tag = any(map(_OPENING_TAG.search, self._shown))
-        self._has_closing_tag = any(map(_CLOSING_TAG.search, self._shown))
+        self._has_tag = any(_holds(text, _MARKS) for text in self._shown)
+        self._has_closing_tag = any(_holds(text, _CLOSING_MARKS) for text in self._shown)
         self._words: set[str] = set()
         self._pairs: set[tuple[str, str]] = set()
         self._whole_words: set[str] = set()  # The texts that are just one word.
@@ -96,7 +102,7 @@ class Quotes:
     def read(self, reply: str, reader: Callable[[str], float | None]) -> float | None:
         """Read `reply` so that no thinking tag of the policy's can hide the verdict, or bring out a draft of it."""
         is_thinking = bool(_OPENING_TAG.match(reply.lstrip()))
-        if self._has_opening_tag:
+        if self._has_tag:
             reply = _OPENING_TAG.sub("(think)\n", reply)
         if not (self._has_closing_tag and _CLOSING_TAG.search(reply)):
             return reader(reply)
@@ -164,7 +170,21 @@ class Quotes:
 
 def has_thinking_tag(text: str) -> bool:
     """Tell whether `text` has a tag that opens or closes a model's thinking."""
-    return bool(_OPENING_TAG.search(text) or _CLOSING_TAG.search(text))
+    return _holds(text, _MARKS)
+
+
+def as_written(reply: Reply, shown: list[str]) -> str:
+    """Give a reply's text. A client or a server may have taken a quoted tag for the edge of the model's thinking."""
+    if not reply.reasoning or not any(map(has_thinking_tag, shown)):
+        return reply.text
+    if not reply.text:
+        return reply.reasoning
+    may_be_cut = any(_holds(text, _CLOSING_MARKS) for text in shown)
+    return f"{reply.reasoning}</think>{reply.text}" if may_be_cut else reply.text
+
+
+def _holds(text: str, marks: set[str]) -> bool:
+    return any(map(text.lower().__contains__, marks))
 
 
 def without_thinking(reply: str) -> str:
