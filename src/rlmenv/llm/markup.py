@@ -40,6 +40,11 @@ class ThinkingForm:
     is_words: bool = False
 
     @cached_property
+    def mark(self) -> re.Pattern[str]:
+        """This matches any of `marks`. It is a much quicker search than one for a header."""
+        return re.compile("|".join(map(re.escape, self.marks)))
+
+    @cached_property
     def header(self) -> re.Pattern[str]:
         """This matches any header, in a group that is named after its kind."""
         kinds = ("call", "thought", "reply", "remark")

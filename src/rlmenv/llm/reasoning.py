@@ -169,7 +169,7 @@ def _lone_closing(form: ThinkingForm, text: str) -> int | None:
     offset, fence, is_opened = 0, "", False
     in_fence = None  # A draft's fence may never be closed, and then a tag after it is no part of any code.
     for line in text.split("\n"):
-        tags = list(islice(_headers(form, line), _MOST_TAGS_IN_A_LINE))
+        tags = list(islice(_headers(form, line), _MOST_TAGS_IN_A_LINE)) if form.mark.search(line) else []
         start = 0
         if marker := _FENCE.fullmatch(line, 0, tags[0].start() if tags else len(line)):
             if not fence:
