@@ -58,7 +58,7 @@ def _request_flags(role: str) -> Group:
 
     timeout, thinking = flag_name(f"{role}request_timeout"), flag_name(f"{role}thinking")
     switch = [f"{thinking}/--no-{thinking[2:]}", *([f" /{flag_name(f'{role}no_thinking')}"] if role else [])]
-    retries, seconds = default_of(HostedClient, "max_retries"), default_of(HostedClient, "timeout_s")
+    seconds = default_of(HostedClient, "timeout_s")
     header_help = "An HTTP header, in which ${NAME} is read from the environment. It can be repeated."
     group = {
         "max_tokens": (int, flag("The longest reply, in tokens, thinking included.")),
@@ -69,7 +69,7 @@ def _request_flags(role: str) -> Group:
         "extra_body": (str, flag("Further fields for each request's body.", metavar="JSON")),
         "headers": (list[str], flag(header_help, flag_name(f"{role}header"), metavar="'NAME: VALUE'")),
         "request_timeout_s": (float, flag(f"Seconds for each request. Default: {seconds:g}.", timeout)),
-        "max_retries": (int, flag(f"Further tries of a request that failed. Default: {retries}.")),
+        "max_retries": (int, flag("Further tries of a failed request. Default: a few, and more at a rate limit.")),
     }
     return {role + name: declared for name, declared in group.items()}
 

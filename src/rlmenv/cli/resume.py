@@ -118,10 +118,14 @@ class Resumption:
 
     def settled(self, arguments: Flags) -> dict[str, Any]:
         """Give the value that the recorded run had for each of `arguments` that a default must not replace."""
-        recorded = self._models() or {}
+        recorded = self._models()
+        if recorded is None:
+            recorded = self._models_from_python(arguments.get("model") or self._recorded.model)
+            free = ALL_MODELS.keys() - (_REQUEST_FLAGS if recorded else ())
+        else:
+            free = set() if _same_model(arguments, recorded) else set(ALL_MODELS)
         values = self._recorded.safe_options() | recorded | {"rubric": self._recorded.metadata.get(RECORDED_RUBRIC)}
-        free = {*_FREE_ON_RESUME, *(() if _same_model(arguments, recorded) else ALL_MODELS)}
-        return {name: values.get(name) for name in arguments if name not in free}
+        return {name: values.get(name) for name in arguments if name not in free and name not in _FREE_ON_RESUME}
 
     def models(self, given: Flags) -> dict[str, Any]:
         """Fill in missing model flags from the trace, once the user has seen and chosen where the input goes."""

@@ -15,6 +15,7 @@ from rlmenv.env.subcall_source import DEFAULT_HOSTED_MODEL
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.endpoints import HUGGING_FACE
+from rlmenv.llm.hosted import HostedClient
 from rlmenv.llm.model_strings import provider_of
 from rlmenv.protocol import is_loopback
 from rlmenv.rubrics import as_rubric
@@ -34,7 +35,8 @@ _APP_OPTIONS = (
 
 _NO_MODEL = "Sub-calls need a client's hf_token. For a model of its own, set HF_TOKEN or --model PROVIDER:NAME."
 _NO_PRICE = (
-    "--max-cost-usd needs a price. Unless the provider states one, resets or sub-calls will fail: set --price IN,OUT."
+    "--max-cost-usd needs a price, and this model is not a known one. "
+    "Unless its server states one, resets or sub-calls will fail: set --price IN,OUT."
 )
 
 app = flags.subcommand()
@@ -144,9 +146,14 @@ def serve(
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")
         say(f"Sub-calls go to {sub_model.model}." if sub_model else _NO_MODEL)
-        if sub_model and shared["max_cost_usd"] is not None and sub_model.price is None:
+        if sub_model and shared["max_cost_usd"] is not None and not _has_price(sub_model):
             say(_NO_PRICE)
         server.run([listener])
+
+
+def _has_price(client: LLMClient) -> bool:
+    """This does not prepare the client, which would ask a model server that may not have started yet."""
+    return bool(client.price or (isinstance(client, HostedClient) and client.catalog_facts(client.model).price))
 
 
 def _operators_model(arguments: Flags) -> LLMClient | None:

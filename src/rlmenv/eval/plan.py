@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rlmenv.context import digest, digest_all
+from rlmenv.llm.catalog import CatalogPrice
 from rlmenv.llm.function import FunctionClient
 from rlmenv.llm.request_options import request_options_of
 from rlmenv.options import Amount, Checked, Count, CountOrZero, flatten_options
@@ -120,13 +121,15 @@ def describe_settings(tasks: TaskSet, setup: Setup, rules: Rules) -> dict[str, A
 
 def _describe_model(model: Model, prefix: str) -> dict[str, Any]:
     client = model.client
+    # The catalog's prices change with its releases, and some with the hour. That must not stop a resume.
+    price = None if isinstance(model.price, CatalogPrice) else model.price
     facts = {
         "model": model.name or client.model or _name_of(client),
         "max_tokens": client.max_tokens,
         "temperature": getattr(client, "temperature", None),
         "model_prompt": getattr(client, "system_prompt", None),
         "context_window": model.window,
-        "price": model.price and (model.price.input, model.price.output),
+        "price": price and (price.input, price.output),
         **request_options_of(client).recorded(),
     }
     return {prefix + name: value for name, value in facts.items()}
