@@ -16,6 +16,7 @@ from rlmenv.env.base import EnvironmentMetadata as EnvironmentMetadata
 from rlmenv.env.local import LocalREPLEnv as LocalREPLEnv
 from rlmenv.env.repl_environment import ClientLimits as ClientLimits
 from rlmenv.env.repl_environment import REPLEnvironment as REPLEnvironment
+from rlmenv.errors import AccountLimitError as AccountLimitError
 from rlmenv.errors import BudgetExceededError as BudgetExceededError
 from rlmenv.errors import ConfigError as ConfigError
 from rlmenv.errors import ContextWindowError as ContextWindowError

@@ -187,7 +187,7 @@ class Limiter:
 
     async def __aenter__(self) -> None:
         with self._lock:
-            if self._free:
+            if self._free > 0:
                 self._free -= 1
                 return
             waiter = asyncio.get_running_loop().create_future()
@@ -202,15 +202,29 @@ class Limiter:
     async def __aexit__(self, *_: object) -> None:
         self._release()
 
+    @property
+    def in_use(self) -> int:
+        """This is the number of holders."""
+        return self.limit - self._free
+
+    def resize(self, limit: int) -> None:
+        """Change the limit. Holders above a lower one keep their places until they leave."""
+        with self._lock:
+            self._free, self.limit = self._free + limit - self.limit, limit
+            self._admit_waiters()
+
     def _release(self) -> None:
         with self._lock:
-            while self._waiters:
-                waiter = self._waiters.popleft()
-                if not waiter.done():
-                    with contextlib.suppress(RuntimeError):  # Its loop has closed.
-                        waiter.get_loop().call_soon_threadsafe(self._hand_over, waiter)
-                        return
             self._free += 1
+            self._admit_waiters()
+
+    def _admit_waiters(self) -> None:
+        while self._waiters and self._free > 0:
+            waiter = self._waiters.popleft()
+            if not waiter.done():
+                with contextlib.suppress(RuntimeError):  # Its loop has closed.
+                    waiter.get_loop().call_soon_threadsafe(self._hand_over, waiter)
+                    self._free -= 1
 
     def _hand_over(self, waiter: asyncio.Future[None]) -> None:
         if waiter.done():

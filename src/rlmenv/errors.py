@@ -120,6 +120,10 @@ class ContextWindowError(ModelError):
     """The prompt does not fit the model's window."""
 
 
+class AccountLimitError(ModelError):
+    """One call is larger than the account's tokens per minute, so no wait would let it through."""
+
+
 class BudgetExceededError(RLMEnvError):
     """The ledger refused a call or a child run."""
 

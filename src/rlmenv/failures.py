@@ -8,6 +8,7 @@ from rlmenv.errors import FailureKind, SubcallError, describe
 
 _KINDS: dict[type[BaseException], FailureKind] = {
     errors.ContextWindowError: FailureKind.CONTEXT_WINDOW,
+    errors.AccountLimitError: FailureKind.REFUSED,  # A policy can send so much, so it is no outage.
     errors.BudgetExceededError: FailureKind.BUDGET,
     errors.InputError: FailureKind.INPUT,
     errors.WrongAnswerTypeError: FailureKind.WRONG_TYPE,

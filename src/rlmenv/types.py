@@ -86,9 +86,15 @@ class Price:
             raise ConfigError(f"A price is (IN, OUT), in dollars per million input and output tokens, not {given}.")
         return price
 
-    def cost(self, input_tokens: int, output_tokens: int) -> float:
-        """What so many tokens cost, in US dollars."""
+    def cost(
+        self, input_tokens: int, output_tokens: int, *, cached_input_tokens: int = 0, cache_write_tokens: int = 0
+    ) -> float:
+        """What one call costs, in US dollars. Only a known model's own price has other rates for the cached parts."""
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
+
+    def at_most(self, input_tokens: int) -> "Price":
+        """Give the highest rates that a call with up to so many input tokens can pay."""
+        return self
 
 
 class Action(BaseModel):

@@ -55,7 +55,7 @@ def test_an_echo_changes_neither_the_cause_nor_the_rules(status):
         (403, "No.", {"metadata": {"flagged_input": "insufficient_quota"}}, Cause.WITHHELD),
         (400, "Provider returned error", {"metadata": {"raw": "prompt is too long: 9 > 8"}}, Cause.WINDOW),
         (400, "This model's maximum context length is 8192 tokens", {}, Cause.WINDOW),
-        (429, "Request too large for m in organization o on tokens per min", {}, Cause.WINDOW),
+        (429, "Request too large for m in organization o on tokens per min", {}, Cause.ACCOUNT_LIMIT),
         (400, "x" * 50_000, {"code": "context_length_exceeded"}, Cause.WINDOW),
     ],
     ids=lambda value: str(value)[:20],

@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmenv import AnthropicClient, OpenAIClient, Price, Reply
-from rlmenv.llm.hosted import ModelFacts
-from rlmenv.llm.hosted_apis import read_listing
+from rlmenv.llm.listings import ModelFacts, read_listing
 from tests.support.model_server import ModelServer, Response
 
 HI = [{"role": "user", "content": "hi"}]

@@ -1,7 +1,7 @@
 """This module defines the chat protocol that every model follows, and estimates tokens where none are counted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from rlmenv.types import Message, Price
@@ -21,10 +21,11 @@ class Reply:
         text: What the model answered, without its reasoning.
         input_tokens: The whole prompt's tokens.
         output_tokens: The reply's tokens, reasoning included.
-        cost_usd: What the call cost, if the provider said so or a cache changed the price.
+        cost_usd: What the call cost, if the provider said so or a cache changed a stated price. See `cost_at`.
         truncated: Whether the model was stopped before it had finished, as by the token limit.
         reasoning: What the model thought first, where it shows that.
         cached_input_tokens: The part of `input_tokens` that a cache served.
+        cache_write_tokens: The part of `input_tokens` that was written to a cache.
     """
 
     text: str
@@ -34,6 +35,14 @@ class Reply:
     truncated: bool = False
     reasoning: str = ""
     cached_input_tokens: int = 0
+    cache_write_tokens: int = field(default=0, compare=False)
+
+    def cost_at(self, price: Price | None) -> float | None:
+        """Give the call's cost in dollars: `cost_usd`, or else its tokens at `price`, such as its client's."""
+        if self.cost_usd is not None or price is None:
+            return self.cost_usd
+        cache = {"cached_input_tokens": self.cached_input_tokens, "cache_write_tokens": self.cache_write_tokens}
+        return price.cost(self.input_tokens, self.output_tokens, **cache)
 
 
 def estimate_tokens(text: str) -> int:

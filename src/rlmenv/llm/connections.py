@@ -13,6 +13,9 @@ from typing import Any
 from rlmenv.concurrency import in_thread
 from rlmenv.errors import ConfigError
 
+LARGEST_BODY_BYTES = 16 * 2**20
+"""The bound on a response, once it is decompressed. It leaves room for a million tokens."""
+
 _CALLS_STARTED_TOGETHER = 4
 _EXIT_WAIT_S = 1.0
 

@@ -11,12 +11,21 @@ _DEFAULT_PORTS = {"http": 80, "https": 443}
 
 @dataclass(frozen=True, slots=True)
 class Provider:
-    """A provider is a hosted service. `name` is its prefix in model strings, and variables hold its key and URL."""
+    """A provider is a hosted service.
+
+    Attributes:
+        name: Its prefix in model strings.
+        url: Its own address, or "" if each customer or region has one.
+        key_variable: The environment variable with its key, if there is one.
+        url_variable: The environment variable that moves its address.
+        catalog_id: Its id in genai-prices.
+    """
 
     name: str
     url: str
     key_variable: str
     url_variable: str
+    catalog_id: str | None = None
 
     def configured_url(self) -> str:
         return os.environ.get(self.url_variable, "").strip() or self.url
@@ -26,6 +35,8 @@ class Provider:
 
     def owns(self, address: "Address") -> bool:
         """Return whether `address` is the service itself, or one of its regions, such as `eu.api.openai.com`."""
+        if not self.url:
+            return False
         own = Address.parse(self.url).origin
         in_region = address.origin.startswith("https://") and address.origin.endswith(own.replace("https://", "."))
         return address.origin == own or in_region
@@ -35,9 +46,22 @@ class Provider:
         return self.owns(address) or address.is_at(self.configured_url())
 
 
-OPENAI = Provider("openai", "https://api.openai.com/v1", "OPENAI_API_KEY", "OPENAI_BASE_URL")
-ANTHROPIC = Provider("anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL")
+OPENAI = Provider("openai", "https://api.openai.com/v1", "OPENAI_API_KEY", "OPENAI_BASE_URL", "openai")
+ANTHROPIC = Provider("anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY", "ANTHROPIC_BASE_URL", "anthropic")
 HUGGING_FACE = Provider("hf", "https://router.huggingface.co/v1", "HF_TOKEN", "RLMENV_HF_BASE_URL")
+# From the openai SDK's README.
+AZURE = Provider("azure", "", "AZURE_OPENAI_API_KEY", "AZURE_OPENAI_ENDPOINT", "azure")
+# From Google's page on OpenAI compatibility.
+GEMINI = Provider(
+    "gemini",
+    "https://generativelanguage.googleapis.com/v1beta/openai",
+    "GEMINI_API_KEY",
+    "RLMENV_GEMINI_BASE_URL",
+    "google",
+)
+# From the anthropic SDK's clients for the two.
+BEDROCK = Provider("bedrock", "", "AWS_BEARER_TOKEN_BEDROCK", "ANTHROPIC_BEDROCK_BASE_URL", "aws")
+VERTEX = Provider("vertex", "", "", "ANTHROPIC_VERTEX_BASE_URL", "google")
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,10 +111,11 @@ def choose_key(given: str | None, address: Address, provider: Provider) -> str |
     if key is None and provider.owns(address):
         raise missing_key(provider)
     if key is not None and not (key.isascii() and key.isprintable()):
-        raise ConfigError(f"The API key holds characters that no key has. Check `api_key` or {provider.key_variable}.")
+        sources = " or ".join(filter(None, ("`api_key`", provider.key_variable)))
+        raise ConfigError(f"The API key holds characters that no key has. Check {sources}.")
     return key
 
 
 def missing_key(provider: Provider) -> ConfigError:
     """Make the error that names the variable to set."""
-    return ConfigError(f"No key for {provider.url}. Set {provider.key_variable}, or pass one in code.")
+    return ConfigError(f"No key for {provider.url or provider.name}. Set {provider.key_variable}, or pass one in code.")

@@ -71,10 +71,11 @@ class ErrorBody:
         upstream = ""
         while isinstance(body, dict):
             # OpenAI has `code` and `type`, Anthropic `type` and `details.error_code`, and Google `details[].reason`.
+            # Google also names each limit that was reached, in `details[].violations[].quotaId`.
             codes += [body.get("code"), body.get("type")]
-            details = body.get("details")
-            for detail in details if isinstance(details, list) else [details]:
-                codes += [detail.get("error_code"), detail.get("reason")] if isinstance(detail, dict) else []
+            for detail in _objects(body.get("details")):
+                codes += [detail.get("error_code"), detail.get("reason")]
+                codes += [violation.get("quotaId") for violation in _objects(detail.get("violations"))]
             # OpenRouter puts its moderation's findings, and the error of the provider behind it, in `metadata`.
             if isinstance(metadata := body.get("metadata"), dict):
                 codes += ["flagged_input"] if "flagged_input" in metadata else []
@@ -84,6 +85,10 @@ class ErrorBody:
             body = inner
         message = (body if isinstance(body, str) else json.dumps(body)) + upstream
         return cls(message[:_LONGEST_MESSAGE], tuple(code for code in codes if isinstance(code, str)))
+
+
+def _objects(value: object) -> list[dict[str, Any]]:
+    return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, dict)]
 
 
 def _letters(text: str) -> bytes:

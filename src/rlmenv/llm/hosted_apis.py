@@ -1,25 +1,22 @@
-"""This module speaks the OpenAI and Anthropic APIs: their requests, their replies and their model listings.
+"""This module holds each provider's client: where its API is, which wire format it speaks, and how it lists models."""
 
-vLLM, SGLang, Ollama, llama.cpp and the routers speak OpenAI's, each with fields of its own.
-"""
-
-import math
-from typing import Any
+import contextlib
+import logging
+from dataclasses import replace
 from urllib.parse import quote
 
-from rlmenv.errors import NO_TEXT
-from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, Reply
-from rlmenv.llm.endpoints import ANTHROPIC, HUGGING_FACE, OPENAI
-from rlmenv.llm.hosted import ChatRequest, HostedClient, ModelFacts, as_amount, as_count, as_object, as_objects
-from rlmenv.llm.http_errors import AttemptError, Cause, RequestRules
-from rlmenv.types import Price
+from rlmenv.errors import ConfigError, ContextWindowError, ModelError
+from rlmenv.llm.apis import chat_completions, ollama, responses
+from rlmenv.llm.apis.anthropic_messages import AnthropicMessages
+from rlmenv.llm.apis.base import Api, ChatRequest, as_object
+from rlmenv.llm.catalog import CatalogPrice
+from rlmenv.llm.endpoints import ANTHROPIC, AZURE, GEMINI, HUGGING_FACE, OPENAI, Address
+from rlmenv.llm.hosted import HostedClient
+from rlmenv.llm.http_errors import AttemptError, RequestRules
+from rlmenv.llm.listings import ModelFacts, read_entry, read_listing
+from rlmenv.llm.request_options import RequestOptions
 
-# Anthropic's rates for cached input, as multiples of the input price.
-_CACHE_WRITE_RATE = 1.25
-_CACHE_READ_RATE = 0.1
-
-_WINDOW_FIELDS = ("max_model_len", "context_length", "context_window", "max_input_tokens", "n_ctx")
-_SELF_HOSTED = ("vllm", "sglang", "llamacpp")
+_log = logging.getLogger(__name__)
 
 
 class OpenAIClient(HostedClient):
@@ -28,52 +25,64 @@ class OpenAIClient(HostedClient):
     _provider = OPENAI
     _sdk_name = "openai"
     _sdk_class = "AsyncOpenAI"
-    _chat_path = "/chat/completions"
+    _is_ollama = False
 
-    def _base_path(self, path: str) -> str:
-        return path.removesuffix(self._chat_path) or "/v1"
+    def _base_address(self, address: Address) -> Address:
+        path = address.path.removesuffix(chat_completions.PATH).removesuffix(responses.PATH)
+        return replace(address, path=path or "/v1")
 
-    def _request_body(self, request: ChatRequest, rules: RequestRules) -> dict[str, Any]:
-        # OpenAI's own models want the newer name. Other servers may ignore it, and then write without bound.
-        newer_name = OPENAI.owns(self._address) != rules.limit_renamed
-        limit = "max_completion_tokens" if newer_name else "max_tokens"
-        body: dict[str, Any] = {"model": request.model, "messages": request.messages, limit: request.max_tokens}
-        if request.schema is not None:
-            form = {"name": "reply", "schema": request.schema, "strict": True}
-            body["response_format"] = {"type": "json_schema", "json_schema": form}
-        return body
+    def _api(self, request: ChatRequest, rules: RequestRules) -> Api:
+        if self._is_ollama and ollama.takes(request.extra):
+            return ollama.OllamaChat()
+        has_template = request.options.thinking is not None and self._has_chat_template()
+        if rules.needs_responses:
+            return responses.Responses(has_template)
+        return chat_completions.ChatCompletions(self._has_newer_limit_name() != rules.limit_renamed, has_template)
 
-    def _read_reply(self, body: dict[str, Any], request: ChatRequest) -> Reply:
-        choice = next(iter(as_objects(body.get("choices"))), {})
-        message, ending = choice.get("message"), choice.get("finish_reason")
-        if not isinstance(message, dict):
-            raise AttemptError(Cause.GARBLED, "the body has no choices")
-        if ending == "error":
-            raise AttemptError(Cause.BUSY, str(as_object(choice.get("error")).get("message") or "the reply broke off"))
-        text = _text(message.get("content"))
-        if ending == "content_filter" or (not text and message.get("refusal")):  # Filtered text is only a fragment.
-            raise AttemptError(Cause.WITHHELD, _text(message.get("refusal")) or "a content filter stopped it")
-        thinking = "".join(_text(part.get("thinking")) for part in as_objects(message.get("content")))
-        usage = as_object(body.get("usage"))
-        sent, written = as_count(usage.get("prompt_tokens")) or 0, as_count(usage.get("completion_tokens")) or 0
-        if sent:  # Some providers count reasoning, which they bill as output, only in the total.
-            written = max(written, (as_count(usage.get("total_tokens")) or 0) - sent)
-        # A prompt can ask for a tool call, which comes with no content.
-        is_missing = message.get("content") is None and not message.get("tool_calls")
-        return Reply(
-            NO_TEXT if is_missing else text,
-            sent,
-            written,
-            cost_usd=as_amount(usage.get("cost")),
-            truncated=ending == "length",
-            reasoning=_text(message.get("reasoning_content")) or _text(message.get("reasoning")) or thinking,
-            cached_input_tokens=as_count(as_object(usage.get("prompt_tokens_details")).get("cached_tokens")) or 0,
-        )
+    def _has_newer_limit_name(self) -> bool:
+        return OPENAI.owns(self._address)
+
+    def _has_chat_template(self) -> bool:
+        """Any server may have one but Ollama, and OpenAI itself or through a proxy."""
+        if self._is_ollama or OPENAI.owns(self._address):
+            return False
+        price = self.catalog_facts(self.model).price
+        return not (isinstance(price, CatalogPrice) and price.provider == OPENAI.catalog_id)
 
     async def _fetch_facts(self) -> ModelFacts:
-        if OPENAI.owns(self._address):
-            return ModelFacts()  # Its listing has only names.
-        return read_listing(await self._fetch("/models"), self.model)
+        listing = await self._fetch(f"{self._address}/models")
+        facts = read_listing(listing, self.model)
+        if facts == ModelFacts() and ollama.may_serve(listing, self.model):
+            return await self._ollama_facts()
+        return facts
+
+    async def _ollama_facts(self) -> ModelFacts:
+        """Ollama tells a model's window only once it is loaded, which a chat with no messages does."""
+        running = ollama.running_models_url(self._base_url)
+        if "models" not in as_object(await self._fetch(running)):
+            return ModelFacts()
+        api, extra = ollama.OllamaChat(), self.request_options.extra_body or {}
+        loading = ChatRequest([], self.model, 1, None, RequestOptions(), {"options": extra.get("options", {})})
+        with contextlib.suppress(AttemptError):
+            self._is_ollama = "done" in as_object(await self._fetch(api.url(self._base_url), api.write(loading)))
+        window = ollama.window_in(await self._fetch(running), self.model)
+        if window and window < (self.context_window or ollama.DEFAULT_WINDOW + 1):
+            _log.warning("Ollama gives %s a window of only %s tokens. %s", self.model, f"{window:,}", ollama.ADVICE)
+            self.context_window = window
+        return ModelFacts(window, self_hosted=True)
+
+    def _error(self, failure: AttemptError, request: ChatRequest) -> ModelError:
+        error = super()._error(failure, request)
+        if self._is_ollama and isinstance(error, ContextWindowError):
+            return super()._error(replace(failure, advice=f"Send less text. {ollama.ADVICE}"), request)
+        return error
+
+
+class ResponsesClient(OpenAIClient):
+    """This client calls the Responses API from the start. `OpenAIClient` does so once a model has refused the other."""
+
+    def _api(self, request: ChatRequest, rules: RequestRules) -> Api:
+        return responses.Responses(request.options.thinking is not None and self._has_chat_template())
 
 
 class HuggingFaceClient(OpenAIClient):
@@ -82,105 +91,48 @@ class HuggingFaceClient(OpenAIClient):
     _provider = HUGGING_FACE
 
 
+class GeminiClient(OpenAIClient):
+    """This client calls Gemini, through Google's OpenAI-compatible API."""
+
+    _provider = GEMINI
+
+    def _has_chat_template(self) -> bool:
+        return False
+
+
+class AzureClient(OpenAIClient):
+    """This client calls a deployment on Azure, through the v1 API, which needs no API version."""
+
+    _provider = AZURE
+
+    def _base_address(self, address: Address) -> Address:
+        """The portal gives both the resource's address and a deployment's whole URL."""
+        query = {name: value for name, value in address.query.items() if name != "api-version"}
+        return Address(address.origin, f"{address.path.partition('/openai')[0].removesuffix('/v1')}/openai/v1", query)
+
+    def _default_endpoint(self) -> str:
+        raise ConfigError(f"Set {AZURE.url_variable} or a base URL to your resource: https://NAME.openai.azure.com.")
+
+    def _has_newer_limit_name(self) -> bool:
+        return True
+
+    def _has_chat_template(self) -> bool:
+        return False
+
+
 class AnthropicClient(HostedClient):
     """This client calls Anthropic, as in `AnthropicClient("https://api.anthropic.com", None, "NAME")`."""
 
     _provider = ANTHROPIC
     _sdk_name = "anthropic"
     _sdk_class = "AsyncAnthropic"
-    _chat_path = "/v1/messages"
 
-    def _base_path(self, path: str) -> str:
-        return path.removesuffix("/messages").removesuffix("/v1")
+    def _base_address(self, address: Address) -> Address:
+        return replace(address, path=address.path.removesuffix("/messages").removesuffix("/v1"))
 
-    def _request_body(self, request: ChatRequest, rules: RequestRules) -> dict[str, Any]:
-        body: dict[str, Any] = {"model": request.model, "max_tokens": request.max_tokens}
-        turns: list[dict[str, Any]] = list(request.messages)
-        if turns[0]["role"] == "system":
-            body["system"] = turns.pop(0)["content"]
-        if len(turns) > 1:
-            # Writing to the cache costs extra, so a lone prompt is not marked. The last assistant turn is marked
-            # too, in case the caller rewrites its last message before the next call.
-            turns[-2:] = map(_marked_for_caching, turns[-2:])
-        if request.schema is not None:
-            body["output_config"] = {"format": {"type": "json_schema", "schema": request.schema}}
-        return body | {"messages": turns}
-
-    def _read_reply(self, body: dict[str, Any], request: ChatRequest) -> Reply:
-        if not isinstance(body.get("content"), list):
-            raise AttemptError(Cause.GARBLED, "the body has no content")
-        text, ending = _join(body["content"], "text"), body.get("stop_reason")
-        if ending in ("refusal", "schema_enforcement_failed"):  # Any text is a fragment, and no answer.
-            raise AttemptError(Cause.WITHHELD, str(as_object(body.get("stop_details")).get("explanation") or ending))
-        usage = as_object(body.get("usage"))
-        fresh, stored, reused, written = (
-            as_count(usage.get(name)) or 0
-            for name in ("input_tokens", "cache_creation_input_tokens", "cache_read_input_tokens", "output_tokens")
-        )
-        cost = as_amount(usage.get("cost"))
-        if cost is None and (stored or reused) and self.price is not None and request.model == self.model:
-            cost = self.price.cost(round(fresh + stored * _CACHE_WRITE_RATE + reused * _CACHE_READ_RATE), written)
-        return Reply(
-            text,
-            fresh + stored + reused,
-            written,
-            cost_usd=cost,
-            truncated=ending in ("max_tokens", "model_context_window_exceeded", "pause_turn"),
-            reasoning=_join(body["content"], "thinking"),
-            cached_input_tokens=reused,
-        )
+    def _api(self, request: ChatRequest, rules: RequestRules) -> Api:
+        is_flat = request.model == self.model and not isinstance(self.price, CatalogPrice)
+        return AnthropicMessages(self.price if is_flat else None)
 
     async def _fetch_facts(self) -> ModelFacts:
-        return _read_entry(as_object(await self._fetch(f"/v1/models/{quote(self.model, safe='')}")))
-
-
-def _text(content: object) -> str:
-    """Content comes as a string, a list of parts, or null."""
-    if isinstance(content, str):
-        return content
-    return "".join(part["text"] for part in as_objects(content) if isinstance(part.get("text"), str))
-
-
-def _marked_for_caching(turn: dict[str, Any]) -> dict[str, Any]:
-    block = {"type": "text", "text": turn["content"], "cache_control": {"type": "ephemeral"}}
-    return {"role": turn["role"], "content": [block]}
-
-
-def _join(blocks: object, kind: str) -> str:
-    return "".join(b[kind] for b in as_objects(blocks) if b.get("type") == kind and isinstance(b.get(kind), str))
-
-
-def read_listing(listing: object, model: str) -> ModelFacts:
-    """Read the facts about `model` from the reply to `GET /models`."""
-    entries = as_objects(listing) or as_objects(as_object(listing).get("data"))
-    name, _, route = model.rpartition(":")
-    for entry in entries:
-        # llama-server answers to any name.
-        if entry.get("id") == model or (len(entries) == 1 and entry.get("owned_by") == "llamacpp"):
-            return _read_entry(entry)
-    routed = (entry for entry in entries if entry.get("id") == name and "providers" in entry)
-    return _read_entry(next(routed, {}), route)
-
-
-def _read_entry(entry: dict[str, Any], route: str = "") -> ModelFacts:
-    """Where a router may choose among providers, take the largest window and the highest price."""
-    offers = as_objects(entry.get("providers"))
-    offers = [offer for offer in offers if offer.get("provider") == route] or offers or [entry]
-    meta = as_object(entry.get("meta"))
-    windows = (as_count(source.get(field)) for source in (*offers, meta) for field in _WINDOW_FIELDS)
-    prices = [price for offer in offers if (price := _price(as_object(offer.get("pricing"))))]
-    highest = Price(max(p.input for p in prices), max(p.output for p in prices)) if len(prices) == len(offers) else None
-    return ModelFacts(
-        context_window=max(filter(None, windows), default=None),
-        price=highest,
-        small=(as_count(meta.get("n_params")) or math.inf) < SMALL_MODEL_PARAMETERS,
-        self_hosted=entry.get("owned_by") in _SELF_HOSTED,
-    )
-
-
-def _price(pricing: dict[str, Any]) -> Price | None:
-    # Hugging Face lists dollars per million tokens. OpenRouter lists dollars per token, and as strings.
-    per_token = isinstance(pricing.get("prompt"), str)
-    names, scale = (("prompt", "completion"), 1e6) if per_token else (("input", "output"), 1.0)
-    sent, written = (as_amount(pricing.get(name)) for name in names)
-    return None if sent is None or written is None else Price(round(sent * scale, 9), round(written * scale, 9))
+        return read_entry(as_object(await self._fetch(f"{self._address}/v1/models/{quote(self.model, safe='')}")))

@@ -6,9 +6,17 @@ from typing import Any
 
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
-from rlmenv.llm.endpoints import ANTHROPIC, HUGGING_FACE, OPENAI, Provider, missing_key
+from rlmenv.llm.cloud_clients import BedrockClient, VertexClient
+from rlmenv.llm.endpoints import ANTHROPIC, AZURE, BEDROCK, GEMINI, HUGGING_FACE, OPENAI, VERTEX, Provider, missing_key
 from rlmenv.llm.hosted import HostedClient
-from rlmenv.llm.hosted_apis import AnthropicClient, HuggingFaceClient, OpenAIClient
+from rlmenv.llm.hosted_apis import (
+    AnthropicClient,
+    AzureClient,
+    GeminiClient,
+    HuggingFaceClient,
+    OpenAIClient,
+    ResponsesClient,
+)
 from rlmenv.llm.local import LocalClient
 from rlmenv.types import Price
 
@@ -16,12 +24,17 @@ _HOSTED: dict[str, tuple[Provider, type[HostedClient]]] = {
     OPENAI.name: (OPENAI, OpenAIClient),
     ANTHROPIC.name: (ANTHROPIC, AnthropicClient),
     HUGGING_FACE.name: (HUGGING_FACE, HuggingFaceClient),
+    "responses": (OPENAI, ResponsesClient),
+    AZURE.name: (AZURE, AzureClient),
+    GEMINI.name: (GEMINI, GeminiClient),
+    BEDROCK.name: (BEDROCK, BedrockClient),
+    VERTEX.name: (VERTEX, VertexClient),
 }
 _PREFIXES = {*_HOSTED, "local"}
 _ISSUED_BY_OPENAI = re.compile(r"^sk-(proj|svcacct|admin)-|T3BlbkFJ")  # The last is "OpenAI" in base64.
 _HOSTED_REPLY_TOKENS = 8192  # Room for a reasoning model to think and still write its code.
 _FORMS = (
-    "Write openai:NAME, anthropic:NAME, hf:NAME or local:HUB_ID_OR_FOLDER, "
+    f"Write {', '.join(f'{prefix}:NAME' for prefix in _HOSTED)} or local:HUB_ID_OR_FOLDER, "
     "or give a bare name with the base URL of an OpenAI-compatible server."
 )
 
@@ -36,7 +49,7 @@ def create_llm_client(
     max_tokens: int = 4096,
     **options: Any,
 ) -> LLMClient:
-    """Make a client for `"openai"`, `"anthropic"` or `"hf"`. The key is `api_key`, or else the provider's variable."""
+    """Make a client for a provider, such as `"openai"`. The key is `api_key`, or else the provider's variable."""
     if provider.lower() not in _HOSTED:
         raise ConfigError(f"Unsupported provider {provider!r}. Choose one of: {', '.join(_HOSTED)}.")
     service, client = _HOSTED[provider.lower()]
@@ -57,7 +70,7 @@ def load_model(
     max_tokens: int | None = None,
     temperature: float | None = None,
     context_window: int | None = None,
-    price: Price | None = None,
+    price: Price | tuple[float, float] | None = None,
     reasoning_effort: str | None = None,
     thinking: bool | None = None,
     top_p: float | None = None,
@@ -69,14 +82,21 @@ def load_model(
     """Make the client for a model string. It checks the string and the key now, but loads and sends nothing.
 
     Args:
-        spec: `openai:NAME`, `anthropic:NAME`, `hf:NAME`, `local:HUB_ID_OR_FOLDER`, or a bare name with `base_url`.
+        spec: `PROVIDER:NAME`, such as `openai:NAME`, or `local:HUB_ID_OR_FOLDER`, or a bare name with `base_url`.
         base_url: The server, if it is not the provider's own. A local model has no use for it.
         api_key: By default the named provider's variable, which then goes to `base_url` too. A bare name uses
             `OPENAI_API_KEY`, but never sends a key that OpenAI issued to another server.
         max_tokens: The longest reply: by default 8,192 tokens, or 512 for a local model.
         temperature: By default the server's own, or 0 for a local model.
-        context_window: Tokens that prompt and reply share, if the endpoint does not list it.
-        price: What tokens cost, if the endpoint does not list it.
+        context_window: Tokens that prompt and reply share, if neither the endpoint nor genai-prices knows it.
+        price: Dollars per million input and output tokens, if neither of those knows it.
+        reasoning_effort: How long the model thinks, in its provider's own levels, such as "low".
+        thinking: Whether the model thinks before it replies.
+        top_p: The share of the probability from which tokens are sampled.
+        extra_body: Further fields for each request's body.
+        headers: Further HTTP headers. Their values are treated as secrets.
+        timeout_s: The bound on each attempt: by default 600 seconds for a hosted model.
+        max_retries: Further attempts after a passing failure. By default there are 4, and a rate limit is waited out.
 
     Raises:
         ConfigError: The string, the URL or an option is invalid, or a key or a package is missing.
@@ -96,7 +116,10 @@ def load_model(
     key = api_key or provider.configured_key()
     if not (known or api_key) and _ISSUED_BY_OPENAI.search(key or ""):
         key = None  # Other servers' keys borrow this variable. The client reads it again if the address is OpenAI's.
-    if provider is HUGGING_FACE and not (key or base_url):
+    if provider in (HUGGING_FACE, AZURE) and not (key or base_url):
         raise missing_key(provider)
     options = {"max_tokens": _HOSTED_REPLY_TOKENS, "temperature": None, **options}
-    return client(base_url or provider.configured_url(), None, name if known else spec, key, **options)
+    made = client(base_url or provider.configured_url(), None, name if known else spec, key, **options)
+    if not known:
+        made.catalog_id = None  # A name on the user's own server may be that of a model which others charge for.
+    return made

@@ -22,6 +22,15 @@ _OWN_FIELDS = {
     "Set max_tokens (--max-tokens).": ("max_tokens", "max_completion_tokens", "max_output_tokens"),
     "Each call reads one whole reply.": ("n", "stream", "background"),
 }
+# The names that the APIs give to these options. Some have one field for both kinds of thinking option.
+_WORDS = {
+    ("top_p",): ("top_p",),
+    ("reasoning_effort", "thinking"): (
+        *("reasoning", "effort", "output_config"),
+        *("think", "thinking", "chat_template_kwargs"),
+    ),
+}
+_FLAGS = {"top_p": "--top-p", "reasoning_effort": "--reasoning-effort", "thinking": "--thinking, --no-thinking"}
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # RFC 9110's token.
 _FRAMING_HEADERS = ("content-length", "transfer-encoding")
 
@@ -53,6 +62,14 @@ class RequestOptions(Checked):
         """Give the options that are set, as JSON data that may be stored: of the headers, only their names."""
         values = vars(self) | {"headers": sorted(name.lower() for name in self.headers or ()) or None}
         return {name: value for name, value in values.items() if value is not None}
+
+    def by_field(self) -> dict[str, str]:
+        """Map each word by which a server's refusal may name one of the options that are set to that option."""
+        fields = {name: f"{name!r} in extra_body" for name in self.extra_body or ()}
+        for names, words in _WORDS.items():
+            if given := [f"{name} ({_FLAGS[name]})" for name in names if getattr(self, name) is not None]:
+                fields |= dict.fromkeys(words, " or ".join(given))
+        return fields
 
     def secrets(self) -> list[str]:
         """Give the headers' values, and the credential alone of one such as `Bearer TOKEN`."""

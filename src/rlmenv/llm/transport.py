@@ -16,6 +16,8 @@ from typing import Any
 import aiohttp
 import httpx2
 
+from rlmenv.llm.connections import LARGEST_BODY_BYTES
+
 _CONNECT_TIMEOUT_S = 10.0
 _KEEP_ALIVE_S = 30.0
 _PROBE_INTERVAL_S = 60
@@ -54,7 +56,7 @@ class DirectClient(httpx2.AsyncClient):
                 proxy=self._proxy_for(request.url.scheme, request.url.netloc),
                 allow_redirects=False,
             ) as response:
-                content = await response.read()
+                content = await _read_bounded(response)
         except (aiohttp.ClientError, OSError, ValueError) as error:
             raise httpx2.NetworkError(_cause(error), request=request) from error
         # aiohttp has decoded the body already.
@@ -64,6 +66,14 @@ class DirectClient(httpx2.AsyncClient):
     async def aclose(self) -> None:
         if self._session is not None:
             await self._session.close()
+
+
+async def _read_bounded(response: aiohttp.ClientResponse) -> bytes:
+    """Read the body as it is decompressed, and stop just past the bound."""
+    content = bytearray()
+    while len(content) <= LARGEST_BODY_BYTES and (part := await response.content.readany()):
+        content += part
+    return bytes(content)
 
 
 def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -142,7 +142,7 @@ class ModelCaller:
         may_learn = model.client.may_report_cost and not (model.named_in_run or self.estimates.has_answered(model))
         if self._lacks_price(model) and not may_learn:
             raise ConfigError(
-                f"max_cost_usd needs a price for the model {model.label!r}, and its provider gives none. State dollars "
+                f"max_cost_usd needs a price for the model {model.label!r}, and none is known. State dollars "
                 "per million input and output tokens: price=(IN, OUT) or --price IN,OUT (sub_price, --sub-price)."
             )
 
@@ -160,7 +160,8 @@ class ModelCaller:
         input_tokens = call.kept_tokens + client.token_ceiling(call.messages[call.kept_messages :])
         longest = client.max_tokens or self.estimates.longest_reply(call.model)
         least = min(longest, _LEAST_REPLY_TOKENS) if client.max_tokens else longest
-        return Claim(input_tokens, longest, least, self.estimates.price(call.model) or Price(0.0, 0.0))
+        price = self.estimates.price(call.model) if self.ledger.budget.max_cost_usd is not None else None
+        return Claim(input_tokens, longest, least, price.at_most(input_tokens) if price else Price(0.0, 0.0))
 
     async def _reserve_and_send(self, call: ModelCall) -> Reply:
         async with self.in_flight:
@@ -231,10 +232,7 @@ class ModelCaller:
         return self.thinking[_key(call.model)].read(reply)
 
     def _usage(self, model: Model, reply: Reply) -> Usage:
-        cost = reply.cost_usd
-        if cost is None and (price := self.estimates.price(model)) is not None:
-            cost = price.cost(reply.input_tokens, reply.output_tokens)
-        return Usage(1, reply.input_tokens, reply.output_tokens, cost)
+        return Usage(1, reply.input_tokens, reply.output_tokens, reply.cost_at(self.estimates.price(model)))
 
 
 def _require_fit(call: ModelCall) -> None:

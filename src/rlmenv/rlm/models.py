@@ -7,6 +7,8 @@ from typing import Any, Self, TypeAlias
 from rlmenv.errors import ConfigError, ModelAccessError
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.function import FunctionClient
+from rlmenv.llm.hosted import HostedClient
+from rlmenv.llm.listings import ModelFacts
 from rlmenv.llm.model_strings import load_model, provider_of
 from rlmenv.options import Count, check
 from rlmenv.text import one_line
@@ -63,11 +65,7 @@ class Facts:
     def of(cls, price: PriceLike | None, window: int | None = None) -> Self:
         """Check a price and a window as a user gave them."""
         check("context_window", window, Count | None)
-        if isinstance(price, tuple | list) and len(price) == 2:
-            price = Price(*price)
-        if not isinstance(price, Price | None):
-            raise ConfigError(f"A price is (IN, OUT), in dollars per million input and output tokens, not {price!r}.")
-        return cls(price, window)
+        return cls(Price.of(price), window)
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,7 @@ class Model:
 
     Attributes:
         name: Another model at the client's endpoint, if it is not the client's own.
-        named_in_run: Whether it was named during the run, so that the user has agreed to no price for it.
+        named_in_run: Whether it was named during the run, so that the user has stated no price for it.
         offered: On a server, the only names that a client or a cell may choose. Children inherit this.
     """
 
@@ -94,12 +92,15 @@ class Model:
     @property
     def price(self) -> Price | None:
         """The model's price, if it is known."""
-        return self.stated.price or (None if self.name else self.client.price)
+        return self.stated.price or (self._catalog_facts().price if self.name else self.client.price)
 
     @property
     def window(self) -> int | None:
         """The model's window in tokens, if it is known."""
-        return self.stated.window or (None if self.name else self.client.context_window)
+        return self.stated.window or (self._catalog_facts() if self.name else self.client).context_window
+
+    def _catalog_facts(self) -> ModelFacts:
+        return self.client.catalog_facts(self.label) if isinstance(self.client, HostedClient) else ModelFacts()
 
     def offers(self, name: str | None) -> bool:
         """Say whether a server's operator listed `name` as another model for cells to use."""
