@@ -5,7 +5,7 @@ PYTHON ?= $(firstword $(shell for each in python3 python3.14 python3.13 python3.
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-slow test-browser test-model lint docs format bench clean
+.PHONY: demo test test-slow test-browser test-model test-versions lint docs format bench clean
 
 demo: $(VENV)/.has-local
 	@$(BIN)/python scripts/demo.py
@@ -23,6 +23,10 @@ test-browser: $(VENV)/.has-test
 
 test-model: $(VENV)/.has-test $(VENV)/.has-train
 	$(BIN)/pytest -q -m real_model
+
+# ALL_TESTS=1 runs every quick test on the oldest versions. LATEST=1 checks the newest releases, not the pinned ones.
+test-versions: $(VENV)/.has-uv
+	$(BIN)/python scripts/check_versions.py $(if $(ALL_TESTS),--all-tests) $(if $(LATEST),--latest)
 
 lint: $(VENV)/.has-lint $(VENV)/.has-test $(VENV)/.has-train
 	$(BIN)/ruff check .
@@ -46,14 +50,20 @@ bench: $(VENV)/.has-bench $(VENV)/.has-test
 	done; test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 clean:
-	rm -rf $(VENV)
+	rm -rf $(VENV) .venv-oldest .venv-mcp-first .venv-mcp-newest
 
 $(BIN)/python:
 	@$(PYTHON) -c '$(IS_PINNED_FOR)' || { echo "The pinned packages need Python 3.11 to 3.14. Name one, as in: make PYTHON=python3.14"; exit 1; }
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.has-%: pyproject.toml constraints.txt | $(BIN)/python
+$(VENV)/.has-uv: constraints.txt | $(BIN)/python
+	@$(BIN)/python -m pip install --quiet --constraint constraints.txt packaging uv
+	@touch $@
+
+# The sandbox cannot write bytecode, so what a cell imports must be compiled here.
+$(VENV)/.has-%: pyproject.toml $(VENV)/.has-uv
 	@echo "Installing rlmenv[$*] into $(VENV)"
-	@$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	@$(BIN)/python scripts/run_uv.py pip install --quiet --python $(BIN)/python --compile-bytecode \
+		--constraint constraints.txt --editable ".[$*]"
 	@touch $@
 .PRECIOUS: $(VENV)/.has-%
