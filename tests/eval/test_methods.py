@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from rlmenv import ContextWindowError, rescore_trace
+from rlmenv import AccountLimitError, ContextWindowError, rescore_trace
 from rlmenv.eval import COMPARISON, evaluate
 from rlmenv.llm.function import FunctionClient
 from rlmenv.tasks import load_tasks
@@ -45,20 +45,21 @@ def test_plain_reads_a_marker_or_the_whole_reply(tmp_path, reply, reward):
 
 
 @pytest.mark.parametrize(
-    ("options", "limit", "least", "most"),
+    ("options", "refusal", "least", "most"),
     [
         ({}, None, 19_900, 20_000),
         ({"truncate_to": 500}, None, 500, 500),
         ({"context_window": 2000}, None, 5500, 6000),
-        ({}, 4000, 2500, 4000),
+        ({}, ContextWindowError, 2500, 4000),
+        ({}, AccountLimitError, 2500, 4000),
     ],
 )
-def test_plain_shows_as_much_of_the_start_as_fits(out, options, limit, least, most):
+def test_plain_shows_as_much_of_the_start_as_fits(out, options, refusal, least, most):
     prompts = []
 
     async def model(messages):
-        if limit and len(messages[0]["content"]) > limit:
-            raise ContextWindowError("too long")
+        if refusal and len(messages[0]["content"]) > 4000:
+            raise refusal("too long")
         prompts.append(messages[0]["content"])
         return "0"
 

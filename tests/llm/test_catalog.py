@@ -5,7 +5,8 @@ import datetime
 import genai_prices
 import pytest
 
-from rlmenv import ConfigError, LocalRLMRunner, Price, load_model
+from rlmenv import ConfigError, LLMJudge, LocalRLMRunner, Price, load_model
+from tests.rubrics.parts import ending
 from tests.support.model_server import ModelServer, Response
 
 GPT, CLAUDE = "gpt-6.1-terra", "claude-sonnet-5-6"
@@ -115,3 +116,11 @@ async def test_a_shutdown_that_is_near_is_announced(spec, field, time, days, war
     with ModelServer(models=[{"id": "m", field: f"{date}{time}"}]) as server:
         await load_model(spec, base_url=server.base_url).prepare()
     assert caplog.messages == [f"m has a shutdown date of {date}. Choose a newer model."] * warns
+
+
+async def test_a_judge_on_a_known_model_reports_its_cost():
+    body = {"choices": [{"message": {"content": "Score: 1"}}], "usage": openai_usage(100_000, read=90_000)}
+    with ModelServer(Response(body=body)) as server:
+        judge = LLMJudge("{answer}", load_model(f"openai:{GPT}", base_url=server.base_url), structured=False)
+        score = await judge.evaluate(None, ending("a"))
+    assert score.usage.cost_usd == listed(GPT, input_tokens=100_000, output_tokens=10, cache_read_tokens=90_000)

@@ -81,9 +81,9 @@ def test_a_rejected_option_is_named_and_is_not_the_policys_fault(options, refusa
     with ModelServer(Response(refusal, status=400)) as server:
         sub_model = load_model("m", base_url=server.base_url, **options)
         runner = LocalRLMRunner(lambda _: "```repl\nFINAL(llm_query('a'))\n```", sub_model=sub_model)
-        result = runner.run("text", "Why?", expected_answer="1")
-    assert (result.reward, result.failure, len(server.requests)) == (None, "model_access", 1)
-    assert named in result.outage
+        with pytest.raises(ModelAccessError, match=named):
+            runner.run("text", "Why?", expected_answer="1")
+    assert len(server.requests) == 1
 
 
 @pytest.mark.parametrize(("earlier", "prompt"), [([], "about top_p"), (["ok"], "hi")])

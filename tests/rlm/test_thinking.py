@@ -94,3 +94,18 @@ def test_a_missing_variable_lists_the_known_ones():
     script = Script(repl("import re\nnotes = total = 1"), "FINAL_VAR(digest)", GOOD)
     run(script)
     assert "Your variables: notes, total." in script.heard(2)
+
+
+def test_a_first_turn_that_may_be_a_cut_thought_is_not_run_then_or_on_a_resume(tmp_path):
+    result = run(Script(Reply(DRAFT, 1, 1, truncated=True), GOOD), path := tmp_path / "trace.jsonl")
+    resumed = LocalRLMRunner(pytest.fail).resume(path)
+    assert result.final_answer == resumed.final_answer == replay_trace(path).final_answer == "91"
+    assert resumed.messages[2::2] == result.messages[2::2]
+
+
+def test_a_resume_remembers_that_the_template_opens_the_thought(tmp_path):
+    turns = "Hm.</think>" + repl("r = llm_query('a')"), "Hm.</think>" + repl("FINAL(r)")
+    script = Script(*turns, subcall=lambda _: Reply(DRAFT, 1, 1, truncated=True))
+    first = run(script, path := tmp_path / "trace.jsonl")
+    assert "token limit" in first.final_answer
+    assert (LocalRLMRunner(script).resume(path).final_answer, len(script.subcalls)) == (first.final_answer, 2)

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from rlmenv import ContextWindowError, EpisodeError, LocalRLMRunner
+from rlmenv import AccountLimitError, ContextWindowError, EpisodeError, LocalRLMRunner
 from tests.support.scripts import Script, repl
 
 
@@ -33,13 +33,14 @@ def test_a_question_after_a_time_out_finds_its_variables():
 class Talker:
     """Prints a lot for 12 turns, then reads its first output back from the REPL. Its window is 3,000 tokens."""
 
-    def __init__(self):
+    def __init__(self, refusal=ContextWindowError):
+        self.refusal = refusal
         self.turns = 0
         self.prompts = []
 
     def __call__(self, messages):
         if sum(len(message["content"]) for message in messages) > 12_000:
-            raise ContextWindowError("Too long.")
+            raise self.refusal("Too long.")
         self.prompts.append(messages)
         if "Write brief notes" in messages[-1]["content"]:
             return "MY NOTES"
@@ -49,9 +50,11 @@ class Talker:
         return repl("FINAL(next(m['content'] for m in chat_history if 'xxx' in m['content']).split()[1])")
 
 
-@pytest.mark.parametrize("window", [3000, None], ids=["known", "found by a refusal"])
-def test_a_long_history_is_compacted_and_stays_readable(window):
-    talker = Talker()
+@pytest.mark.parametrize(
+    ("window", "refusal"), [(3000, ContextWindowError), (None, ContextWindowError), (None, AccountLimitError)]
+)
+def test_a_long_history_is_compacted_and_stays_readable(window, refusal):
+    talker = Talker(refusal)
     result = LocalRLMRunner(talker, context_window=window).run("", "The long task")
     assert (result.final_answer, len(result.messages)) == ("page-1", 1 + 2 * 13)
     last = talker.prompts[-1]

@@ -3,6 +3,7 @@ import gc
 import os
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from pathlib import Path
@@ -113,8 +114,10 @@ async def test_an_interpreter_that_cannot_start_is_one_line(monkeypatch):
 
 
 async def test_workers_import_nothing_heavy(open_sandbox):
-    loaded = await printed(await open_sandbox(extension=None), "import sys; print(*sys.modules)")
-    assert not {"pydantic", "asyncio", "socket", "subprocess", "typing"} & set(loaded.split())
+    listing = "import sys; print(*sys.modules)"
+    loaded = await printed(await open_sandbox(extension=None), listing)
+    at_start = subprocess.check_output([sys.executable, "-c", listing], text=True)  # A .pth file can import anything.
+    assert not {"pydantic", "asyncio", "socket", "subprocess", "typing"} & (set(loaded.split()) - set(at_start.split()))
 
 
 @pytest.mark.parametrize("count", [70, pytest.param(600, marks=pytest.mark.slow)])

@@ -106,10 +106,11 @@ def load_model(
     known = prefix in _PREFIXES
     if not (name if known else spec and base_url):
         raise ConfigError(f"{spec!r} does not name a model and where it runs. {_FORMS}")
-    given = {"max_tokens": max_tokens, "temperature": temperature, "context_window": context_window, "price": price}
+    given: dict[str, Any] = {"max_tokens": max_tokens, "temperature": temperature}
+    given |= {"context_window": context_window, "price": price}
     given |= {"reasoning_effort": reasoning_effort, "thinking": thinking, "top_p": top_p, "extra_body": extra_body}
     given |= {"headers": headers, "timeout_s": timeout_s, "max_retries": max_retries}
-    options: dict[str, Any] = {option: value for option, value in given.items() if value is not None}
+    options = {option: value for option, value in given.items() if value is not None}
     if prefix == "local":
         return LocalClient(name, **options)
     provider, client = _HOSTED[prefix if known else OPENAI.name]

@@ -91,6 +91,8 @@ class _ResumingCaller(ModelCaller):
             if call.purpose is Purpose.TURN:
                 self.rebuilt.add(call.parent)
             return reply
+        if (reasoning := self.recording.last_reasoning.pop(call.model.label, None)) is not None:
+            self.reader_of(call.model).recall(reasoning)
         reply = await super().call(call)
         if call.purpose is Purpose.TURN:
             self.rebuilt.discard(call.parent)

@@ -126,6 +126,10 @@ class ModelCaller:
                     return reply
         return await self._reserve_and_send(call)
 
+    def reader_of(self, model: Model) -> ThinkingReader:
+        """Give the reader that takes the thinking out of this model's replies."""
+        return self.thinking[_key(model)]
+
     def leaves_room(self, turn: ModelCall) -> bool:
         """Say whether a turn's prompt leaves its window enough room for a reply and for more history."""
         if (window := turn.model.window) is None:
@@ -229,7 +233,7 @@ class ModelCaller:
                 raise ContextWindowError(describe(error)) from error
             raise
         _require_text(call, reply)
-        return self.thinking[_key(call.model)].read(reply)
+        return self.reader_of(call.model).read(reply, is_turn=call.purpose is Purpose.TURN)
 
     def _usage(self, model: Model, reply: Reply) -> Usage:
         return Usage(1, reply.input_tokens, reply.output_tokens, reply.cost_at(self.estimates.price(model)))

@@ -8,7 +8,7 @@ from rlmenv.concurrency import in_thread
 from rlmenv.episode.episode import Task
 from rlmenv.episode.guest.repl import HELPER_NAMES
 from rlmenv.episode.repl import ReplHandle
-from rlmenv.errors import BudgetExceededError, ContextWindowError, ModelError
+from rlmenv.errors import AccountLimitError, BudgetExceededError, ContextWindowError, ModelError
 from rlmenv.llm.base import Reply
 from rlmenv.llm.reasoning import is_blank, why_blank
 from rlmenv.rlm.briefing import Briefing, briefing_for
@@ -107,7 +107,7 @@ async def _ask_model(run: Run, briefing: Briefing, question: str, turn: str, *, 
         await compact(run, question, turn)
     try:
         reply = await caller.call(request())
-    except ContextWindowError:  # The window was unknown, or our count was low.
+    except (ContextWindowError, AccountLimitError):  # The bound was unknown, or our count was low.
         if not await compact(run, question, turn + SECOND_ATTEMPT):
             raise
         reply = await caller.call(request(turn + SECOND_ATTEMPT))

@@ -4,7 +4,7 @@ import itertools
 
 from rlmenv.context import as_text
 from rlmenv.episode.guest.markers import find_markers
-from rlmenv.errors import ContextWindowError
+from rlmenv.errors import AccountLimitError, ContextWindowError
 from rlmenv.llm.reasoning import is_blank, why_blank
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.models import Model
@@ -45,7 +45,7 @@ class PlainPrompt:
             try:
                 reply = await scope.caller.call(ModelCall(turn, scope.id, Purpose.TURN, model, prompt, for_root=True))
                 break
-            except ContextWindowError:  # The window was unknown, or our count was low.
+            except (ContextWindowError, AccountLimitError):  # The bound was unknown, or our count was low.
                 if not self.shown:
                     raise
                 self.shown = int(self.shown * _SHRINK)

@@ -6,6 +6,7 @@ import reprlib
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from typing import Annotated, Any, Literal, TypeAlias, TypeGuard, TypeVar
 
 from cachetools import LRUCache
@@ -19,7 +20,6 @@ from rlmenv.llm.model_strings import load_model, provider_of
 from rlmenv.options import Count, CountOrZero, check
 from rlmenv.rubrics.answers import field_of, final_answer
 from rlmenv.rubrics.base import Rubric
-from rlmenv.rubrics.quotes import has_thinking_tag
 from rlmenv.rubrics.score import failed, is_failed
 from rlmenv.rubrics.scoring import report_usage
 from rlmenv.rubrics.tree import walk
@@ -142,9 +142,9 @@ class Judge(Rubric):
         return self._paid(await call_user(client.chat, messages))
 
     def _paid(self, reply: Reply) -> Reply:
-        cost, price = reply.cost_usd, self._price or getattr(self._client, "price", None)
-        if isinstance(price, Price) and (cost is None or price is self._price):
-            cost = price.cost(reply.input_tokens, reply.output_tokens)
+        price = self._price or getattr(self._client, "price", None)
+        billed = replace(reply, cost_usd=None) if self._price else reply  # The judge's own price comes first.
+        cost = billed.cost_at(price if isinstance(price, Price) else None)
         report_usage(Usage(1, reply.input_tokens, reply.output_tokens, cost))
         return reply
 
@@ -176,15 +176,6 @@ def shape_judges(rubric: Rubric, **options: Any) -> int:
 def object_schema(**properties: Schema) -> Schema:
     """Make a JSON Schema of the kind that strict structured output needs: every field required, and no others."""
     return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
-
-
-def as_written(reply: Reply, shown: list[str]) -> str:
-    """Give a reply's text. A client or a server may have taken a quoted tag for the edge of the model's thinking."""
-    if not reply.reasoning or not any(map(has_thinking_tag, shown)):
-        return reply.text
-    if not reply.text:
-        return reply.reasoning
-    return f"{reply.reasoning}</think>{reply.text}" if any("</think" in t.lower() for t in shown) else reply.text
 
 
 async def off_loop_if_long(texts: list[str], work: Callable[[], T]) -> T:
