@@ -41,12 +41,16 @@ plugins:
 nav:
   - Start:
       - index.md
+      - installing.md
       - concepts.md
       - migrating.md
   - Ask:
       - asking.md
       - inputs.md
       - models.md
+      - providers.md
+      - configuration.md
+      - thinking.md
       - repl.md
       - traces.md
       - viewer.md

@@ -32,6 +32,7 @@ import textwrap
 import types
 from dataclasses import dataclass
 from pathlib import Path
+from typing import get_args
 from unittest import mock
 
 import pytest
@@ -49,6 +50,7 @@ FENCED = re.compile(
     re.MULTILINE,
 )
 COMMENT = re.compile(r"<!-- *([\w-]+)(?:: *(.*?))? *-->")
+MODEL_NAME = re.compile(r"\b(?:gpt-\d|claude-)[\w.-]*\w")
 
 
 @dataclass
@@ -159,6 +161,19 @@ def test_page(page, tmp_path):
 @pytest.mark.parametrize("page", list(filter(needs_real_model, PAGES)), ids=page_id)
 def test_page_with_the_real_model(page, tmp_path):
     run_page(page, tmp_path, real_model=True)
+
+
+def test_the_models_that_we_name_are_live_and_priced():
+    from anthropic._data.deprecated_models import DEPRECATED_MODELS
+    from anthropic.types import Model
+    from genai_prices import Usage, calc_price
+    from openai.types import ChatModel
+
+    files = [*PAGES, *(file for folder in ("src", "examples", "benchmarks") for file in (ROOT / folder).rglob("*.py"))]
+    named = {name for file in files for name in MODEL_NAME.findall(file.read_text(encoding="utf-8"))}
+    assert named == {"gpt-6.1-terra", "gpt-6-luna", "claude-sonnet-5-6"}  # The SDKs keep some that are shut down.
+    assert named <= {*get_args(ChatModel), *get_args(get_args(Model)[0])} - DEPRECATED_MODELS.keys()
+    assert all(calc_price(Usage(input_tokens=1000), name).total_price for name in named)
 
 
 @pytest.mark.parametrize(
