@@ -86,11 +86,13 @@ class Price:
             raise ConfigError(f"A price is (IN, OUT), in dollars per million input and output tokens, not {given}.")
         return price
 
-    def cost(
-        self, input_tokens: int, output_tokens: int, *, cached_input_tokens: int = 0, cache_write_tokens: int = 0
-    ) -> float:
-        """What one call costs, in US dollars. Only a known model's own price has other rates for the cached parts."""
+    def cost(self, input_tokens: int, output_tokens: int) -> float:
+        """What one call costs, in US dollars."""
         return (input_tokens * self.input + output_tokens * self.output) / 1e6
+
+    def cost_with_cache(self, input_tokens: int, output_tokens: int, read: int, written: int) -> float:
+        """The cost if a cache served or stored parts of the input. Only a known model's price has rates for those."""
+        return self.cost(input_tokens, output_tokens)
 
     def at_most(self, input_tokens: int) -> "Price":
         """Give the highest rates that a call with up to so many input tokens can pay."""

@@ -168,3 +168,13 @@ def test_a_trace_cannot_draw_the_users_headers_to_its_own_server(command):
             command("ask", "--resume", "t")
         command("ask", "--resume", "t", *model, "--max-llm-calls", 5)
     assert "x-token" not in server.requests[1].headers and "top_k" not in server.requests[1].body
+
+
+def test_a_flag_overrides_a_files_contrary_choice_of_thinking(parsed):
+    write(local='thinking = false\nsub_reasoning_effort = "none"\ntop_p = 0.5')
+    assert parsed("ask", "--reasoning-effort", "high", "--sub-thinking")[1] == "Defaults from rlmenv.toml: top_p.\n"
+
+
+def test_a_files_server_stays_for_another_api_of_the_same_provider(parsed):
+    write(GATEWAY)
+    assert {"base_url", "headers"} <= parsed("ask", "--model", "responses:big")[0].keys()

@@ -49,8 +49,9 @@ def test_subcalls_follow_the_root_but_for_their_own_flags(command, monkeypatch):
     with ModelServer(ASKS_ONCE) as server:
         assert command("ask", "How many?", "notes.txt", *at(server), *flags).stdout == "3\n"
     root, sub = server.requests
-    both = {"reasoning_effort": "high", "top_p": 0.9, "top_k": 7, "x-ticket": "g-1"}
-    assert shape(root) == both | {"temperature": 0.7, "x-team": "a", "chat_template_kwargs": {"enable_thinking": True}}
+    both = {"top_p": 0.9, "top_k": 7, "x-ticket": "g-1"}
+    thinks = {"reasoning_effort": "high", "chat_template_kwargs": {"enable_thinking": True}}
+    assert shape(root) == both | thinks | {"temperature": 0.7, "x-team": "a"}
     assert shape(sub) == both | {"temperature": 0, "x-team": "b", "chat_template_kwargs": {"enable_thinking": False}}
     assert (root.body["max_tokens"], sub.body["max_tokens"], sub.model) == (8192, 77, "m")
     assert root.messages[0]["content"].startswith("Write code.\nBe brief.")
@@ -158,3 +159,13 @@ def test_a_clients_warning_is_one_printable_line(capsys, quiet, waits):
         logging.getLogger("rlmenv.llm.hosted").info("Retrying")
         logging.getLogger("rlmenv.llm.rate_limits").warning("Waiting 20 s")
     assert capsys.readouterr().err == f"\\x1b[2J[bold] was rejected\n{waits}"
+
+
+def test_a_sub_model_on_the_responses_api_stays_at_the_roots_gateway(command, provider):
+    answer = Response(body={"output": [{"type": "message", "content": [{"text": "3"}]}]})
+    flags = ["--model", "openai:gpt-6-luna", "--sub-model", "responses:gpt-6-luna", "--header", "X-Team: a"]
+    flags += ["--no-thinking", "--sub-reasoning-effort", "high"]
+    with ModelServer([ASKS_ONCE[0], answer]) as gateway:
+        assert command("ask", "How many?", "notes.txt", *flags, "--base-url", gateway.base_url).stdout == "3\n"
+    sub = gateway.requests[1]
+    assert (sub.headers["x-team"], sub.body["reasoning"], provider.requests) == ("a", {"effort": "high"}, [])

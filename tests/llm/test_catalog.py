@@ -124,3 +124,35 @@ async def test_a_judge_on_a_known_model_reports_its_cost():
         judge = LLMJudge("{answer}", load_model(f"openai:{GPT}", base_url=server.base_url), structured=False)
         score = await judge.evaluate(None, ending("a"))
     assert score.usage.cost_usd == listed(GPT, input_tokens=100_000, output_tokens=10, cache_read_tokens=90_000)
+
+
+@pytest.mark.parametrize(
+    ("spec", "body"),
+    [
+        (f"anthropic:{CLAUDE}", {"content": [], "stop_reason": "refusal"}),
+        (f"openai:{GPT}", {"choices": [{"message": {"content": "So"}, "finish_reason": "content_filter"}]}),
+        (f"responses:{GPT}", {"output": [], "incomplete_details": {"reason": "content_filter"}}),
+    ],
+)
+def test_withheld_replies_are_paid_for_within_the_cap(spec, body):
+    written = []
+
+    def withhold(request):
+        written.append(size := request.body.get("max_tokens") or request.body["max_output_tokens"])
+        usage = {"input_tokens": 10, "output_tokens": size, "prompt_tokens": 10, "completion_tokens": size}
+        return Response(body=body | {"usage": usage})
+
+    with ModelServer(withhold) as server:
+        sub_model = load_model(spec, base_url=server.base_url)
+        cell = "```repl\nFINAL(len([llm_query('a') for _ in range(40)]))\n```"
+        result = LocalRLMRunner(lambda _: cell, sub_model=sub_model, price=(0, 0), max_cost_usd=0.2).run("", "q")
+    tokens = {"input_tokens": 10 * len(written), "output_tokens": sum(written)}
+    assert result.usage.cost_usd == listed(spec.partition(":")[2], **tokens) and 0.19 < result.usage.cost_usd <= 0.2
+
+
+def test_a_users_own_price_class_is_used():
+    class Flat(Price):
+        def cost(self, input_tokens, output_tokens):
+            return 0.25
+
+    assert run("m", openai_usage(100, read=50), price=Flat(1, 1)) == 0.25

@@ -221,3 +221,11 @@ async def test_missing_credentials_are_named_and_nothing_is_sent(monkeypatch, sp
     with ModelServer() as server, pytest.raises(ModelAccessError, match=fix):
         await load_model(spec, base_url=server.base_url).complete("hi")
     assert server.requests == []
+
+
+@pytest.mark.parametrize(("aside", "text"), [("I guess 7.", "9"), ("```repl\n1\n```", "```repl\n1\n```\n\n9")])
+async def test_commentary_is_no_part_of_the_answer_unless_it_has_code(aside, text):
+    said = {"commentary": aside, "final_answer": "9"}
+    output = [{"type": "message", "phase": phase, "content": [{"text": words}]} for phase, words in said.items()]
+    with ModelServer(Response(body={"output": output})) as server:
+        assert await load_model("responses:m", base_url=server.base_url).complete("hi") == text

@@ -3,11 +3,12 @@ import re
 
 import pytest
 
-from rlmenv import AccountLimitError, ModelAccessError, ModelUnavailableError, load_model
+from rlmenv import AccountLimitError, LocalRLMRunner, ModelAccessError, ModelUnavailableError, load_model
 from rlmenv.concurrency import Limiter
 from rlmenv.failures import kind_of
-from rlmenv.llm.rate_limits import MOST_PAUSES
+from rlmenv.llm.rate_limits import MOST_PAUSES, MOST_REFUSALS
 from tests.support.model_server import ModelServer, Response
+from tests.support.scripts import repl
 
 LIMITED = Response("Rate limit reached on input token count per min. Please retry.", status=429)
 
@@ -109,3 +110,45 @@ async def test_a_limiter_that_is_resized_admits_by_its_new_limit():
     limiter.resize(3)
     await asyncio.gather(*waiters)
     assert limiter.in_use == 3
+
+
+@pytest.mark.parametrize(("size", "outage"), [(200_000, False), (2000, True)])
+def test_a_prompt_above_the_limit_that_anthropic_names_is_the_policys(size, outage):
+    words = "This request would exceed the rate limit for your organization of 30,000 input tokens per minute."
+    with ModelServer([repl(f"llm_query('z' * {size}); FINAL(0)"), Response(words, status=429)]) as server:
+        result = LocalRLMRunner(load_model("anthropic:c", base_url=server.base_url)).run("", "q", expected_answer="1")
+    assert result.reward == (None if outage else 0)
+
+
+async def test_a_call_that_never_passes_stops_holding_back_the_others():
+    with ModelServer(lambda request: LIMITED if request.prompt == "big" else "ok") as server:
+        client = load_model("m", base_url=server.base_url)
+        big = asyncio.create_task(client.complete("big"))
+        while not big.done():
+            assert await client.complete("hi") == "ok"
+    assert isinstance(big.exception(), ModelUnavailableError)
+    assert sum(request.prompt == "big" for request in server.requests) <= MOST_REFUSALS
+
+
+async def test_a_quiet_minute_lifts_the_bound_on_calls_in_flight(monkeypatch):
+    monkeypatch.setattr("rlmenv.llm.rate_limits._FORGOTTEN_AFTER_S", 0)
+    seen = []
+
+    def slow(_):
+        seen.append(server.in_flight)
+        return Response("ok", delay_s=0.3)
+
+    with ModelServer([LIMITED, "ok"]) as server:
+        client = load_model("m", base_url=server.base_url)
+        await client.complete("hi")
+        server.replies = slow
+        await asyncio.gather(*(client.complete("hi") for _ in range(12)))
+    assert max(seen) > 6
+
+
+def test_a_call_that_is_cancelled_while_it_waits_costs_nothing():
+    with ModelServer(Response("Slow down.", status=429, headers={"Retry-After": "60"})) as server:
+        client = load_model("m", base_url=server.base_url, price=(1, 1))
+        asyncio.run(client.prepare())  # The SDK's import must not use up the run's time.
+        result = LocalRLMRunner(client).run("", "q", timeout_s=1)
+    assert (result.stop_reason, result.usage.input_tokens, len(server.requests)) == ("timeout", 0, 1)

@@ -112,8 +112,8 @@ PIECES = [*(piece for form in FORMS for piece in form), "\n", "```", "```repl\n"
 @given(st.lists(st.sampled_from(PIECES), max_size=12).map("".join), st.booleans(), st.booleans())
 def test_reading_a_reply_again_changes_nothing(text, truncated, is_turn):
     reader = ThinkingReader()
-    once = reader.read(Reply(text, 1, 1, truncated=truncated), is_turn=is_turn)
-    assert reader.read(once, is_turn=is_turn) == ThinkingReader().read(once) == once
+    once = reader.read(Reply(text, 1, 1, truncated=truncated), if_in_doubt=is_turn)
+    assert reader.read(once, if_in_doubt=is_turn) == ThinkingReader().read(once) == once
 
 
 def test_thoughts_without_end_leave_no_reply():
@@ -139,7 +139,7 @@ def test_a_cut_reply_with_no_tag_is_read_by_how_the_model_last_wrote(earlier, as
     reader = ThinkingReader()
     for text in earlier:
         reader.read(Reply(text, 1, 1))
-    turn, subcall = reader.read(cut(DRAFT), is_turn=True), reader.read(cut(DRAFT))
+    turn, subcall = reader.read(cut(DRAFT), if_in_doubt=True), reader.read(cut(DRAFT))
     assert (turn.text, subcall.text, turn.text + turn.reasoning) == (as_turn, as_subcall, DRAFT)
 
 
@@ -154,7 +154,7 @@ def test_a_cut_reply_with_no_tag_is_read_by_how_the_model_last_wrote(earlier, as
     ],
 )
 def test_a_first_turn_that_is_known_not_to_be_thinking_is_kept(reply):
-    assert ThinkingReader().read(reply, is_turn=True) is reply
+    assert ThinkingReader().read(reply, if_in_doubt=True) is reply
 
 
 @pytest.mark.parametrize(

@@ -132,3 +132,17 @@ def test_a_bad_option_is_named_at_once(option):
 def test_a_header_cannot_hold_a_second_one():
     with pytest.raises(ConfigError, match="X-A must be one line"):
         load_model("m", base_url="http://127.0.0.1:1", headers={"X-A": "b\r\nX-C: d"})
+
+
+async def test_thinking_and_an_effort_that_contradict_each_other_are_reported(caplog):
+    with ModelServer() as server:
+        await load_model("azure:d", base_url=server.base_url, thinking=False, reasoning_effort="high").chat(HI)
+    assert "contradict each other" in caplog.text
+
+
+async def test_a_header_that_a_server_quotes_as_json_stays_out_of_errors():
+    with ModelServer(Response(r'Got {"x-a": "{\"key\":\"s3cret\"}"}', status=401)) as server:
+        client = load_model("m", base_url=server.base_url, headers={"X-A": '{"key":"s3cret"}'})
+        with pytest.raises(ModelAccessError, match="hidden") as caught:
+            await client.complete("hi")
+    assert "s3cret" not in str(caught.value)

@@ -143,3 +143,17 @@ async def test_a_cut_prompt_is_noticed_where_only_openais_api_can_be_used():
         assert await client.complete("hi", response_format={"type": "json_object"}) == "ok"
         with pytest.raises(ContextWindowError, match=r"read only 4,096 tokens.*OLLAMA_CONTEXT_LENGTH"):
             await load_model("m", base_url=server.base_url).complete("1" * 5000)
+
+
+async def test_a_field_that_ollamas_own_api_lacks_is_named(caplog):
+    with Ollama() as server:
+        client = load_model("m", base_url=server.base_url, extra_body={"repeat_penalty": 1.1})
+        await client.prepare()
+        await client.complete("hi")
+    assert "has no repeat_penalty" in caplog.text
+
+
+def test_a_window_that_only_the_runner_knows_bounds_the_reply():
+    with ModelServer("FINAL(1)") as server:
+        LocalRLMRunner("m", base_url=server.base_url, context_window=4096).run("text", "Why?")
+    assert 2000 < server.requests[0].body["max_tokens"] < 4096 - len(server.requests[0].prompt) // 4

@@ -109,3 +109,12 @@ def test_a_resume_remembers_that_the_template_opens_the_thought(tmp_path):
     first = run(script, path := tmp_path / "trace.jsonl")
     assert "token limit" in first.final_answer
     assert (LocalRLMRunner(script).resume(path).final_answer, len(script.subcalls)) == (first.final_answer, 2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "options"), [("anthropic:claude-sonnet-5-6", {}), ("openai:gpt-6-luna", {}), ("m", {"thinking": False})]
+)
+def test_a_cut_turn_is_run_where_no_template_can_have_opened_a_thought(spec, options):
+    with ModelServer(Response(f"Let me look.\n{GOOD}\nAnd so on", truncated=True)) as server:
+        assert run(load_model(spec, base_url=server.base_url, **options)).final_answer == "91"
+    assert len(server.requests) == 1

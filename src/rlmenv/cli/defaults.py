@@ -1,7 +1,7 @@
 """Decide which values from `rlmenv.toml` files apply, and tell the user.
 
 The user's own file may set any flag. One in the working folder may be a stranger's, so it may set only the flags that
-are listed here: none of them sends the input anywhere, runs code, reads or writes a file, or lifts a limit.
+are listed here: none of them sends the input anywhere, runs code, reads or writes a file, or lifts the budget.
 """
 
 import os
@@ -80,7 +80,7 @@ def _allowed_layers(ctx: Any, given: Flags) -> list[dict[str, Entry]]:
         if refused:
             say(
                 f"Refused from {local}: {', '.join(refused)}. A file in the working folder may be a stranger's, so it "
-                f"can only shape replies and lower limits. If you trust it, add --config {local}, "
+                f"can only shape a run within your limits. If you trust it, add --config {local}, "
                 f"or move these keys to {own}."
             )
     return [layer for layer in layers if layer]

@@ -15,8 +15,8 @@ from rlmenv.episode.repl import EpisodeOptions
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.embedded import embedded_model
-from rlmenv.llm.model_strings import load_model, provider_of
-from rlmenv.llm.request_options import Effort, RequestOptions, Share
+from rlmenv.llm.model_strings import load_model, provider_of, service_of
+from rlmenv.llm.request_options import Effort, RequestOptions, Share, contradict
 from rlmenv.options import Amount, AmountOrZero, Count, CountOrZero, check
 from rlmenv.rlm.models import locate_sub_model
 from rlmenv.rubrics import as_rubric
@@ -116,14 +116,18 @@ def settings_of(flags: Flags, role: str) -> dict[str, Any]:
 def overlay(lower: Flags, upper: Flags) -> dict[str, Any]:
     """Let `upper` replace what it sets. Headers add up, and the later of two with one name wins when they are sent."""
     both = {name: [*lower[name], *upper[name]] for name in lower if name.endswith("headers") and upper.get(name)}
-    return {**lower, **upper, **both}
+    flags = {**lower, **upper, **both}
+    for pair in ((f"{role}thinking", f"{role}reasoning_effort") for role in ROLES):
+        if contradict(*map(flags.get, pair)) and any(name in upper for name in pair):  # They are one setting.
+            flags = {name: value for name, value in flags.items() if name in upper or name not in pair}
+    return flags
 
 
 def meant_for_another(lower: Flags, upper: Flags) -> set[str]:
     """Name the flags in `lower` that belong to a model or a server which `upper` replaces."""
     stale = set()
-    provider = provider_of(upper.get("model") or "")
-    if provider == "local:" or (provider and lower.get("model") and provider != provider_of(lower["model"])):
+    provider = service_of(upper.get("model") or "")
+    if provider == "local:" or (provider and lower.get("model") and provider != service_of(lower["model"])):
         stale.add("base_url")
     merged = {name: value for name, value in lower.items() if name not in stale} | dict(upper)
     for role in ("", SUB):
@@ -150,7 +154,7 @@ def _location(flags: Flags, role: str) -> tuple[str, str | None]:
 
 
 def _server(spec: str, base_url: str | None) -> str:
-    provider = provider_of(spec)
+    provider = service_of(spec)
     return base_url.rstrip("/") if base_url and provider != "local:" else provider
 
 

@@ -8,6 +8,7 @@ from rlmenv.types import Message, Price
 
 SMALL_MODEL_PARAMETERS = 4e9
 
+_BILLED = "_rlmenv_billed"
 _CHARACTERS_PER_TOKEN = 4
 _TEMPLATE_TOKENS = 128  # Many chat templates add a system prompt of their own.
 _TEMPLATE_TOKENS_PER_MESSAGE = 16
@@ -41,8 +42,18 @@ class Reply:
         """Give the call's cost in dollars: `cost_usd`, or else its tokens at `price`, such as its client's."""
         if self.cost_usd is not None or price is None:
             return self.cost_usd
-        cache = {"cached_input_tokens": self.cached_input_tokens, "cache_write_tokens": self.cache_write_tokens}
-        return price.cost(self.input_tokens, self.output_tokens, **cache)
+        cache = self.cached_input_tokens, self.cache_write_tokens
+        return price.cost_with_cache(self.input_tokens, self.output_tokens, *cache)
+
+
+def set_billed(error: BaseException, usage: Reply | None) -> None:
+    """Record the tokens and the cost of the call that `error` ended, where the client knows them."""
+    vars(error)[_BILLED] = usage
+
+
+def billed_for(error: BaseException) -> Reply | None:
+    """Give what `set_billed` recorded."""
+    return vars(error).get(_BILLED)
 
 
 def estimate_tokens(text: str) -> int:

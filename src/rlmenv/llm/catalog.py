@@ -22,11 +22,12 @@ class CatalogPrice(Price):
     model: str
     tier: tuple[tuple[str, str], ...] = ()
 
-    def cost(
-        self, input_tokens: int, output_tokens: int, *, cached_input_tokens: int = 0, cache_write_tokens: int = 0
-    ) -> float:
-        read = min(cached_input_tokens, input_tokens)  # The library refuses parts that exceed their whole.
-        cache = {"cache_read_tokens": read, "cache_write_tokens": min(cache_write_tokens, input_tokens - read)}
+    def cost(self, input_tokens: int, output_tokens: int) -> float:
+        return self.cost_with_cache(input_tokens, output_tokens, 0, 0)
+
+    def cost_with_cache(self, input_tokens: int, output_tokens: int, read: int, written: int) -> float:
+        read = min(read, input_tokens)  # The library refuses parts that exceed their whole.
+        cache = {"cache_read_tokens": read, "cache_write_tokens": min(written, input_tokens - read)}
         tokens = {"input_tokens": input_tokens, "output_tokens": output_tokens, **cache}
         return float(
             _calculate(self.model, tokens, provider_id=self.provider, price_context=dict(self.tier)).total_price
@@ -34,7 +35,7 @@ class CatalogPrice(Price):
 
     def at_most(self, input_tokens: int) -> Price:
         tokens = max(input_tokens, 1)
-        fresh, stored = self.cost(tokens, 0), self.cost(tokens, 0, cache_write_tokens=tokens)
+        fresh, stored = self.cost(tokens, 0), self.cost_with_cache(tokens, 0, 0, tokens)
         return Price(max(fresh, stored) * 1e6 / tokens, self.cost(tokens, 10**6) - fresh)
 
 

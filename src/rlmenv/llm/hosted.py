@@ -24,7 +24,7 @@ from rlmenv.llm.error_bodies import ServerText
 from rlmenv.llm.http_errors import LONGEST_WAIT_S, AttemptError, Cause, RequestRules
 from rlmenv.llm.listings import ModelFacts
 from rlmenv.llm.messages import alternate, fold_system
-from rlmenv.llm.rate_limits import Throttle
+from rlmenv.llm.rate_limits import MOST_REFUSALS, Throttle
 from rlmenv.llm.reasoning import ThinkingReader
 from rlmenv.llm.request_options import RequestOptions
 from rlmenv.options import Amount, AmountOrZero, Count, CountOrZero, check
@@ -148,8 +148,16 @@ class HostedClient(LLMClient):
     def _api(self, request: ChatRequest, rules: RequestRules) -> Api:
         raise NotImplementedError
 
+    def _has_chat_template(self) -> bool:
+        raise NotImplementedError
+
     async def _fetch_facts(self) -> ModelFacts:
         raise NotImplementedError
+
+    @property
+    def may_open_thought(self) -> bool:
+        """This is true if a chat template may open a thought in the prompt, so that a reply begins inside it."""
+        return self.request_options.thinking is not False and self._has_chat_template()
 
     async def prepare(self) -> None:
         """Import the SDK, and learn the window and the price from the endpoint's listing or from the catalog."""
@@ -208,12 +216,12 @@ class HostedClient(LLMClient):
     def _request(self, messages: Sequence[Message], model: str | None, max_tokens: int) -> ChatRequest:
         turns, model, options = alternate(messages, self.system_prompt), model or self.model, self.request_options
         if self.context_window and model == self.model:
-            max_tokens = min(max_tokens, _room_for_reply(self.context_window, self.count_tokens(turns)))
+            max_tokens = min(max_tokens, room_for_reply(self.context_window, self.count_tokens(turns)))
         return ChatRequest(turns, model, max_tokens, self.temperature, options, options.extra_body or {})
 
     async def _send(self, request: ChatRequest) -> Reply:
         """Try the call until it succeeds. Rewording a refused request does not count as a retry."""
-        state, retries, dropped_schema = self._states[request.model], 0, False
+        state, retries, refusals, dropped_schema = self._states[request.model], 0, 0, False
         while True:
             async with state.throttle:
                 rules, sent_at = state.rules, time.monotonic()
@@ -231,8 +239,9 @@ class HostedClient(LLMClient):
                     if request.schema is not None and _may_reject_schema(failure, request):
                         request, dropped_schema = replace(request, schema=None), True
                         continue
+                    refusals += failure.cause is Cause.RATE_LIMIT
                     wait_s = self._wait_before_retry(failure, request, retries, sent_at)
-                    if wait_s is None:
+                    if wait_s is None or refusals >= MOST_REFUSALS:
                         raise self._error(failure, request) from None  # The cause holds the request, key and all.
                     _log.info("Retrying: %s", self._error(failure, request))
                     # Waiting out a rate limit leaves the default retries whole.
@@ -351,6 +360,8 @@ class HostedClient(LLMClient):
         fields = {} if self._states[request.model].has_answered else self.request_options.by_field()
         if rejected := failure.rejected_field(fields, request.texts):
             failure = replace(failure, cause=Cause.SETUP, advice=f"Change {fields[rejected]}, or leave it out.")
+        elif failure.has_limit_below(self.count_tokens(request.messages)):
+            failure = replace(failure, cause=Cause.ACCOUNT_LIMIT)
         secrets = [self._api_key or "", *self._address.query.values(), *self.request_options.secrets()]
         return failure.to_error(
             endpoint=str(self._address),
@@ -372,7 +383,7 @@ class HostedClient(LLMClient):
             _log.warning("%s", message)
 
 
-def _room_for_reply(window: int, prompt_tokens: int) -> int:
+def room_for_reply(window: int, prompt_tokens: int) -> int:
     """Give the reply what the prompt leaves of the window. Our count is an estimate, so up to half stays spare."""
     room = window - prompt_tokens
     return max(room - _TEMPLATE_TOKENS - prompt_tokens // 8, room // 2, _SHORTEST_USEFUL_REPLY)

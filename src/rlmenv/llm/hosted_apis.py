@@ -14,7 +14,7 @@ from rlmenv.llm.endpoints import ANTHROPIC, AZURE, GEMINI, HUGGING_FACE, OPENAI,
 from rlmenv.llm.hosted import HostedClient
 from rlmenv.llm.http_errors import AttemptError, RequestRules
 from rlmenv.llm.listings import ModelFacts, read_entry, read_listing
-from rlmenv.llm.request_options import RequestOptions
+from rlmenv.llm.request_options import RequestOptions, contradict
 
 _log = logging.getLogger(__name__)
 
@@ -26,16 +26,21 @@ class OpenAIClient(HostedClient):
     _sdk_name = "openai"
     _sdk_class = "AsyncOpenAI"
     _is_ollama = False
+    _only_responses = False
 
     def _base_address(self, address: Address) -> Address:
         path = address.path.removesuffix(chat_completions.PATH).removesuffix(responses.PATH)
         return replace(address, path=path or "/v1")
 
     def _api(self, request: ChatRequest, rules: RequestRules) -> Api:
-        if self._is_ollama and ollama.takes(request.extra):
-            return ollama.OllamaChat()
         has_template = request.options.thinking is not None and self._has_chat_template()
-        if rules.needs_responses:
+        if not has_template and contradict(request.options.thinking, request.options.reasoning_effort):
+            self._warn_once(f"thinking and reasoning_effort contradict each other, so {self.model} does not think.")
+        if self._is_ollama:
+            if not (unknown := ollama.unknown_fields(request.extra)):
+                return ollama.OllamaChat()
+            self._warn_once(f"Ollama's own API has no {', '.join(unknown)}. {ollama.OTHER_API}")
+        if self._only_responses or rules.needs_responses:
             return responses.Responses(has_template)
         return chat_completions.ChatCompletions(self._has_newer_limit_name() != rules.limit_renamed, has_template)
 
@@ -81,8 +86,7 @@ class OpenAIClient(HostedClient):
 class ResponsesClient(OpenAIClient):
     """This client calls the Responses API from the start. `OpenAIClient` does so once a model has refused the other."""
 
-    def _api(self, request: ChatRequest, rules: RequestRules) -> Api:
-        return responses.Responses(request.options.thinking is not None and self._has_chat_template())
+    _only_responses = True
 
 
 class HuggingFaceClient(OpenAIClient):
@@ -133,6 +137,9 @@ class AnthropicClient(HostedClient):
     def _api(self, request: ChatRequest, rules: RequestRules) -> Api:
         is_flat = request.model == self.model and not isinstance(self.price, CatalogPrice)
         return AnthropicMessages(self.price if is_flat else None)
+
+    def _has_chat_template(self) -> bool:
+        return "claude" not in self.model  # vLLM and SGLang offer this API too.
 
     async def _fetch_facts(self) -> ModelFacts:
         return read_entry(as_object(await self._fetch(f"{self._address}/v1/models/{quote(self.model, safe='')}")))

@@ -26,6 +26,7 @@ from rlmenv.errors import (
     ModelUnavailableError,
 )
 from rlmenv.failures import kind_of, set_diagnosis
+from rlmenv.llm.base import Reply, set_billed
 from rlmenv.llm.error_bodies import ErrorBody, ServerText, phrases
 
 LONGEST_WAIT_S = 120.0
@@ -56,6 +57,7 @@ _OUTPUT_CODES = phrases("tool_use_failed|output_parse_failed")  # Groq, as a 400
 _OUTPUT_OPENING = phrases("error parsing tool call")  # Ollama, as a 500 that quotes the model's output
 _ACCOUNT_LIMIT = phrases(r"request too large for (model )?\S+ (in|on)")  # OpenAI's 429, and Groq's 413
 _OVER_ACCOUNT = re.compile(r"Limit (\d{1,12}), Requested (\d{1,12})")
+_INPUT_PER_MINUTE = phrases(r"of (\d[\d,]{0,15}) input tokens per minute")  # Anthropic's 429, whatever the call's size
 _DAILY = phrases("(tokens|requests) per day")  # OpenAI, Groq and Bedrock
 _DAILY_CODE = re.compile("PerDay")  # Google's quotaId
 _FILTER = phrases(
@@ -163,6 +165,7 @@ class AttemptError(Exception):
     should_retry: bool | None = None  # The server's own word, which both SDKs obey.
     codes: tuple[str, ...] = ()
     advice: str = ""  # The fix, where more is known of it than its cause says.
+    withheld: Reply | None = None  # A reply that must not be used, and is billed all the same.
 
     @classmethod
     def from_response(
@@ -209,6 +212,11 @@ class AttemptError(Exception):
             return max(0, min(max_tokens // 2, max_tokens - (int(counts[2]) - int(counts[1]))))
         return 0
 
+    def has_limit_below(self, prompt_tokens: int) -> bool:
+        """Say whether a rate limit names a number of tokens a minute that is less than this prompt alone."""
+        limit = _INPUT_PER_MINUTE.search(self.detail) if self.cause is Cause.RATE_LIMIT else None
+        return limit is not None and int(limit[1].replace(",", "")) < prompt_tokens
+
     def rejected_field(self, fields: Iterable[str], sent: Sequence[str]) -> str | None:
         """Give the first of a request's `fields` that the server names in its refusal."""
         text = ServerText(self.detail, sent)
@@ -229,6 +237,8 @@ class AttemptError(Exception):
         what = f"{endpoint} {event.format(**names)} ({'; '.join(filter(None, facts))})"
         error = error_type(f"{what}. {self.advice or fix.format(**names)}")
         set_diagnosis(error, self.diagnosis)
+        if self.withheld and self.withheld.input_tokens:
+            set_billed(error, replace(self.withheld, text="", reasoning=""))
         return error
 
 

@@ -62,6 +62,12 @@ def provider_of(spec: str) -> str:
     return prefix + colon if colon and prefix in _PREFIXES else ""
 
 
+def service_of(spec: str) -> str:
+    """Return the prefix of the service that a model string names, which may have more than one API."""
+    prefix = provider_of(spec)
+    return f"{_HOSTED[prefix[:-1]][0].name}:" if prefix[:-1] in _HOSTED else prefix
+
+
 def load_model(
     spec: str,
     *,

@@ -5,9 +5,13 @@ import logging
 import time
 
 from rlmenv.concurrency import Limiter
+from rlmenv.llm.base import Reply, set_billed
 
 MOST_PAUSES = 9
 """So many pauses in a row, each twice the last up to half a minute, outlast two of a limit's minutes."""
+
+MOST_REFUSALS = 20
+"""One call gives up after so many. If it is too large ever to pass, it would otherwise hold back all the others."""
 
 _UNBOUNDED = 2**30
 _FORGOTTEN_AFTER_S = 60.0
@@ -18,7 +22,7 @@ _log = logging.getLogger(__name__)
 class Throttle:
     """A throttle admits one model's calls (`async with`). It holds none back until the server refuses one.
 
-    Each pause halves the calls in flight, and each round of successes adds one.
+    Each pause halves the calls in flight, and each round of successes adds one. A quiet minute lifts the bound.
 
     Attributes:
         pauses: How many there have been since a call last succeeded.
@@ -32,6 +36,13 @@ class Throttle:
         self._refused_at = 0.0
 
     async def __aenter__(self) -> None:
+        try:
+            await self._admit()
+        except asyncio.CancelledError as error:
+            set_billed(error, Reply("", 0, 0))  # No server has taken this call.
+            raise
+
+    async def _admit(self) -> None:
         while True:
             while (wait_s := self._resume_at - time.monotonic()) > 0:
                 await asyncio.sleep(wait_s)
@@ -47,7 +58,7 @@ class Throttle:
         """Take account of a call that the server answered."""
         self.pauses = 0
         if self._allowed < _UNBOUNDED:
-            self._allow(self._allowed + 1 / self._allowed)
+            self._allow(_UNBOUNDED if self._is_forgotten() else self._allowed + 1 / self._allowed)
 
     def note_refusal(self, model: str, sent_at: float, wait_s: float) -> bool:
         """Take account of a call that the limit refused, and say whether it is worth sending again.
@@ -55,7 +66,7 @@ class Throttle:
         Once the pauses have run out, calls fail at once, until one succeeds or a minute passes with no refusal.
         """
         now = time.monotonic()
-        if now - max(self._refused_at, self._resume_at) > _FORGOTTEN_AFTER_S:
+        if self._is_forgotten():
             self.pauses = 0
         self._refused_at = now
         if sent_at < self._resume_at:  # It was in flight when the latest pause began, and says nothing new.
@@ -69,6 +80,9 @@ class Throttle:
             "%s is at its rate limit. Waiting %.1f s, then sending %d at a time.", model, wait_s, self._allowed
         )
         return True
+
+    def _is_forgotten(self) -> bool:
+        return time.monotonic() - max(self._refused_at, self._resume_at) > _FORGOTTEN_AFTER_S
 
     def _allow(self, calls: float) -> None:
         self._allowed = calls

@@ -34,10 +34,10 @@ class ThinkingReader:
         self._starts_in_thought = False
         self._is_plain = False
 
-    def read(self, reply: Reply, *, is_turn: bool = False) -> Reply:
+    def read(self, reply: Reply, *, if_in_doubt: bool = False) -> Reply:
         """Give `reply` with any thinking moved from its text to its reasoning. Reading it again changes nothing.
 
-        The code in a turn is run, so a turn that was cut off counts as thinking unless something shows that it is not.
+        With `if_in_doubt`, a reply that was cut off counts as thinking unless something shows that it is not.
         """
         if isinstance(reply, SampledReply):
             return reply
@@ -51,7 +51,7 @@ class ThinkingReader:
             return reply
         elif not reply.truncated:
             self._starts_in_thought, self._is_plain = False, True
-        elif self._starts_in_thought or (is_turn and not self._is_plain and not _FENCE.match(text.lstrip())):
+        elif self._starts_in_thought or (if_in_doubt and not self._is_plain and not _FENCE.match(text.lstrip())):
             reasoning, text = text.strip(), ""
         return reply if text == reply.text else replace(reply, text=text, reasoning=reply.reasoning or reasoning)
 

@@ -72,8 +72,14 @@ class RequestOptions(Checked):
         return fields
 
     def secrets(self) -> list[str]:
-        """Give the headers' values, and the credential alone of one such as `Bearer TOKEN`."""
-        return [part for value in (self.headers or {}).values() for part in {value, value.rpartition(" ")[2]}]
+        """Give the headers' values, also as JSON spells them, and the credential alone of `Bearer TOKEN`."""
+        values = (self.headers or {}).values()
+        return [part for value in values for part in {value, json.dumps(value)[1:-1], value.rpartition(" ")[2]}]
+
+
+def contradict(thinking: bool | None, reasoning_effort: str | None) -> bool:
+    """Say whether one of the two options asks for thinking and the other for none."""
+    return thinking is not None and reasoning_effort is not None and thinking == (reasoning_effort == "none")
 
 
 def request_options_of(client: object) -> RequestOptions:

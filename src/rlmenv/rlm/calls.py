@@ -18,7 +18,8 @@ from rlmenv.errors import (
     describe,
 )
 from rlmenv.failures import kind_of
-from rlmenv.llm.base import Reply
+from rlmenv.llm.base import Reply, billed_for
+from rlmenv.llm.hosted import HostedClient, room_for_reply
 from rlmenv.llm.reasoning import ThinkingReader
 from rlmenv.llm.user_errors import diagnosing
 from rlmenv.rlm.models import Model
@@ -181,8 +182,10 @@ class ModelCaller:
             except (Exception, asyncio.CancelledError) as error:
                 failure = kind_of(error)
                 problem = "The call was cancelled." if failure is FailureKind.CANCELLED else describe(error)
+                if (billed := billed_for(error)) is not None:
+                    used = self._usage(call.model, billed)
                 # The model may have read the prompt, if we stopped waiting or if it withheld its reply.
-                if failure in _MAY_BE_BILLED or isinstance(error, ModelTimeoutError):
+                elif failure in _MAY_BE_BILLED or isinstance(error, ModelTimeoutError):
                     used = self._usage(call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
                 raise
             finally:
@@ -220,6 +223,8 @@ class ModelCaller:
 
     async def _send(self, call: ModelCall, max_tokens: int) -> Reply:
         client, limit = call.model.client, self.timeout_s
+        if isinstance(client, HostedClient) and call.model.window:  # The client may not know this window.
+            max_tokens = min(max_tokens, room_for_reply(call.model.window, client.count_tokens(call.messages)))
         bound = max_tokens if client.max_tokens and max_tokens < client.max_tokens else None
         prompts = [message["content"] for message in call.messages if message["content"]] or [""]
         try:
@@ -233,7 +238,9 @@ class ModelCaller:
                 raise ContextWindowError(describe(error)) from error
             raise
         _require_text(call, reply)
-        return self.reader_of(call.model).read(reply, is_turn=call.purpose is Purpose.TURN)
+        # The code in a turn is run, so there a thought must never pass for a reply.
+        is_risky = call.purpose is Purpose.TURN and (not isinstance(client, HostedClient) or client.may_open_thought)
+        return self.reader_of(call.model).read(reply, if_in_doubt=is_risky)
 
     def _usage(self, model: Model, reply: Reply) -> Usage:
         return Usage(1, reply.input_tokens, reply.output_tokens, reply.cost_at(self.estimates.price(model)))

@@ -9,7 +9,7 @@ from rlmenv.llm.base import LLMClient
 from rlmenv.llm.function import FunctionClient
 from rlmenv.llm.hosted import HostedClient
 from rlmenv.llm.listings import ModelFacts
-from rlmenv.llm.model_strings import load_model, provider_of
+from rlmenv.llm.model_strings import load_model, provider_of, service_of
 from rlmenv.options import Count, check
 from rlmenv.text import one_line
 from rlmenv.types import Price
@@ -46,12 +46,11 @@ def locate_sub_model(spec: str, root: str, base_url: str | None) -> tuple[str, s
     `base_url` is the root's server, so another provider's key and prompts must not go there. A local root needs no
     server, and leaves it to the sub-model.
     """
-    provider, roots = provider_of(spec), provider_of(root)
-    if roots == "local:" and base_url:
+    if provider_of(root) == "local:" and base_url:
         return spec, base_url
-    if not provider:
-        return roots + spec, base_url
-    return spec, base_url if provider == roots else None
+    if not provider_of(spec):
+        return provider_of(root) + spec, base_url
+    return spec, base_url if service_of(spec) == service_of(root) else None
 
 
 @dataclass(frozen=True)

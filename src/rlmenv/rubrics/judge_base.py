@@ -16,7 +16,7 @@ from rlmenv.concurrency import Limiter, call_user, in_thread
 from rlmenv.errors import ConfigError, describe
 from rlmenv.llm.base import LLMClient, Reply, estimate_tokens
 from rlmenv.llm.hosted import HostedClient
-from rlmenv.llm.model_strings import load_model, provider_of
+from rlmenv.llm.model_strings import load_model, service_of
 from rlmenv.options import Count, CountOrZero, check
 from rlmenv.rubrics.answers import field_of, final_answer
 from rlmenv.rubrics.base import Rubric
@@ -162,7 +162,7 @@ def judge_clients(rubric: Rubric) -> list[LLMClient]:
 def shape_judges(rubric: Rubric, **options: Any) -> int:
     """Load the model of each judge that was given a model string again, with `load_model`'s options. Count those."""
     named = [(part, part._model_string) for part in walk(rubric) if isinstance(part, Judge) and part._model_string]
-    providers = sorted({provider_of(spec.strip()) for _, spec in named})
+    providers = sorted({service_of(spec.strip()) for _, spec in named})
     if len(providers) > 1 and (options.get("headers") or options.get("extra_body")):
         raise ConfigError(
             f"Headers and an extra body are for one provider, and the rubric's judges use {' and '.join(providers)}. "

@@ -46,8 +46,6 @@ class AnthropicMessages:
         if not isinstance(body.get("content"), list):
             raise AttemptError(Cause.GARBLED, "the body has no content")
         ending = body.get("stop_reason")
-        if ending in _WITHHELD:
-            raise AttemptError(Cause.WITHHELD, str(as_object(body.get("stop_details")).get("explanation") or ending))
         usage = as_object(body.get("usage"))
         fresh, stored, reused, written = (
             as_count(usage.get(name))
@@ -63,10 +61,13 @@ class AnthropicMessages:
             cached_input_tokens=reused,
             cache_write_tokens=stored,
         )
-        if reply.cost_usd is not None or self.flat_price is None or not (stored or reused):
-            return reply
-        weighted = round(fresh + stored * _CACHE_WRITE_RATE + reused * _CACHE_READ_RATE)
-        return replace(reply, cost_usd=self.flat_price.cost(weighted, written))
+        if reply.cost_usd is None and self.flat_price is not None and (stored or reused):
+            weighted = round(fresh + stored * _CACHE_WRITE_RATE + reused * _CACHE_READ_RATE)
+            reply = replace(reply, cost_usd=self.flat_price.cost(weighted, written))
+        if ending in _WITHHELD:
+            reason = as_object(body.get("stop_details")).get("explanation") or ending
+            raise AttemptError(Cause.WITHHELD, str(reason), withheld=reply)
+        return reply
 
 
 def _marked_for_caching(turn: dict[str, Any]) -> dict[str, Any]:

@@ -71,8 +71,6 @@ class ChatCompletions:
             problem = as_object(choice.get("error")).get("message") or f"the reply broke off with {ending!r}"
             raise AttemptError(Cause.BUSY, str(problem))
         text = with_tool_calls(as_text(message.get("content")), message.get("tool_calls"))
-        if ending == "content_filter" or (not text and message.get("refusal")):  # Filtered text is only a fragment.
-            raise AttemptError(Cause.WITHHELD, as_text(message.get("refusal")) or "a content filter stopped it")
         thinking = "".join(as_text(part.get("thinking")) for part in as_objects(message.get("content")))
         usage = as_object(body.get("usage"))
         sent, written = as_count(usage.get("prompt_tokens")), as_count(usage.get("completion_tokens"))
@@ -81,7 +79,7 @@ class ChatCompletions:
         if body.get("system_fingerprint") == ollama.FINGERPRINT:
             ollama.require_whole_prompt(sent, request)
         cache = as_object(usage.get("prompt_tokens_details"))
-        return Reply(
+        reply = Reply(
             NO_TEXT if message.get("content") is None and not text else text,
             sent,
             written,
@@ -91,6 +89,10 @@ class ChatCompletions:
             cached_input_tokens=as_count(cache.get("cached_tokens")),
             cache_write_tokens=as_count(cache.get("cache_write_tokens")),
         )
+        if ending == "content_filter" or (not text and message.get("refusal")):  # Filtered text is only a fragment.
+            reason = as_text(message.get("refusal")) or "a content filter stopped it"
+            raise AttemptError(Cause.WITHHELD, reason, withheld=reply)
+        return reply
 
 
 def thinking_fields(options: RequestOptions, has_chat_template: bool) -> tuple[str | None, dict[str, bool]]:

@@ -14,6 +14,10 @@ from rlmenv.llm.http_errors import AttemptError, Cause
 FINGERPRINT = "fp_ollama"
 DEFAULT_WINDOW = 4096  # Ollama's docs/context-length.mdx, for a machine with under 24 GiB of GPU memory.
 ADVICE = "For a larger window, start Ollama with OLLAMA_CONTEXT_LENGTH set, as in OLLAMA_CONTEXT_LENGTH=32768."
+OTHER_API = (
+    "So its OpenAI-compatible API is used, which ignores num_ctx and may cut a long prompt. "
+    'If that is one of its own options, write it as {"options": {"NAME": VALUE}}.'
+)
 
 _SAMPLING_FIELDS = {"temperature", "top_p", "top_k", "min_p", "seed", "frequency_penalty", "presence_penalty"}
 _OWN_FIELDS = {"options", "keep_alive", "think", "format"}
@@ -49,9 +53,9 @@ class OllamaChat:
         )
 
 
-def takes(extra: Mapping[str, Any]) -> bool:
-    """Say whether this API has a place for all of these fields. If not, they are meant for OpenAI's."""
-    return extra.keys() <= _SAMPLING_FIELDS | _OWN_FIELDS
+def unknown_fields(extra: Mapping[str, Any]) -> list[str]:
+    """List the fields for which this API has no place. They may be meant for OpenAI's."""
+    return sorted(extra.keys() - _SAMPLING_FIELDS - _OWN_FIELDS)
 
 
 def may_serve(listing: object, model: str) -> bool:

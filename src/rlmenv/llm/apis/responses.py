@@ -38,14 +38,11 @@ class Responses:
         if status not in ("completed", "incomplete"):
             raise AttemptError(Cause.BUSY, f"the response is {status}")
         items = as_objects(body["output"])
-        messages = [item.get("content") for item in items if item.get("type") == "message"]
-        thoughts = [item.get("content") or item.get("summary") for item in items if item.get("type") == "reasoning"]
-        refusal = "".join(as_text(parts, "refusal") for parts in messages if isinstance(parts, list))
-        if refusal or as_object(body.get("incomplete_details")).get("reason") == "content_filter":
-            raise AttemptError(Cause.WITHHELD, refusal or "a content filter stopped it")
+        messages = [item.get("content") for item in items if item.get("type") == "message" and not _is_thought(item)]
+        thoughts = [item.get("content") or item.get("summary") for item in items if _is_thought(item)]
         usage = as_object(body.get("usage"))
         cache = as_object(usage.get("input_tokens_details"))
-        return Reply(
+        reply = Reply(
             "\n\n".join(filter(None, map(as_text, messages))),
             as_count(usage.get("input_tokens")),
             as_count(usage.get("output_tokens")),
@@ -55,3 +52,13 @@ class Responses:
             cached_input_tokens=as_count(cache.get("cached_tokens")),
             cache_write_tokens=as_count(cache.get("cache_write_tokens")),
         )
+        refusal = "".join(as_text(parts, "refusal") for parts in messages if isinstance(parts, list))
+        if refusal or as_object(body.get("incomplete_details")).get("reason") == "content_filter":
+            raise AttemptError(Cause.WITHHELD, refusal or "a content filter stopped it", withheld=reply)
+        return reply
+
+
+def _is_thought(item: dict[str, Any]) -> bool:
+    """Commentary is no part of the answer. One with code stays in the text, so that the run can see that code."""
+    is_aside = item.get("phase") == "commentary" and "```" not in as_text(item.get("content"))
+    return is_aside or item.get("type") == "reasoning"
