@@ -54,6 +54,8 @@ OLDEST_TESTS = [
     "tests/server/test_protocol.py",  # fastapi, starlette, prometheus-client
     "tests/tasks/test_files.py::test_parquet",  # pyarrow
 ]
+# The test that is left out looks for today's models in the SDKs, and the oldest SDKs came before those models.
+ALL_OLDEST_TESTS = ["-n", "2", "--deselect", "tests/test_docs.py::test_the_models_that_we_name_are_live_and_priced"]
 QUICK = ["-m", "not real_model and not slow and not browser"]
 TEST_TOOLS = ["httpx", "hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 MORE_TEST_TOOLS = ["huggingface_hub", "pandas", "requests"]
@@ -137,7 +139,7 @@ def check_oldest(all_tests: bool) -> str:
     oldest = [each.replace(">=", "==") for each in declared]
     tools = TEST_TOOLS + MORE_TEST_TOOLS * all_tests
     pins = resolve([*oldest, *tools], "--python-version", OLDEST_PYTHON, prefer=PINS.values())
-    return run_tests(install("oldest", OLDEST_PYTHON, pins), ["-n", "2"] if all_tests else OLDEST_TESTS)
+    return run_tests(install("oldest", OLDEST_PYTHON, pins), ALL_OLDEST_TESTS if all_tests else OLDEST_TESTS)
 
 
 def report(title: str, check: Callable[[], str]) -> bool:

@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BaseModel
 from rlmenv import ConfigError
 from rlmenv.episode.answer_types import AnswerType
 from rlmenv.errors import WrongAnswerTypeError
-from tests.support.hostile import NAMED_CASES, hostile_text
+from tests.support.hostile import NAMED_CASES, fails_on_warning, hostile_text
 from tests.support.model_server import ModelServer
 
 
@@ -89,7 +89,7 @@ def accepts_or_refuses(text):
                 assert isinstance(answer_type.parse(text, as_json).text, str)
 
 
-@pytest.mark.filterwarnings("error")
+@fails_on_warning
 @given(hostile_text | st.sampled_from(NAMED_CASES))
 def test_any_text_is_accepted_or_refused(text):
     accepts_or_refuses(text)

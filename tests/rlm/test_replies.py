@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from rlmenv import LocalRLMRunner, extract_code_blocks
 from rlmenv.rlm.replies import actions_in, has_unrun_code, last_answer_in
-from tests.support.hostile import NAMED_CASES, hostile_text
+from tests.support.hostile import NAMED_CASES, fails_on_warning, hostile_text
 from tests.support.scripts import Script, cases, repl
 
 
@@ -104,7 +104,7 @@ def test_the_last_marker_of_a_forced_reply_wins(text, expected):
     assert read(last_answer_in(text, set())) == expected
 
 
-@pytest.mark.filterwarnings("error")
+@fails_on_warning
 @given(hostile_text | st.sampled_from(NAMED_CASES))
 def test_any_reply_is_read(text):
     for reply in (text, f"FINAL({text})", f"FINAL('{text}')", repl(text)):

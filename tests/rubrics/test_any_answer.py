@@ -10,9 +10,9 @@ from rlmenv import CustomMetricRubric, ExactMatchRubric, OutcomeRubric, SetF1Rub
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS
 from rlmenv.rubrics.answers import compose, tokens
 from rlmenv.tasks import METRICS
-from tests.support.hostile import NAMED_CASES, hostile_text
+from tests.support.hostile import NAMED_CASES, fails_on_warning, hostile_text
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = fails_on_warning
 
 EXPECTED = [5, "spam", "a, b", ["a", "b"], [[1, 2]], {"a", "b"}, "[datetime.date(2023, 1, 5)]", "more common", "B"]
 

@@ -6,7 +6,7 @@ import pytest
 from rlmenv import ConfigError, LocalREPLEnv, REPLRubric
 from rlmenv.rubrics.equal_math import MathRubric
 from tests.rubrics.parts import ending
-from tests.support.hostile import NAMED_CASES
+from tests.support.hostile import NAMED_CASES, fails_on_warning
 
 EQUAL = [
     (r"\frac{\sqrt2}{2}", r"So it is $\frac{1}{\sqrt{2}}$."),
@@ -43,7 +43,7 @@ def test_a_missing_extra_is_named(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error")
+@fails_on_warning
 def test_a_hostile_answer_is_scored():
     assert {MathRubric().compare(5, answer) for answer in NAMED_CASES} == {0}
 

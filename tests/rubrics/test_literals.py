@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from rlmenv.rubrics import literals
 from rlmenv.rubrics.literals import read_literal, too_complex
+from tests.support.hostile import fails_on_warning
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = fails_on_warning
 
 scalars = st.none() | st.booleans() | st.integers() | st.text("ab,[](){}#'\"\\\né")
 values = st.recursive(

@@ -1,5 +1,6 @@
 """Texts that are built to break a parser."""
 
+import pytest
 from hypothesis import strategies as st
 
 PARTS = [
@@ -32,6 +33,9 @@ hostile_text = st.builds(
     st.sampled_from(["", "[]", "()", "{}", '""']),
     st.lists(st.sampled_from(PARTS), max_size=12),
 )
+
+# A socket that an earlier test left behind may be collected at any moment, and is no fault of the text under test.
+fails_on_warning = pytest.mark.filterwarnings("error", "ignore::ResourceWarning")
 
 NAMED_CASES = [
     "",
