@@ -54,8 +54,13 @@ OLDEST_TESTS = [
     "tests/server/test_protocol.py",  # fastapi, starlette, prometheus-client
     "tests/tasks/test_files.py::test_parquet",  # pyarrow
 ]
-# The test that is left out looks for today's models in the SDKs, and the oldest SDKs came before those models.
-ALL_OLDEST_TESTS = ["-n", "2", "--deselect", "tests/test_docs.py::test_the_models_that_we_name_are_live_and_priced"]
+ALL_OLDEST_TESTS = [
+    "--numprocesses=2",
+    # The oldest SDKs came before today's models.
+    "--deselect=tests/test_docs.py::test_the_models_that_we_name_are_live_and_priced",
+    # The oldest openai drops a query parameter that has no value.
+    "--deselect=tests/llm/test_model_strings.py::test_base_urls_as_people_write_them[OpenAIClient-/api/v2?",
+]
 QUICK = ["-m", "not real_model and not slow and not browser"]
 TEST_TOOLS = ["httpx", "hypothesis", "psutil", "pytest", "pytest-asyncio", "pytest-timeout", "pytest-xdist"]
 MORE_TEST_TOOLS = ["huggingface_hub", "pandas", "requests"]

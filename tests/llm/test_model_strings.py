@@ -138,7 +138,7 @@ def test_a_region_is_the_provider_and_a_look_alike_is_not(url, is_openai):
     ("client_class", "written", "path"),
     [
         *((OpenAIClient, end, "/v1/chat/completions") for end in ("", "/", "/v1/", "/v1/chat/completions")),
-        (OpenAIClient, "/api/v2?version=3&beta=1", "/api/v2/chat/completions?version=3&beta=1"),
+        (OpenAIClient, "/api/v2?version=3&beta=", "/api/v2/chat/completions?version=3&beta="),
         *((AnthropicClient, end, "/v1/messages") for end in ("", "/v1", "/v1/messages")),
         (AnthropicClient, "/proxy/", "/proxy/v1/messages"),
     ],
@@ -147,11 +147,6 @@ async def test_base_urls_as_people_write_them(client_class, written, path):
     with ModelServer() as server:
         await client_class(f" {server.endpoint}:{server.port}{written}", None, "m").complete("hi")
     assert server.requests[0].path == path
-
-
-def test_a_query_parameter_with_no_value_is_kept():
-    # This is not checked on the wire, since the oldest SDK that we support leaves it out.
-    assert Address.parse("http://localhost/v1?version=3&beta=").query == {"version": "3", "beta": ""}
 
 
 @pytest.mark.parametrize(
