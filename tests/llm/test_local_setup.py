@@ -17,6 +17,9 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch", None)
     with pytest.raises(ConfigError, match=r'torch.*pip install "\.\[local\]"'):
         load_model("local:owner/name")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    with pytest.raises(ConfigError, match=r'onnxruntime.*pip install "\.\[local\]"'):
+        load_model("quantized:owner/name")
 
 
 @pytest.mark.parametrize(
@@ -72,18 +75,23 @@ def test_a_model_without_safetensors_says_so(hub):
 
 
 @pytest.mark.parametrize(
-    ("memory", "downloaded", "size", "phrase"),
+    ("memory", "missing", "downloaded", "spec", "phrase"),
     [
-        (16 * GB, False, "1.7B", "download of 3.4 GB"),
-        (None, True, "1.7B", "already downloaded"),
-        (4 * GB, False, "360M", "download of 0.7 GB"),
+        (5 * GB, [], False, "quantized:HuggingFaceTB/SmolLM3-3B", "download of 6.2 GB"),
+        (None, [], True, "quantized:HuggingFaceTB/SmolLM3-3B", "already downloaded"),
+        (3 * GB, [], False, "local:HuggingFaceTB/SmolLM2-360M-Instruct", "download of 0.7 GB"),
+        (16 * GB, ["onnxruntime"], False, "local:HuggingFaceTB/SmolLM2-1.7B-Instruct", "download of 3.4 GB"),
+        (5 * GB, ["onnxruntime"], False, "local:HuggingFaceTB/SmolLM2-360M-Instruct", "download of 0.7 GB"),
     ],
 )
-def test_the_embedded_model_fits_memory_and_explains_itself(monkeypatch, memory, downloaded, size, phrase):
+def test_the_embedded_model_fits_the_machine_and_explains_itself(
+    monkeypatch, memory, missing, downloaded, spec, phrase
+):
     monkeypatch.setattr(embedded, "available_memory", lambda: memory)
+    monkeypatch.setattr(embedded, "missing_packages", lambda *names: [name for name in names if name in missing])
     monkeypatch.setattr(embedded, "is_downloaded", lambda _: downloaded)
     choice = embedded_model()
-    assert choice.spec == f"local:HuggingFaceTB/SmolLM2-{size}-Instruct"
+    assert choice.spec == spec
     assert all(part in choice.notice for part in (phrase, "small model", "--model"))
 
 

@@ -15,7 +15,7 @@ from rlmenv.episode.repl import EpisodeOptions
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.embedded import embedded_model
-from rlmenv.llm.model_strings import load_model, provider_of, service_of
+from rlmenv.llm.model_strings import load_model, provider_of, runs_in_process, service_of
 from rlmenv.llm.request_options import Effort, RequestOptions, Share, contradict
 from rlmenv.options import Amount, AmountOrZero, Count, CountOrZero, check
 from rlmenv.rlm.models import locate_sub_model
@@ -127,7 +127,7 @@ def meant_for_another(lower: Flags, upper: Flags) -> set[str]:
     """Name the flags in `lower` that belong to a model or a server which `upper` replaces."""
     stale = set()
     provider = service_of(upper.get("model") or "")
-    if provider == "local:" or (provider and lower.get("model") and provider != service_of(lower["model"])):
+    if runs_in_process(provider) or (provider and lower.get("model") and provider != service_of(lower["model"])):
         stale.add("base_url")
     merged = {name: value for name, value in lower.items() if name not in stale} | dict(upper)
     for role in ("", SUB):
@@ -143,7 +143,7 @@ def meant_for_another(lower: Flags, upper: Flags) -> set[str]:
 
 
 def _require_use_for(base_url: str | None, *specs: str) -> None:
-    if base_url and all(provider_of(spec) == "local:" for spec in specs):
+    if base_url and all(map(runs_in_process, specs)):
         raise ConfigError("--base-url has no use with a local: model. Give the server's own name for its model.")
 
 
@@ -155,7 +155,7 @@ def _location(flags: Flags, role: str) -> tuple[str, str | None]:
 
 def _server(spec: str, base_url: str | None) -> str:
     provider = service_of(spec)
-    return base_url.rstrip("/") if base_url and provider != "local:" else provider
+    return base_url.rstrip("/") if base_url and not runs_in_process(spec) else provider
 
 
 def _inherited(settings: Flags, root: tuple[str, str | None], sub: tuple[str, str | None]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from rlmenv.cli.flags import ALL_MODELS, REQUESTS
 from rlmenv.cli.models import ROLES, SUB, Flags, flag_name
 from rlmenv.cli.output import describe_usage, say
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.llm.model_strings import provider_of
+from rlmenv.llm.model_strings import provider_of, runs_in_process
 from rlmenv.options import with_options
 from rlmenv.replay.header import FROM_TRACE, Header, can_be_read_again, recorded_context
 from rlmenv.rlm.scope import RunOptions
@@ -141,7 +141,7 @@ class Resumption:
         taken = {name: value for name, value in recorded.items() if name not in given and name not in _HEADERS}
         flags = taken | dict(given)
         unconfirmed = {name for name in _ENDPOINT_FLAGS if taken.get(name)}
-        if model and not model.startswith("local:") and not provider_of(flags.get("sub_model") or ""):
+        if model and not runs_in_process(model) and not provider_of(flags.get("sub_model") or ""):
             unconfirmed.discard("sub_model")  # It is at the endpoint that the user chose.
         if unconfirmed:
             _confirm_endpoint(flags)

@@ -5,14 +5,24 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from rlmenv.llm.weights import is_downloaded
+from rlmenv.llm.quantized import QUANTIZING_PACKAGES
+from rlmenv.llm.weights import is_downloaded, missing_packages
 
-_LARGER = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_SMALLER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-_DOWNLOAD_GB = {_LARGER: 3.4, _SMALLER: 0.7}
 
-# 6.8 GB of weights on a CPU that must use float32, and room for attention state and torch itself.
-_MEMORY_FOR_LARGER = 10 * 10**9
+@dataclass(frozen=True, slots=True)
+class _Candidate:
+    spec: str
+    download_gb: float
+    memory_gb: float
+    packages: tuple[str, ...] = ()
+
+
+# The best comes first. The second serves a `local` extra that was installed before it had ONNX Runtime.
+_CANDIDATES = (
+    _Candidate("quantized:HuggingFaceTB/SmolLM3-3B", 6.2, 4, QUANTIZING_PACKAGES),
+    _Candidate("local:HuggingFaceTB/SmolLM2-1.7B-Instruct", 3.4, 10),
+    _Candidate("local:HuggingFaceTB/SmolLM2-360M-Instruct", 0.7, 0),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,14 +36,15 @@ class EmbeddedChoice:
 def embedded_model() -> EmbeddedChoice:
     """Choose the embedded model. Nothing is downloaded or loaded."""
     memory = available_memory()
-    model = _SMALLER if memory is not None and memory < _MEMORY_FOR_LARGER else _LARGER
-    size = f"{_DOWNLOAD_GB[model]} GB"
+    fitting = (each for each in _CANDIDATES if memory is None or memory >= each.memory_gb * 10**9)
+    chosen = next((each for each in fitting if not missing_packages(*each.packages)), _CANDIDATES[-1])
+    model, size = chosen.spec.partition(":")[2], f"{chosen.download_gb} GB"
     download = f"{size}, already downloaded" if is_downloaded(model) else f"a one-time download of {size}"
     notice = (
         f"No model was chosen, so {model} runs on this machine ({download}). It is a small model and is often wrong. "
         "For a strong one, pass --model openai:NAME or --model anthropic:NAME, or set RLMENV_MODEL."
     )
-    return EmbeddedChoice(f"local:{model}", notice)
+    return EmbeddedChoice(chosen.spec, notice)
 
 
 def available_memory(root: Path = Path("/")) -> int | None:

@@ -276,7 +276,7 @@ class _Batch:
             inputs["attention_mask"] = self._mask if self._attends_to_past() else real
             inputs["position_ids"] = (self._mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         output = self._model(use_cache=True, **inputs)
-        self.state, self.logits = output[self._state_name], output.logits[:, -1]
+        self.state, self.logits = output[self._state_name], output["logits"][:, -1]
 
     def select(self, rows: list[int]) -> None:
         """Keep these rows, in this order. A row may be named several times."""

@@ -144,7 +144,7 @@ class LocalClient(SamplerClient):
         self._loading, self._generating = Limiter(1), Limiter(1)
 
     def __repr__(self) -> str:
-        return f"LocalClient({self.model!r})"
+        return f"{type(self).__name__}({self.model!r})"
 
     def __deepcopy__(self, memo: object) -> "LocalClient":
         return self  # A copy of its owner must not load the weights again.
@@ -173,7 +173,7 @@ class LocalClient(SamplerClient):
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        if model and model not in (self.model, f"local:{self.model}"):
+        if model and model not in (self.model, f"{self.endpoint}:{self.model}"):
             raise ModelError(f"Only {self.model} is loaded, not {model!r}. Leave `model` out.")
         return await self._generate(messages, self._reply_limit(max_tokens), None, stop)
 
@@ -186,11 +186,20 @@ class LocalClient(SamplerClient):
         async with self._loading:
             while self._sampler is None:
                 with loading_errors(self.model):
-                    tokenizer = await in_thread(download_model, self._source)
+                    tokenizer = await in_thread(self._fetch)
                 self._options.check_template(self.model, tokenizer)
                 with loading_errors(self.model):
                     await asyncio.wrap_future(self._worker.submit(self._load_on_worker, tokenizer))
             return self._sampler
+
+    def _fetch(self) -> Any:
+        """Put the weights on this machine, and give the tokenizer. Ctrl-C abandons this, so it makes no tensors."""
+        return download_model(self._source)
+
+    def _make_sampler(self, tokenizer: Any) -> Sampler:
+        device = self._device or best_device()
+        model = load_weights(self._source, device, dtype=self._dtype or best_dtype(device))
+        return Sampler(model, tokenizer, variables=self._options.variables)
 
     def _load_on_worker(self, tokenizer: Any) -> None:
         """Load the weights, and let no tensor reach the future, whether as its result or in a traceback.
@@ -199,10 +208,8 @@ class LocalClient(SamplerClient):
         """
         if self._sampler is not None:  # A call that was cancelled has loaded them.
             return
-        device, variables = self._device or best_device(), self._options.variables
-        dtype = self._dtype or best_dtype(device)
         try:
-            sampler = Sampler(load_weights(self._source, device, dtype=dtype), tokenizer, variables=variables)
+            sampler = self._make_sampler(tokenizer)
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
             raise

@@ -18,6 +18,7 @@ from rlmenv.llm.hosted_apis import (
     ResponsesClient,
 )
 from rlmenv.llm.local import LocalClient
+from rlmenv.llm.quantized import QuantizedClient
 from rlmenv.types import Price
 
 _HOSTED: dict[str, tuple[Provider, type[HostedClient]]] = {
@@ -30,12 +31,13 @@ _HOSTED: dict[str, tuple[Provider, type[HostedClient]]] = {
     BEDROCK.name: (BEDROCK, BedrockClient),
     VERTEX.name: (VERTEX, VertexClient),
 }
-_PREFIXES = {*_HOSTED, "local"}
+_IN_PROCESS = {"local": LocalClient, "quantized": QuantizedClient}
+_PREFIXES = {*_HOSTED, *_IN_PROCESS}
 _ISSUED_BY_OPENAI = re.compile(r"^sk-(proj|svcacct|admin)-|T3BlbkFJ")  # The last is "OpenAI" in base64.
 _HOSTED_REPLY_TOKENS = 8192  # Room for a reasoning model to think and still write its code.
 _FORMS = (
-    f"Write {', '.join(f'{prefix}:NAME' for prefix in _HOSTED)} or local:HUB_ID_OR_FOLDER, "
-    "or give a bare name with the base URL of an OpenAI-compatible server."
+    f"Write {', '.join(f'{prefix}:NAME' for prefix in _HOSTED)}, local:HUB_ID_OR_FOLDER or "
+    "quantized:HUB_ID_OR_FOLDER, or give a bare name with the base URL of an OpenAI-compatible server."
 )
 
 
@@ -60,6 +62,11 @@ def provider_of(spec: str) -> str:
     """Return a model string's prefix with its colon, or "" for a bare name."""
     prefix, colon, _ = spec.partition(":")
     return prefix + colon if colon and prefix in _PREFIXES else ""
+
+
+def runs_in_process(spec: str) -> bool:
+    """Return whether a model string names a model that runs here, and not at a server."""
+    return provider_of(spec)[:-1] in _IN_PROCESS
 
 
 def service_of(spec: str) -> str:
@@ -88,7 +95,8 @@ def load_model(
     """Make the client for a model string. It checks the string and the key now, but loads and sends nothing.
 
     Args:
-        spec: `PROVIDER:NAME`, such as `openai:NAME`, or `local:HUB_ID_OR_FOLDER`, or a bare name with `base_url`.
+        spec: `PROVIDER:NAME`, such as `openai:NAME`, or `local:HUB_ID_OR_FOLDER`, or `quantized:HUB_ID_OR_FOLDER`, or
+            a bare name with `base_url`.
         base_url: The server, if it is not the provider's own. A local model has no use for it.
         api_key: By default the named provider's variable, which then goes to `base_url` too. A bare name uses
             `OPENAI_API_KEY`, but never sends a key that OpenAI issued to another server.
@@ -117,8 +125,8 @@ def load_model(
     given |= {"reasoning_effort": reasoning_effort, "thinking": thinking, "top_p": top_p, "extra_body": extra_body}
     given |= {"headers": headers, "timeout_s": timeout_s, "max_retries": max_retries}
     options = {option: value for option, value in given.items() if value is not None}
-    if prefix == "local":
-        return LocalClient(name, **options)
+    if prefix in _IN_PROCESS:
+        return _IN_PROCESS[prefix](name, **options)
     provider, client = _HOSTED[prefix if known else OPENAI.name]
     key = api_key or provider.configured_key()
     if not (known or api_key) and _ISSUED_BY_OPENAI.search(key or ""):

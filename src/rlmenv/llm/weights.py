@@ -19,10 +19,14 @@ _GENERATION_CONFIG = "generation_config.json"
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json")
 
 
-def require_local_extra() -> None:
-    """Raise `ConfigError` unless torch and transformers are installed."""
-    missing = [name for name in ("torch", "transformers") if importlib.util.find_spec(name) is None]
-    if missing:
+def missing_packages(*names: str) -> list[str]:
+    """List those of these packages that are not installed."""
+    return [name for name in names if importlib.util.find_spec(name) is None]
+
+
+def require_local_extra(*others: str) -> None:
+    """Raise `ConfigError` unless torch, transformers and the `others` are installed."""
+    if missing := missing_packages("torch", "transformers", *others):
         raise ConfigError(
             f'A local model needs {" and ".join(missing)}: run `pip install ".[local]"` in the rlmenv folder, '
             "or choose a hosted model."
@@ -76,13 +80,31 @@ def is_downloaded(source: str) -> bool:
     return cached(_WEIGHTS) is not None
 
 
+def weight_files(source: str) -> list[Path]:
+    """List the safetensors files of a model that is on this machine."""
+    from huggingface_hub import try_to_load_from_cache
+
+    config = Path(source, "config.json") if os.path.isdir(source) else try_to_load_from_cache(source, "config.json")
+    folder = Path(str(config)).parent
+    index = folder / _WEIGHTS_INDEX
+    return [folder / name for name in (_shards(str(index)) if index.exists() else [_WEIGHTS])]
+
+
+def load_config(source: str) -> Any:
+    """Import transformers, and return the model's configuration, which is downloaded if it is missing."""
+    with _quietly():
+        from transformers import AutoConfig
+
+        return AutoConfig.from_pretrained(source, local_files_only=is_downloaded(source), trust_remote_code=False)
+
+
 def download_model(source: str) -> Any:
     """Import transformers, download whatever is missing, and return the tokenizer."""
+    load_config(source)
     with _quietly():
-        from transformers import AutoConfig, AutoTokenizer
+        from transformers import AutoTokenizer
 
         downloaded = is_downloaded(source)
-        AutoConfig.from_pretrained(source, local_files_only=downloaded, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(source, local_files_only=downloaded, trust_remote_code=False)
     if not downloaded:
         download_weights(source)
@@ -135,6 +157,8 @@ def loading_errors(model: str) -> Iterator[None]:
     """Turn whatever downloading or loading `model` raises into a one-line error that names the fix."""
     try:
         yield
+    except ConfigError:
+        raise
     except Exception as error:
         first_line = str(error).strip().partition("\n")[0]
         cause = first_line.partition(". ")[0].rstrip(".")[:300] or type(error).__name__

@@ -9,7 +9,7 @@ from rlmenv.llm.base import LLMClient
 from rlmenv.llm.function import FunctionClient
 from rlmenv.llm.hosted import HostedClient
 from rlmenv.llm.listings import ModelFacts
-from rlmenv.llm.model_strings import load_model, provider_of, service_of
+from rlmenv.llm.model_strings import load_model, provider_of, runs_in_process, service_of
 from rlmenv.options import Count, check
 from rlmenv.text import one_line
 from rlmenv.types import Price
@@ -46,7 +46,7 @@ def locate_sub_model(spec: str, root: str, base_url: str | None) -> tuple[str, s
     `base_url` is the root's server, so another provider's key and prompts must not go there. A local root needs no
     server, and leaves it to the sub-model.
     """
-    if provider_of(root) == "local:" and base_url:
+    if runs_in_process(root) and base_url:
         return spec, base_url
     if not provider_of(spec):
         return provider_of(root) + spec, base_url
