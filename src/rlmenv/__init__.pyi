@@ -44,6 +44,7 @@ from rlmenv.llm.hosted_apis import OpenAIClient as OpenAIClient
 from rlmenv.llm.local import LocalClient as LocalClient
 from rlmenv.llm.model_strings import create_llm_client as create_llm_client
 from rlmenv.llm.model_strings import load_model as load_model
+from rlmenv.llm.quantized import QuantizedClient as QuantizedClient
 from rlmenv.replay import Divergence as Divergence
 from rlmenv.replay import Replay as Replay
 from rlmenv.replay import Rescored as Rescored
@@ -55,6 +56,7 @@ from rlmenv.rlm.messages import QueryMetadata as QueryMetadata
 from rlmenv.rlm.messages import build_rlm_system_prompt as build_rlm_system_prompt
 from rlmenv.rlm.messages import build_user_prompt as build_user_prompt
 from rlmenv.rlm.messages import format_observations as format_observations
+from rlmenv.rlm.prompter import Prompter as Prompter
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT as RLM_SYSTEM_PROMPT
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE as RLM_SYSTEM_PROMPT_BARE
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_COMPACT as RLM_SYSTEM_PROMPT_COMPACT

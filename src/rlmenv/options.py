@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias, TypeVar, get_args, get_type_hints
 
-from pydantic import Field, InstanceOf, StrictInt, TypeAdapter, ValidationError
+from pydantic import Field, InstanceOf, StrictInt, StrictStr, TypeAdapter, ValidationError
 from pydantic.fields import FieldInfo
 
 from rlmenv.errors import ConfigError
@@ -17,6 +17,7 @@ Options = TypeVar("Options")
 # A constraint's description ends the sentence "NAME must be ...".
 Count: TypeAlias = Annotated[StrictInt, Field(ge=1, description="a whole number of at least 1")]
 CountOrZero: TypeAlias = Annotated[StrictInt, Field(ge=0, description="a whole number of at least 0")]
+Text: TypeAlias = Annotated[StrictStr, Field(description="text")]
 _Number: TypeAlias = StrictInt | InstanceOf[float]
 Amount: TypeAlias = Annotated[_Number, Field(gt=0, le=sys.float_info.max, description="a finite number above 0")]
 AmountOrZero: TypeAlias = Annotated[

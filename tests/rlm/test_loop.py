@@ -11,13 +11,19 @@ from rlmenv import LLMClient, LocalRLMRunner, StopReason
 from tests.support.scripts import Script, repl
 
 
-def test_the_model_sees_output_but_never_the_context():
+def test_the_model_sees_output_and_a_sample_but_never_the_whole_context():
     script = Script(repl("print(len(context))"), repl("FINAL(context[-3:])"))
     result = LocalRLMRunner(script).run("hidden " * 1000 + "end", "Last word?", expected_answer="end")
     assert (result.final_answer, result.reward, result.iterations, result.depth) == ("end", 1.0, 2, 0)
     assert (result.stop_reason, result.usage.calls, result.usage.cost_usd) == (StopReason.FINAL, 2, None)
     assert "Last word?" in script.heard(0) and "7003" in script.heard(1)
-    assert "hidden" not in str(result.messages)
+    assert 0 < str(result.messages).count("hidden") < 100
+
+
+@pytest.mark.parametrize("context", ["hidden " * 1000, "hidden", {"a": "hidden"}, [{"hidden": 1}] * 1000])
+def test_with_no_preview_the_model_sees_none_of_the_context(context):
+    result = LocalRLMRunner(Script("FINAL(1)"), context_preview_length=0).run(context, "Last word?")
+    assert result.final_answer == "1" and "hidden" not in str(result.messages)
 
 
 def test_each_prompt_extends_the_one_before_and_says_what_is_left():
@@ -31,7 +37,7 @@ def test_each_prompt_extends_the_one_before_and_says_what_is_left():
 def test_a_mapping_is_described_by_its_keys():
     script = Script("FINAL(1)")
     LocalRLMRunner(script).run({"a.txt": "xx", "b/c.txt": "yyy"}, "q")
-    assert "dict of 2 entries, 5 characters" in script.heard(0) and "'b/c.txt' (3)" in script.heard(0)
+    assert "dict of 2 entries, 5 characters" in script.heard(0) and '"b/c.txt": "yyy"' in script.heard(0)
 
 
 def test_blocks_stop_at_the_one_that_finishes():
@@ -180,10 +186,10 @@ def test_naming_a_variable_that_a_failed_cell_never_set_is_no_answer():
 
 
 @pytest.mark.parametrize(("code", "failed"), [("print('Error: a line of the log')", False), ("assert False", True)])
-def test_a_small_model_is_told_to_try_another_way_only_after_a_failed_cell(code, failed):
+def test_a_small_model_is_asked_the_question_again_only_after_a_failed_cell(code, failed):
     script = Script(repl(code), "FINAL(1)")
     LocalRLMRunner(script, system_prompt=rlmenv.RLM_SYSTEM_PROMPT_COMPACT).run("", "q")
-    assert ("Try another way" in script.heard(1)) is failed
+    assert ("Question: q" in script.heard(1)) is failed
 
 
 def test_the_prompt_gives_the_true_defaults_of_find_passages():

@@ -70,6 +70,8 @@ def test_tasks_from_a_file_need_tests_and_data_of_their_own(tmp_path):
         return TrainingData.gather(replace(options, test_count=0, data=str(data)))
 
     assert with_data(RLM_SYSTEM_PROMPT).briefing == "full"
+    first_release = json.loads((Path(__file__).parents[1] / "cases" / "first_release_prompts.json").read_text())
+    assert {name: with_data(prompt).briefing for name, prompt in first_release.items()} == {n: n for n in first_release}
     with pytest.raises(InputError, match="same built-in system prompt"):
         with_data(RLM_SYSTEM_PROMPT, RLM_SYSTEM_PROMPT_BARE)
 

@@ -185,7 +185,7 @@ def test_a_subcall_that_is_too_long_for_the_memory_leaves_every_episode_scored()
     played = RLMRollouts(TASKS)._player.play([COUNT.id] * 2, ScriptedSampler(reply))
     assert [rollout.outcome.reward for rollout in played] == [0.0, 0.0]
     with pytest.raises(ModelUnavailableError, match="out of memory"):  # No policy could avoid this one.
-        RLMRollouts(TASKS, system_prompt="x" * 3000)._player.play([COUNT.id], ScriptedSampler(reply))
+        RLMRollouts(TASKS, system_prompt="x" * 2100)._player.play([COUNT.id], ScriptedSampler(reply))
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ from rlmenv.cli.resume import Resumption, new_trace, say_how_to_resume
 from rlmenv.episode.answer_types import AnswerType
 from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, TraceWriteError
 from rlmenv.inputs import load_context
+from rlmenv.inputs.sources import name_of
 from rlmenv.rlm.run import RLMRunResult, result_of_error
 from rlmenv.rubrics import Rubric, as_rubric
 from rlmenv.runner.conversation import Conversation
@@ -118,7 +119,7 @@ def _start(request: _Request) -> int:
     context = _read_context(request, paths)
     runner = _runner(request.models, request.limits, rubric, progress)
 
-    with runner.conversation(context, trace=trace) as conversation:
+    with runner.conversation(context, trace=trace, context_name=name_of(paths)) as conversation:
         session = _Session(request, conversation, progress, schema)
         status = session.answer(partial(conversation.ask, question), request.expect) if question else 0
         return session.take_follow_ups(status)

@@ -27,7 +27,7 @@ class Task:
     """A question about a context. Of its fields, only `context` ever enters the sandbox.
 
     `preview` is for a child: it is the start of what its parent's cell asked. `metadata`, `id` and `metric` are for the
-    rubric alone.
+    rubric alone. `context_name` is what the model is told the input is called.
     """
 
     context: Any = field(repr=False)
@@ -38,6 +38,7 @@ class Task:
     metadata: Mapping[str, Any] = field(default_factory=dict, repr=False)
     id: str | None = None
     metric: str | None = None
+    context_name: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.prompt, str | None):

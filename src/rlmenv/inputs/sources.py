@@ -171,3 +171,10 @@ def _advice_for_missing(path: str) -> str:
         for close in difflib.get_close_matches(name, os.listdir(folder or "."), n=1, cutoff=0.75):
             return f"Did you mean {show_name(os.path.join(folder, close))}?"
     return "Check the path, and quote it if it holds spaces."
+
+
+def name_of(paths: Sequence[str]) -> str | None:
+    """Name an input for a model. The folders above it are left out, since they are the user's own business."""
+    if len(paths) != 1 or paths[0] == "-":
+        return None  # Several inputs have their names as keys.
+    return os.path.basename(os.path.abspath(paths[0]))

@@ -34,6 +34,7 @@ class Recording:
         compactions: The compaction that came before a turn, by that turn.
         last_reasoning: The reasoning in each model's last whole reply, by the model's label.
         usage_at: The usage that the rubric saw at each step that did not end its run, by id.
+        played_turns: The turns that had a step.
     """
 
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
@@ -43,6 +44,7 @@ class Recording:
         self.notes: dict[str, str] = {}
         self.compactions: dict[str, ev.HistoryCompacted] = {}
         self.usage_at: dict[str, Usage] = {}
+        self.played_turns: set[str] = set()
         self.last_reasoning: dict[str, str] = {}
         self._models: dict[str, str] = {}
         self._replies: dict[str, ev.CallFinished] = {}
@@ -185,6 +187,8 @@ class Recording:
         if SET_ASIDE in event.id:
             return
         self._index_number(event.id)
+        if isinstance(event, ev.StepFinished) and event.parent:
+            self.played_turns.add(event.parent)
         match event:
             case ev.RunStarted():
                 self.runs[event.id] = event

@@ -47,6 +47,7 @@ def with_recording(scope: Scope, recording: Recording) -> Scope:
         wrap_host=partial(_ResumingHost, recording, scope.outages),
         emit=emit,
         known_usage=recording.usage_at,  # The ledger already holds what the later turns cost.
+        played_turns=recording.played_turns,  # An earlier release took guesses that this one would hold back.
         # A backend numbers its calls in any order, so none of them may be taken for a recorded call.
         backend_calls=itertools.count(recording.last_number(f"{scope.id}.b") + 1),
     )

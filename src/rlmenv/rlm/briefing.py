@@ -1,18 +1,38 @@
 """The briefings: what the loop tells a model, in three forms for models of three kinds."""
 
-from rlmenv.episode.episode import Episode
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from rlmenv.budget import Ledger
+from rlmenv.context import ContextShape
+from rlmenv.episode.episode import Task
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import Reply
 from rlmenv.rlm import prompts
+from rlmenv.rlm.advice import REPEATED, advice_on, useful_packages
+from rlmenv.rlm.examples import ASK_CHILDREN, LABEL_RECORDS, NEW_INPUT, READ_PASSAGES, after_output, worked_examples
 from rlmenv.rlm.messages import describe_context, format_observations
-from rlmenv.rlm.replies import has_open_block, has_unrun_code
-from rlmenv.rlm.scope import Scope
+from rlmenv.rlm.models import Model
+from rlmenv.rlm.overview import Overview
+from rlmenv.rlm.replies import answer_text, has_open_block, has_unrun_code
+from rlmenv.rlm.scope import RunOptions
 from rlmenv.text import excerpt
-from rlmenv.types import Message, REPLObservation
+from rlmenv.types import Message, REPLAction, REPLObservation
 
 _FEW_TURNS = 2
-_SHOWN_TO_SMALL_MODELS = 2400
+_MOSTLY_SAMPLED = 4000  # The sample of an input as short as this is no small part of it.
+_SHOWN_TO_SMALL_MODELS = 1200
+_SHOWN_TO_TRAINED_MODELS = 2400
+# A small model learns nothing from the frames of a traceback, and a CPU takes seconds to read them.
+_FRAMES = re.compile(r"^Traceback \(most recent call last\):\n(?:  .*\n)+", re.MULTILINE)
+_SOURCES = r"context|find_passages|(?:llm|rlm)_\w+|open"  # Code that names one of these has looked.
 
+_GUESSED = (
+    "That answer was not taken, because no code has looked for it, and the sample is only a small part of `context`. "
+    "Work it out with code. If you are sure without that, give it again."
+)
 _NOTHING_TO_RUN = "Your reply had no code to run. Write a ```repl block, or give your answer with FINAL(value)."
 _BLOCK_LEFT_OPEN = "Your last code block was never closed, so it did not run. Send it again, shorter if it was cut off."
 _REPLY_CUT_OFF = "Your reply was cut off at the token limit. Think less, and write a shorter one."
@@ -27,29 +47,86 @@ _OUT_OF_TURNS = (
 )
 
 
+@dataclass(frozen=True)
+class Situation:
+    """All that a briefing is written from. `sub_window` is the sub-model's window, if that is known."""
+
+    task: Task
+    shape: ContextShape
+    options: RunOptions
+    may_recurse: bool
+    sub_window: int | None = None
+    is_follow_up: bool = False
+
+    def left(self, ledger: Ledger, children: int) -> list[str]:
+        """Say what remains of the budget, after what `ledger` has spent and so many children."""
+        limit = self.options.budget.max_children_total
+        return [
+            *ledger.remaining(),
+            *([f"{limit - children:,} children"] if self.may_recurse and limit is not None else []),
+        ]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A turn that gave no answer, and what remains after it. `is_guess` says that its answer was held back."""
+
+    reply: Reply
+    actions: Sequence[REPLAction]
+    observations: Sequence[REPLObservation]
+    is_guess: bool
+    turns_left: int
+    left: Sequence[str]
+
+
 class Briefing:
-    """The full briefing. Only new messages carry what changes, so the prompt's prefix stays stable for caches."""
+    """The full briefing, for one question. Only new messages carry what changes, so that caches can serve the rest."""
 
     stop: tuple[str, ...] = ()
+    _listed_files = 30
 
-    def __init__(self, scope: Scope, episode: Episode) -> None:
-        self._scope = scope
-        self._episode = episode
+    def __init__(self, situation: Situation) -> None:
+        self.situation = situation
+        self._options = situation.options
+        self._outputs: dict[str, tuple[str, str | None]] = {}
+        self._may_be_guessing = not situation.is_follow_up and situation.shape.length > _MOSTLY_SAMPLED
+
+    @cached_property
+    def overview(self) -> Overview:
+        """What the model is told of its input."""
+        task = self.situation.task
+        return Overview.of(task.context, self.situation.shape, task.prompt or "", task.context_name, self._listed_files)
 
     def preamble(self) -> list[Message]:
         """Write the messages that come before the first question."""
-        return [self._system(self._scope.options.system_prompt or prompts.RLM_SYSTEM_PROMPT)]
+        return [self._system(self._options.system_prompt or prompts.RLM_SYSTEM_PROMPT)]
 
-    def question(self, *, first: bool) -> str:
+    def question(self, left: Sequence[str], *, first: bool) -> str:
         """Write the message that poses the task. Later questions leave out what the model was already told."""
         parts = self._setting() if first else ["A new task follows. Your variables are as you left them."]
-        return "\n\n".join([*parts, self._task(), self._left(self._scope.options.max_iterations)])
+        return "\n\n".join([*parts, self._task(), _left(self._options.max_iterations, left)])
 
-    def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
+    def holds_back(self, actions: Sequence[REPLAction], turns_left: int) -> bool:
+        """Say whether a reply is a guess that should not end the run. Only one is, and never in the last turn."""
+        sources = "|".join([_SOURCES, *(tool.name for tool in self._options.episode.tools)])
+        if self._may_be_guessing and any(re.search(rf"\b(?:{sources})\b", action.code) for action in actions):
+            self._may_be_guessing = False
+        answers = (answer_text(action) for action in actions if self._may_be_guessing)
+        if (answer := next((each for each in answers if each is not None), None)) is None:
+            return False
+        self._may_be_guessing = False
+        return turns_left > 1 and not self.overview.quotes(answer)
+
+    def feedback(self, turn: Turn) -> str:
         """Write the message after a turn that gave no answer."""
-        return f"{self._outcome(reply, observations)}\n\n{self._left(turns_left) if turns_left else _OUT_OF_TURNS}"
+        advice = self._advice(turn)
+        ending = _left(turn.turns_left, turn.left) if turn.turns_left else _OUT_OF_TURNS
+        return "\n\n".join(filter(None, [self._outcome(turn), advice if turn.turns_left else "", ending]))
 
-    def _outcome(self, reply: Reply, observations: list[REPLObservation]) -> str:
+    def _outcome(self, turn: Turn) -> str:
+        if turn.is_guess:
+            return _GUESSED
+        reply, observations = turn.reply, turn.observations
         parts = [format_observations(observations)] if observations else []
         if has_open_block(reply.text):
             parts.append(_BLOCK_LEFT_OPEN)
@@ -65,83 +142,131 @@ class Briefing:
             return _ONLY_THINKING
         return _UNRUN_CODE if has_unrun_code(reply.text) else ""
 
+    def _advice(self, turn: Turn) -> str:
+        """Give the advice on a turn's first failed cell, or else on its last."""
+        cells = [(action.code, each.result) for action, each in zip(turn.actions, turn.observations, strict=False)]
+        if not cells:
+            return ""
+        code, result = next((cell for cell in cells if not cell[1].success), cells[-1])
+        is_repeated = self._outputs.get(code) == (result.stdout, result.exception)
+        self._outputs |= {code: (result.stdout, result.exception) for code, result in cells}
+        return " ".join(filter(None, [REPEATED if is_repeated else "", advice_on(result, self.overview)]))
+
     def _system(self, prompt: str) -> Message:
-        if tools := self._scope.options.episode.tools:
+        if tools := self._options.episode.tools:
             prompt += "\n\nThese tools are also functions in the REPL:\n"
             prompt += "\n".join(f"- {tool.description}" for tool in tools)
         return {"role": "system", "content": prompt}
 
     def _setting(self) -> list[str]:
-        shape, scope = self._episode.repl.shape, self._scope
-        facts = [describe_context(shape)]
-        if scope.options.system_prompt == prompts.RLM_SYSTEM_PROMPT_NO_SUBCALLS:
-            return facts
-        if window := scope.sub_model.window:
-            facts.append(f"Keep each sub-call's prompt under {window * 2:,} characters.")
-        if not scope.may_recurse:
-            facts.append("At this depth `rlm_query` starts no child: it is a plain `llm_query`.")
-        return [" ".join(facts)]
+        facts = [self._limits(self._options.episode.sandbox.max_output_length)]
+        if packages := useful_packages():
+            facts.append(f"You can also import {', '.join(packages)}.")
+        if self._options.system_prompt != prompts.RLM_SYSTEM_PROMPT_NO_SUBCALLS:
+            if window := self.situation.sub_window:
+                facts.append(f"Keep each sub-call's prompt under {window * 2:,} characters.")
+            if not self.situation.may_recurse:
+                facts.append("At this depth `rlm_query` starts no child: it is a plain `llm_query`.")
+        return [self.overview.text, " ".join(facts)]
+
+    def _limits(self, shown: int) -> str:
+        sandbox = self._options.episode.sandbox
+        limits = f"{sandbox.step_timeout_s:g} s and {sandbox.memory_limit_mb:,} MB"
+        return f"A block may take {limits}, and you see {shown:,} characters of its output."
 
     def _task(self, label: str = "Task") -> str:
-        task = self._episode.task
+        task = self.situation.task
         return f"{label}: {task.prompt}" + (f"\n{task.answer_type.instruction()}" if task.answer_type else "")
-
-    def _left(self, turns: int) -> str:
-        scope = self._scope
-        parts = [f"{turns} turns", *scope.ledger.remaining()]
-        if scope.may_recurse and scope.children.limit is not None:
-            parts.append(f"{scope.children.limit - len(scope.children.started):,} children")
-        return f"[Left: {', '.join(parts)}.]"
 
 
 class CompactBriefing(Briefing):
     """The briefing for small models, which copy the worked examples and are thrown by anything else."""
 
-    stop = ("\n```\n",)
+    stop = ("\n```\n", "\n``` \n")
+    _listed_files = 4
 
     def preamble(self) -> list[Message]:
-        return [self._system(prompts.RLM_SYSTEM_PROMPT_COMPACT), *prompts.COMPACT_EXAMPLES]
+        examples = worked_examples(self.overview.format, subcalls=self._offers_labels, children=self._offers_children)
+        limits = self._limits(min(_SHOWN_TO_SMALL_MODELS, self._options.episode.sandbox.max_output_length))
+        examples[0]["content"] = f"{limits}\n{examples[0]['content']}"
+        return [self._system(prompts.RLM_SYSTEM_PROMPT_COMPACT), *examples]
 
-    def question(self, *, first: bool) -> str:
-        shape = self._episode.repl.shape
-        setting = [] if shape.type_name == "str" else [describe_context(shape, listed=5)]
-        return "\n".join([*setting, self._task("Question")])
+    def question(self, left: Sequence[str], *, first: bool) -> str:
+        overview = self.overview
+        # A follow-up about prose needs passages of its own. Any other format has been shown.
+        about = [f"{NEW_INPUT} {overview.text}" if first else overview.text] if first or overview.passages else []
+        return "\n".join([*about, *self._methods(), self._task("Question")])
 
-    def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
-        went_well = bool(observations) and observations[-1].result.success
-        label = prompts.COMPACT_READ_OUTPUT if went_well else "Try another way. Question"
-        ending = self._task(label) if turns_left else _OUT_OF_TURNS
-        warning = f"{self._left(turns_left)}\n" if 0 < turns_left <= _FEW_TURNS else ""
-        outcome = excerpt(self._outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
+    def feedback(self, turn: Turn) -> str:
+        advice = self._advice(turn)
+        outcome = excerpt(_FRAMES.sub("", self._outcome(turn)), _SHOWN_TO_SMALL_MODELS)
+        if not turn.turns_left:
+            return f"{outcome}\n\n{_OUT_OF_TURNS}"
+        went_well = bool(turn.observations) and turn.observations[-1].result.success and not advice
+        ending = (
+            after_output(turn.observations[-1].result.stdout)
+            if went_well
+            else "\n".join(filter(None, [advice, *self._methods(), self._task("Question")]))
+        )
+        warning = f"{_left(turn.turns_left, turn.left)}\n" if turn.turns_left <= _FEW_TURNS else ""
         return f"{outcome}\n\n{warning}{ending}"
 
+    @property
+    def _offers_labels(self) -> bool:
+        return self.overview.has_sentences and self._options.max_depth > 0
 
-class BareBriefing(CompactBriefing):
-    """The briefing for models that were trained on the protocol: no examples and no reminders."""
+    @property
+    def _offers_children(self) -> bool:
+        return self.overview.is_mixed and self.situation.may_recurse
+
+    def _methods(self) -> list[str]:
+        """A small model leaves plain counting for another method only if that is named right beside the question."""
+        offers = {
+            READ_PASSAGES: self.overview.passages,
+            LABEL_RECORDS: self._offers_labels,
+            ASK_CHILDREN: self._offers_children,
+        }
+        return [method for method, is_offered in offers.items() if is_offered]
+
+
+class BareBriefing(Briefing):
+    """The briefing for models that were trained on the protocol. They know only these messages, so none may change."""
+
+    stop = ("\n```\n",)
 
     def preamble(self) -> list[Message]:
         return [self._system(prompts.RLM_SYSTEM_PROMPT_BARE)]
 
-    def feedback(self, reply: Reply, observations: list[REPLObservation], turns_left: int) -> str:
-        outcome = excerpt(self._outcome(reply, observations), _SHOWN_TO_SMALL_MODELS)
-        return outcome + ("" if turns_left else f"\n\n{_OUT_OF_TURNS}")
+    def question(self, left: Sequence[str], *, first: bool) -> str:
+        shape = self.situation.shape
+        return "\n".join([*([] if shape.type_name == "str" else [describe_context(shape)]), self._task("Question")])
+
+    def holds_back(self, actions: Sequence[REPLAction], turns_left: int) -> bool:
+        return False
+
+    def feedback(self, turn: Turn) -> str:
+        outcome = excerpt(self._outcome(turn), _SHOWN_TO_TRAINED_MODELS)
+        return outcome + ("" if turn.turns_left else f"\n\n{_OUT_OF_TURNS}")
 
     def _hint(self, reply: Reply) -> str:
-        return ""  # Such a model knows only the messages that it was trained on.
+        return ""
 
 
 BRIEFINGS = {"full": Briefing, "compact": CompactBriefing, "bare": BareBriefing}
 
 
-def briefing_for(scope: Scope, episode: Episode) -> Briefing:
+def briefing_for(situation: Situation, model: Model | None) -> Briefing:
     """Choose the briefing of the user's system prompt, or the one that the model declares or that suits its size."""
-    if (prompt := scope.options.system_prompt) is not None:
-        return BRIEFINGS[prompts.BRIEFING_OF_PROMPT.get(prompt, "full")](scope, episode)
-    client = scope.model.client
-    name = client.briefing or ("compact" if client.small else "full")
+    if (prompt := situation.options.system_prompt) is not None or model is None:
+        return BRIEFINGS[prompts.BRIEFING_OF_PROMPT.get(prompt or "", "full")](situation)
+    name = model.client.briefing or ("compact" if model.client.small else "full")
     if name not in BRIEFINGS:
         raise ConfigError(
-            f"{scope.model.label} declares the briefing {excerpt(name, 80)!r}. Set rlmenv_briefing in its config.json "
+            f"{model.label} declares the briefing {excerpt(name, 80)!r}. Set rlmenv_briefing in its config.json "
             f"to one of {', '.join(BRIEFINGS)}, or remove it."
         )
-    return BRIEFINGS[name](scope, episode)
+    return BRIEFINGS[name](situation)
+
+
+def _left(turns: int, left: Sequence[str]) -> str:
+    return f"[Left: {', '.join([f'{turns} turns', *left])}.]"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 from rlmenv.concurrency import in_thread
@@ -11,7 +12,7 @@ from rlmenv.episode.repl import ReplHandle
 from rlmenv.errors import AccountLimitError, BudgetExceededError, ContextWindowError, ModelError
 from rlmenv.llm.base import Reply
 from rlmenv.llm.reasoning import is_blank, why_blank
-from rlmenv.rlm.briefing import Briefing, briefing_for
+from rlmenv.rlm.briefing import Briefing, Situation, Turn, briefing_for
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.compaction import compact
 from rlmenv.rlm.replies import actions_in, assigned_names, last_answer_in
@@ -23,7 +24,7 @@ from rlmenv.trace.events import SECOND_ATTEMPT, Purpose
 MOST_BLANK_TURNS = 3  # Each may cost a reply of the greatest length.
 
 _AFFORDED_BYTES = 2000  # The budget always keeps room to show the root this much of its last output.
-_LONG_REPLY_CHARACTERS = 20_000
+_LONG_TEXT_CHARACTERS = 20_000
 
 T = TypeVar("T")
 
@@ -49,14 +50,17 @@ class ReplLoop:
 
             observations = []
             actions = await _read(actions_in, reply, _variables(run, assigned))
-            for number, action in enumerate(actions[: options.max_cells - episode.steps], 1):
+            is_guess = briefing.holds_back(actions, turns_left) and turn not in run.scope.played_turns
+            for number, action in enumerate([] if is_guess else actions[: options.max_cells - episode.steps], 1):
                 assigned |= assigned_names(action.code)
                 observations.append(await episode.step(action, cell_id=f"{turn}.c{number}", turn=run.turns))
                 if episode.stop_reason is not None:
                     return _no_answer(run)
 
             turns_left = turns_left - 1 if episode.steps < options.max_cells else 0
-            history.add_user(briefing.feedback(reply, observations, turns_left))
+            history.add_user(
+                briefing.feedback(Turn(reply, actions, observations, is_guess, turns_left, _left(run, briefing)))
+            )
 
         # The last feedback has demanded the model's best guess.
         turn = _next_turn(run)
@@ -88,12 +92,21 @@ async def _pose_question(run: Run) -> tuple[Briefing, str]:
     for model in (scope.model, scope.sub_model):
         await model.client.prepare()
         scope.caller.require_price(model)
-    briefing = briefing_for(scope, run.episode)  # It depends on the model's size, which is known only now.
-    is_first = not history.transcript
+    is_first, shape = not history.transcript, run.episode.repl.shape
+    situation = Situation(
+        run.episode.task, shape, scope.options, scope.may_recurse, scope.sub_model.window, not is_first
+    )
+    briefing = briefing_for(situation, scope.model)  # It depends on the model's size, which is known only now.
+    write = partial(briefing.question, _left(run, briefing), first=True)
+    question = await in_thread(write) if shape.length > _LONG_TEXT_CHARACTERS else write()
     if is_first:
         history.begin(briefing.preamble())
-    history.add_user(briefing.question(first=is_first))
-    return briefing, briefing.question(first=True)
+    history.add_user(question if is_first else write(first=False))
+    return briefing, question
+
+
+def _left(run: Run, briefing: Briefing) -> list[str]:
+    return briefing.situation.left(run.scope.ledger, len(run.scope.children.started))
 
 
 async def _ask_model(run: Run, briefing: Briefing, question: str, turn: str, *, forced: bool = False) -> Reply:
@@ -125,7 +138,7 @@ async def _ask_model(run: Run, briefing: Briefing, question: str, turn: str, *, 
 
 async def _read(parse: Callable[[str, set[str]], T], reply: Reply, variables: set[str]) -> T:
     """Parse a reply. A long one is parsed on a thread, so that it does not hold up other runs."""
-    if len(reply.text) > _LONG_REPLY_CHARACTERS:
+    if len(reply.text) > _LONG_TEXT_CHARACTERS:
         return await in_thread(parse, reply.text, variables)
     return parse(reply.text, variables)
 

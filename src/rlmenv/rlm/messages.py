@@ -49,8 +49,8 @@ def format_observations(observations: Sequence[REPLObservation], code_blocks: Se
     return "\n\n".join(parts)
 
 
-def describe_context(shape: ContextShape, listed: int = _LISTED_LENGTHS) -> str:
-    """Describe the context's type and size, and its first `listed` keys."""
+def describe_context(shape: ContextShape, listed: int = 5) -> str:
+    """Describe the context's type and size, and its first `listed` keys, as trained models were taught to expect."""
     if shape.part_count is None:
         return f"`context` is a {shape.type_name} of {shape.length:,} characters."
     size = f"`context` is a {shape.type_name} of {shape.part_count:,} entries, {shape.length:,} characters in all."

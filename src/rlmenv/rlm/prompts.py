@@ -1,6 +1,4 @@
-"""The built-in system prompts: full, compact with worked examples for small models, and bare for trained ones."""
-
-from rlmenv.types import Message
+"""The built-in system prompts: full, compact for small models, and bare for trained ones."""
 
 _OPENING = """\
 You answer a task about an input that may be far too large for you to read. The input is the variable `context` in a \
@@ -21,19 +19,26 @@ RLM_SYSTEM_PROMPT = (
 - `find_passages(query, top_k=3, size=300)`: the passages of `context` that best match some words, best first.
 - `llm_query(prompt)`: a language model's reply. It sees the prompt and nothing else, so put the text in it.
 - `llm_query_batched(prompts)`: the replies to many prompts, in order. They run at once: prefer this to a loop.
+- `classify(texts, labels, instruction="")`: one of `labels` for each text, in order, chosen by a language model.
 - `rlm_query(prompt, context=piece)`: hands the task to a child like you, with its own REPL and `piece` as its \
-`context`. `rlm_query_batched(prompts, contexts=pieces)` runs several. Add `output_type=list[int]`, or another simple \
-type, to get a checked value instead of text.
+`context`. `rlm_query_batched(prompts, contexts=pieces)` runs several.
 - `SHOW_VARS()`: lists your variables.
 - `FINAL(value)`: gives your answer and ends the task. `FINAL_VAR("name")` does so with a variable.
 
+Give any query `output_type=list[int]`, or another simple type, to get a checked value instead of text.
 A sub-call that fails returns a string that starts with `Error: `. Check for it, and never count it as a reply.
 
 # Method
-1. Look first: print the size and a few samples to learn the format.
+1. The task comes with a sample of `context`. It shows the format, but not every case: print more if you need it.
 2. If code can settle it (counting, filtering, arithmetic, exact look-ups), use code. It is exact and free.
 3. To find a fact, search with `find_passages` or `re` and read what comes back. Try other words if you must.
-4. If every part must be understood, split on natural boundaries, batch the pieces, and combine the replies in code:
+4. To count or group records by what they mean, do not guess keywords. Label every record, then count in code:
+```repl
+moods = classify(reviews, ["pleased", "annoyed", "neither"], "These are hotel reviews.")
+print({mood: moods.count(mood) for mood in set(moods)})
+```
+5. If every part must be read for something else, split on natural boundaries, batch the pieces, and combine \
+the replies in code:
 ```repl
 lines = context.splitlines()
 chunks = ["\\n".join(lines[i:i + 200]) for i in range(0, len(lines), 200)]
@@ -42,12 +47,12 @@ failed = [i for i, r in enumerate(replies) if r.startswith("Error: ")]
 found = [line for r in replies if not r.startswith("Error: ") for line in r.splitlines() if line.strip() != "NONE"]
 print(len(found), "found;", len(failed), "chunks failed", found[:3])
 ```
-5. If a piece needs several steps of its own, or is too large for one prompt, give it to a child:
+6. If a piece needs several steps of its own, or is too large for one prompt, give it to a child:
 ```repl
 totals = rlm_query_batched(["Total the refunds in this ledger."] * len(ledgers), contexts=ledgers, output_type=float)
 print(totals)
 ```
-6. Check that the result is plausible. Once you have seen it printed, call `FINAL` with the answer alone, in the \
+7. Check that the result is plausible. Once you have seen it printed, call `FINAL` with the answer alone, in the \
 form that the task asks for."""
 )
 """The default system prompt. It teaches searching, chunking, batching and recursion."""
@@ -64,7 +69,7 @@ You work alone: sub-calls (`llm_query`, `rlm_query`) are switched off.
 - `FINAL(value)`: gives your answer and ends the task. `FINAL_VAR("name")` does so with a variable.
 
 # Method
-1. Look first: print the size and a few samples to learn the format.
+1. The task comes with a sample of `context`. It shows the format, but not every case: print more if you need it.
 2. If code can settle it (counting, filtering, arithmetic, exact look-ups), use code. It is exact and free.
 3. To find a fact, search with `find_passages` or `re` and read what comes back. Try other words if you must.
 4. If every part must be understood, print it piece by piece and keep your findings in variables.
@@ -82,39 +87,20 @@ fill each prompt with as many records as the sub-model can read well, and aim fo
 )
 """The default prompt, with a warning for models that make needless sub-calls."""
 
-RLM_SYSTEM_PROMPT_COMPACT = """\
-You answer questions about a long text by writing Python. The text is in the string `context`.
-Reply with one short ```python block.
-To count or measure, compute from `context` and call FINAL.
-For who, what, where or when, first print find_passages(...). Read the output, then call FINAL with the fact."""
-"""The default for small models. The runner adds worked examples, and it offers no sub-calls."""
+_COMPACT_OPENING = "You answer questions about a long text by writing Python."
+
+RLM_SYSTEM_PROMPT_COMPACT = f"""\
+{_COMPACT_OPENING} The input is in the variable `context`, and you see only a sample of it.
+Reply with one short ```python block, with no comments. Import the modules that you use. Compute the answer from \
+`context`, and print it. Then call FINAL with the answer.
+Use the names and the spelling that the sample shows. print(find_passages("some words")) searches the input."""
+"""The default for small models. The runner adds worked examples for the input's format."""
 
 RLM_SYSTEM_PROMPT_BARE = "Answer by running Python on `context`. End with FINAL."
 """One line, for a model that was trained on the protocol."""
 
-
-def _exchange(user: str, code: str) -> list[Message]:
-    return [{"role": "user", "content": user}, {"role": "assistant", "content": f"```python\n{code}\n```"}]
-
-
-def _look_up(question: str, found: str, fact: str) -> list[Message]:
-    search = _exchange(f"Question: {question}", f'hits = find_passages("{question}")\nprint(hits)')
-    return search + _exchange(f"Output:\n{found}\n\n{COMPACT_READ_OUTPUT}: {question}", f'FINAL("{fact}")')
-
-
-COMPACT_READ_OUTPUT = "From this output, answer with FINAL"
-
-COMPACT_EXAMPLES = [
-    *_look_up("What is the name of the mill's dog?", "A dog barked.\n\nAt the mill lived a dog, Biscuit.", "Biscuit"),
-    *_exchange('Question: How many times does "harbor" occur?', 'n = context.count("harbor")\nFINAL(n)'),
-    *_exchange(
-        'Question: How many lines end with "?"?',
-        'n = sum(line.endswith("?") for line in context.splitlines())\nFINAL(n)',
-    ),
-    *_look_up(
-        "Who built the bridge?", "In 1821 Edda Thorne built the bridge.\n\nTom crossed the bridge.", "Edda Thorne"
-    ),
-]
-
 BRIEFING_OF_PROMPT = {RLM_SYSTEM_PROMPT: "full", RLM_SYSTEM_PROMPT_COMPACT: "compact", RLM_SYSTEM_PROMPT_BARE: "bare"}
 """The name of the briefing that each built-in prompt opens."""
+
+BRIEFING_OF_OPENING = {f"{_OPENING}\n\n# Helpers": "full", _COMPACT_OPENING: "compact", RLM_SYSTEM_PROMPT_BARE: "bare"}
+"""The same by each prompt's start, which must not change: conversations that earlier releases exported have it too."""

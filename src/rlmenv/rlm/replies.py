@@ -92,6 +92,17 @@ def last_answer_in(text: str, variables: Collection[str]) -> REPLAction | None:
     return REPLAction(code="\n".join([*setup, blocks[-1].code]))
 
 
+def answer_text(action: REPLAction) -> str | None:
+    """Give the answer that an action states, as it is spelt there, or `None` if it gives none."""
+    if not action.code:
+        return action.final_answer
+    if (marker := next(find_markers(action.code), None)) is None:
+        return None
+    value = marker.value.strip().strip("'\"")
+    assigned = re.search(rf"^{value} = (.*)", action.code, re.MULTILINE) if value.isidentifier() else None
+    return assigned[1].strip().strip("'\"") if assigned else value
+
+
 def assigned_names(code: str) -> set[str]:
     """The names that lines of `code` assign to. It need not compile."""
     return set(_ASSIGNMENT.findall(code))

@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from rlmenv.budget import Budget, ChildQuota, Ledger
@@ -58,6 +58,7 @@ class Scope:
         wrap_host: What stands between each cell and its live host, if anything does.
         backend_calls: The numbers for calls that a user's backend makes, which belong to no cell.
         known_usage: The usage to report at some steps, by their ids, in place of the ledger's.
+        played_turns: The turns whose actions have been taken before, and must be again.
     """
 
     options: RunOptions
@@ -75,6 +76,7 @@ class Scope:
     wrap_host: HostWrapper | None = None
     backend_calls: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     known_usage: Mapping[str, Usage] = field(default_factory=dict)
+    played_turns: Container[str] = ()
 
     @classmethod
     def root(

@@ -17,7 +17,7 @@ from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.errors import EpisodeError, InputError
 from rlmenv.llm.request_options import RequestOptions, request_options_of
-from rlmenv.options import Amount, check
+from rlmenv.options import Amount, Text, check
 from rlmenv.replay.header import recorded_task, settings_of
 from rlmenv.replay.recording import Recording
 from rlmenv.replay.resuming import restore_questions, with_recording
@@ -102,8 +102,15 @@ class Conversation:
     """
 
     def __init__(
-        self, setup: Setup, context: Any, seed: int | None = None, trace: TraceFile | Reopened | None = None
+        self,
+        setup: Setup,
+        context: Any,
+        seed: int | None = None,
+        trace: TraceFile | Reopened | None = None,
+        context_name: str | None = None,
     ) -> None:
+        check("context_name", context_name, Text | None)
+        self._context_name = context_name
         self._setup = setup
         self._context = context
         self._seed = secrets.randbits(48) if seed is None else seed
@@ -158,6 +165,7 @@ class Conversation:
             expected_answer,
             answer_type,
             metadata={} if task_metadata is None else task_metadata,
+            context_name=self._context_name,
         )
         await self._require_secret_trace(task)
         return _unless_failed(await self._play_new(task, timeout_s))
@@ -190,6 +198,7 @@ class Conversation:
             metadata=known.metadata,
             id=known.id,
             metric=known.metric,
+            context_name=self._context_name,
         )
         await self._require_secret_trace(task)
         result = _unless_failed(await self._play(last.id, task, timeout_s))

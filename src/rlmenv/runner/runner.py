@@ -11,6 +11,7 @@ from rlmenv.concurrency import in_thread
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.tools import Tools
 from rlmenv.errors import ConfigError
+from rlmenv.inputs.sources import name_of
 from rlmenv.options import CountOrZero, FlatOptions, check, flatten_options, with_options
 from rlmenv.replay.header import FROM_TRACE, Header, default_rubric, recorded_context, recorded_task
 from rlmenv.rlm.loop import model_subcalls
@@ -140,14 +141,16 @@ class LocalRLMRunner(FlatOptions):
         seed: int | None = None,
         trace: TraceLike | None = None,
         task_metadata: Mapping[str, Any] | None = None,
+        context_name: str | None = None,
     ) -> RLMRunResult:
         """Answer `task_prompt` about `context`, which is text or any JSON-like value.
 
         Reaching a limit gives a result whose `stop_reason` says so. A failure of the root model, the sandbox or the
         rubric raises. `model` names another model at the same endpoint; `seed` seeds the REPL's `random`; `trace` is a
         new file in which to record the run. `expected_answer` and `task_metadata` go to the rubric alone.
+        `context_name`, such as a file's name, tells the model what its input is.
         """
-        with self.conversation(context, model=model, seed=seed, trace=trace) as conversation:
+        with self.conversation(context, model=model, seed=seed, trace=trace, context_name=context_name) as conversation:
             return conversation.ask(
                 task_prompt,
                 timeout_s=timeout_s,
@@ -168,9 +171,10 @@ class LocalRLMRunner(FlatOptions):
         seed: int | None = None,
         trace: TraceLike | None = None,
         task_metadata: Mapping[str, Any] | None = None,
+        context_name: str | None = None,
     ) -> RLMRunResult:
         """Answer a task as `run` does, for async callers."""
-        with self.conversation(context, model=model, seed=seed, trace=trace) as conversation:
+        with self.conversation(context, model=model, seed=seed, trace=trace, context_name=context_name) as conversation:
             return await conversation.ask_async(
                 task_prompt,
                 timeout_s=timeout_s,
@@ -180,12 +184,18 @@ class LocalRLMRunner(FlatOptions):
             )
 
     def conversation(
-        self, context: Any, *, model: str | None = None, seed: int | None = None, trace: TraceLike | None = None
+        self,
+        context: Any,
+        *,
+        model: str | None = None,
+        seed: int | None = None,
+        trace: TraceLike | None = None,
+        context_name: str | None = None,
     ) -> Conversation:
         """Open `context` for several questions that share variables and history."""
         trace = self.trace if trace is None else trace
         target = trace if isinstance(trace, TraceFile | None) else TraceFile(trace)
-        return Conversation(self._setup(model), context, seed, target)
+        return Conversation(self._setup(model), context, seed, target, context_name)
 
     def resume(
         self, trace: str | os.PathLike[str] | Trace, *, context: Any = FROM_TRACE, **question: Any
@@ -225,7 +235,7 @@ class LocalRLMRunner(FlatOptions):
         setup, task = self._setup(model), recorded_task(trace, trace.questions[-1])
         if self.rubric is self._default_rubric and task.metric is not None:
             setup = replace(setup, rubric=default_rubric(task))
-        return Conversation(setup, context, recorded.seed, Reopened(trace, metadata))
+        return Conversation(setup, context, recorded.seed, Reopened(trace, metadata), name_of(recorded.context.paths))
 
     def _setup(self, model: str | None = None) -> Setup:
         custom = self.backend_factory != self._default_backend_factory

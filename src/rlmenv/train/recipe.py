@@ -8,7 +8,7 @@ from pydantic import Field, StrictInt
 from rlmenv.context import digest
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import Amount, Checked, Count, CountOrZero
-from rlmenv.rlm.prompts import BRIEFING_OF_PROMPT
+from rlmenv.rlm.prompts import BRIEFING_OF_OPENING
 from rlmenv.rubrics.settings import Flag
 from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
 from rlmenv.tasks.taskset import first_release_fingerprint
@@ -147,7 +147,7 @@ def _test_sets(options: TrainOptions, training: TaskSet) -> dict[str, TaskSet]:
 def _briefing_of(chats: list[list[Message]]) -> str:
     """The trained model declares this, so that it is later prompted as it was taught."""
     found = {
-        next((name for prompt, name in BRIEFING_OF_PROMPT.items() if chat[0]["content"].startswith(prompt)), None)
+        next((name for start, name in BRIEFING_OF_OPENING.items() if chat[0]["content"].startswith(start)), None)
         for chat in chats
     }
     if len(found) > 1 or (briefing := found.pop()) is None:

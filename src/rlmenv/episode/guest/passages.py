@@ -54,12 +54,16 @@ def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
     return Passages(_passage(*texts[number], start, end, half) for number, start, end in chosen)
 
 
+def keywords(query: str) -> list[str]:
+    """Return the words of a query that matter, in its order and in lower case."""
+    words, common = list(dict.fromkeys(re.findall(_WORD, _lower(query)))), _COMMON_WORDS.split()
+    return [word for word in words if word not in common] or words
+
+
 def _terms(query: str) -> list[str]:
-    """Return a regular expression for each word that matters, in the query's order."""
-    words = re.findall(_WORD, _lower(query))
-    common = _COMMON_WORDS.split()
+    """Return a regular expression for each keyword."""
     terms = []
-    for word in [word for word in words if word not in common] or words:
+    for word in keywords(query):
         if re.match(f"[{_UNSPACED}]", word):
             terms += [word[index : index + 2] for index in range(max(1, len(word) - 1))]
             continue

@@ -4,7 +4,7 @@ import builtins
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rlmenv.episode.guest import passages
+from rlmenv.episode.guest import labelling, passages
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS, Answers, PrintedMarkers
 from rlmenv.episode.guest.values import texts_in, to_json, to_schema
 from rlmenv.errors import SubcallError
@@ -48,6 +48,8 @@ class Repl:
             **{name: host.tool(name, description) for name, description in settings["tools"].items()},
         }
         namespace.update(self._fixed, answer={"content": "", "ready": False})
+        # As a built-in, it gives way to a program's own variable or tool of that name.
+        vars(builtins)["classify"] = host.classify
 
     def before_cell(self, code: str, filename: str, payload: dict[str, Any] | None) -> None:
         self._answers.clear()
@@ -97,13 +99,21 @@ class HostCalls:
         self.marked_replies: list[str] = []
         """The replies that hold the word FINAL, so that printing one is not taken for an answer."""
 
-    def llm_query(self, prompt: str, model: str | None = None) -> Any:
-        """Send `prompt` to a language model, which sees nothing else, and return its reply."""
-        return self._query([prompt], model, recursive=False, batched=False)[0]
+    def llm_query(self, prompt: str, model: str | None = None, *, output_type: Any = None) -> Any:
+        """Send `prompt` to a language model, which sees nothing else, and return its reply as text or `output_type`."""
+        return self._query([prompt], model, None, output_type, recursive=False, batched=False)[0]
 
-    def llm_query_batched(self, prompts: Iterable[str], model: str | None = None) -> list[Any]:
+    def llm_query_batched(
+        self, prompts: Iterable[str], model: str | None = None, *, output_type: Any = None
+    ) -> list[Any]:
         """Call `llm_query` for many prompts at once. The replies keep their order."""
-        return self._query(_as_list("prompts", prompts), model, recursive=False, batched=True)
+        return self._query(_as_list("prompts", prompts), model, None, output_type, recursive=False, batched=True)
+
+    def classify(
+        self, texts: Iterable[str], labels: Iterable[str], instruction: str = "", *, per_call: int | None = None
+    ) -> list[str]:
+        """Have a language model choose one of `labels` for each text, and return the choices in order."""
+        return labelling.classify(self.llm_query_batched, texts, labels, instruction, per_call)
 
     def rlm_query(self, prompt: str, model: str | None = None, *, context: Any = None, output_type: Any = None) -> Any:
         """Hand the task `prompt` to a child with its own REPL, where `context` is its variable."""
