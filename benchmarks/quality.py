@@ -23,6 +23,7 @@ from rlmenv import LLMClient, LocalRLMRunner, ModelError, Reply, load_model
 from rlmenv.cli.models import EMBEDDED_MODEL_TURNS
 from rlmenv.concurrency import Limiter
 from rlmenv.llm.embedded import embedded_model
+from rlmenv.text import one_line
 from rlmenv.types import Message
 
 LEAST_SHARE = 0.7
@@ -63,7 +64,7 @@ class Metered(LLMClient):
                 await self._client.chat(messages, max_tokens=1)
             if self.seconds > self.limit_s:
                 raise ModelError("Out of time.")
-            request = json.dumps([repr(self._client), list(messages), stop])
+            request = json.dumps([repr(self._client), self.max_tokens, list(messages), stop])
             file = self._folder / f"{hashlib.sha256(request.encode()).hexdigest()[:24]}.json"
             if file.exists():
                 kept = json.loads(file.read_text())
@@ -81,6 +82,7 @@ class Mark:
     kind: str
     is_right: bool
     is_late: bool
+    has_raised: bool
     tokens: int
     seconds: float
 
@@ -97,22 +99,23 @@ def play(system: str, model: Metered, question: Question, options: argparse.Name
     try:
         turns = EMBEDDED_MODEL_TURNS
         answer = ask(model, question, turns) if ask else ask_rlmenv(model, question, turns, verbose=options.verbose)
-        shown = repr(answer)
+        shown, has_raised = repr(answer), False
     except Exception as error:
-        answer, shown = None, f"{type(error).__name__}: {error}"
+        answer, shown, has_raised = None, f"{type(error).__name__}: {error}", True
     tokens = sum(reply.input_tokens + reply.output_tokens for reply in model.replies)
     is_late = answer is None and model.seconds > model.limit_s
-    mark = Mark(question.kind, question.is_right(answer), is_late, tokens, model.seconds)
+    mark = Mark(question.kind, question.is_right(answer), is_late, has_raised and not is_late, tokens, model.seconds)
     verdict = "right" if mark.is_right else "late " if is_late else "wrong"
     print(f"{verdict} {mark.seconds:4.0f} s {len(model.replies):3} calls  {question.text[-110:]}", end="  ")
-    print(f"{shown!r:.100}" + ("" if mark.is_right else f", not {question.expected!r}"), flush=True)
+    print(f"{one_line(shown, 150)}" + ("" if mark.is_right else f", not {question.expected!r}"), flush=True)
     return mark
 
 
 def summary(title: str, marks: list[Mark]) -> str:
-    right, late = sum(mark.is_right for mark in marks), sum(mark.is_late for mark in marks)
+    right, late, raised = (sum(getattr(mark, name) for mark in marks) for name in ("is_right", "is_late", "has_raised"))
     tokens, seconds = (statistics.median(getattr(mark, name) for mark in marks) for name in ("tokens", "seconds"))
-    return f"{title:24} {right:2} of {len(marks):2} right, {late} late; medians {tokens:6,.0f} tokens, {seconds:3.0f} s"
+    counts = f"{right:2} of {len(marks):2} right, {late} late, {raised} raised"
+    return f"{title:24} {counts}; medians {tokens:6,.0f} tokens, {seconds:3.0f} s"
 
 
 def parse_options() -> argparse.Namespace:

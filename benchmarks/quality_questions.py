@@ -1,11 +1,13 @@
 """The questions of `benchmarks.quality`, in a half to tune on and a half that is held out.
 
-The halves share no question, no generated file and no code folder. Answers are computed here, but for those of XQuAD
-and Banking77, which come from the labels that people gave those data sets. The other wordings are model-written.
+The halves share no generated file and no code folder, and only the last question has one form in both.
+Answers are computed here, but for those of XQuAD and Banking77, which come from the labels that people gave those data
+sets. The other wordings are model-written.
 """
 
 import csv
 import io
+import itertools
 import json
 import random
 import re
@@ -17,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv import load_context
-from rlmenv.tasks import load_tasks
+from rlmenv.tasks import TaskSpec, load_tasks
 
 SUBCALLS = "sub-calls"
 _LONGEST_ANSWER_WORDS = 30
@@ -50,19 +52,18 @@ class Question:
             named = [name for name in (self.expected.name, *self.expected.rivals) if _mentions(answer, name)]
             return named == [self.expected.name]
         numbers = _numbers(answer)
-        numbers = numbers if len(numbers) == 1 else numbers - _numbers(self.text)
-        return len(numbers) == 1 and abs(numbers.pop() - self.expected) < 0.0051
+        stated = [number for number in numbers if number not in _numbers(self.text)] or numbers
+        return bool(stated) and abs(stated[0] - self.expected) < 0.0051
 
 
 def _mentions(answer: str, name: str) -> bool:
-    return (
-        re.search(rf"(?<![\w/]){re.escape(name.removesuffix('s'))}s?(?![\w/])", " ".join(answer.split()), re.I)
-        is not None
-    )
+    """A plural counts, and so does a file's name after its folder."""
+    before = r"(?<![\w/])" if name.startswith("/") else r"(?<!\w)"
+    return bool(re.search(rf"{before}{re.escape(name.removesuffix('s'))}s?(?![\w/])", " ".join(answer.split()), re.I))
 
 
-def _numbers(text: str) -> set[float]:
-    return {float(number.replace(",", "")) for number in re.findall(r"\d+(?:,\d{3})*(?:\.\d+)?", text)}
+def _numbers(text: str) -> list[float]:
+    return [float(number.replace(",", "")) for number in re.findall(r"(?:(?<!\w)-)?\d+(?:,\d{3})*(?:\.\d+)?", text)]
 
 
 def _top(counts: Iterable[str] | dict[str, float]) -> Top:
@@ -320,16 +321,24 @@ def _code(held_out: bool) -> list[Question]:
     return _about("code", package, files, answers)
 
 
-def _of_family(kind: str, source: str, **options: Any) -> Iterator[Question]:
-    for task in load_tasks(source, split="unseen", **options):
-        expected = task.expected_answer
-        answer = Top(expected) if isinstance(expected, str) else expected
-        yield Question(kind, None, task.load_context(), task.task_prompt, answer)
+def _of_task(kind: str, task: TaskSpec) -> Question:
+    expected = task.expected_answer
+    return Question(
+        kind, None, task.load_context(), task.task_prompt, Top(expected) if isinstance(expected, str) else expected
+    )
 
 
 def _families(held_out: bool) -> Iterator[Question]:
-    for family, count in (("needle", 1), ("multihop", 1), ("count", 1), ("aggregate", 3)):
-        yield from _of_family("family", family, count=count, seed=100 + held_out)
+    """A family has few unseen wordings, so the held-out half takes the first seed that gives it another."""
+
+    def drawn(family: str, place: int, seed: int) -> tuple[Question, list[str]]:
+        task = load_tasks(family, split="unseen", count=place + 1, seed=seed)[place]
+        return _of_task("family", task), task.task_prompt.split()[:1]
+
+    for family, place in (("needle", 0), ("multihop", 0), ("count", 0), *(("aggregate", place) for place in range(3))):
+        tuning, opening = drawn(family, place, 100)
+        others = (drawn(family, place, seed) for seed in itertools.count(101))
+        yield next(question for question, other in others if other != opening) if held_out else tuning
 
 
 def _meanings(data: Path, held_out: bool) -> Iterator[Question]:
@@ -356,7 +365,9 @@ def _meanings(data: Path, held_out: bool) -> Iterator[Question]:
     table = _as_csv([{"id": number, "message": text} for number, text in enumerate(survey, 1)])
     question = f"What are the messages most often about: {topics[0]}, {topics[1]} or {topics[2]}?"
     yield Question(SUBCALLS, "survey.csv", table, question, Top(leader, frozenset(topics) - {leader}))
-    yield from _of_family(SUBCALLS, "labels", count=1, sizes="2KB", csv=path, seed=100 + held_out)
+    yield _of_task(
+        SUBCALLS, load_tasks("labels", split="unseen", count=1, sizes="2KB", csv=path, seed=100 + held_out)[0]
+    )
 
 
 def _branches(held_out: bool) -> Question:

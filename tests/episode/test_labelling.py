@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rlmenv import LocalREPLEnv
+from rlmenv import LocalREPLEnv, ModelError
 
 LABELS = ["spam", "not spam"]
 
@@ -34,7 +34,7 @@ def test_every_text_gets_its_own_label_in_few_calls(count, calls):
     assert (result.stdout, result.stderr, len(prompts)) == ("True\n", "", calls)
 
 
-@pytest.mark.parametrize("reply", ["not spam", '"Not spam".', "**NOT_SPAM**", "The label is: not spam\n"])
+@pytest.mark.parametrize("reply", ["not spam", '"Not spam".', "**NOT_SPAM**", "not spam\n\nIt sells no spam."])
 def test_a_label_is_read_as_models_write_it(reply):
     result, prompts = run(f"classify(['hello'], {LABELS}, 'These are mails.')", lambda _: reply)
     assert (result.stdout, len(prompts)) == ("['not spam']\n", 1) and prompts[0].startswith("These are mails.")
@@ -42,17 +42,32 @@ def test_a_label_is_read_as_models_write_it(reply):
 
 def test_a_text_that_a_reply_skips_or_hedges_on_is_asked_about_alone():
     def sloppy(prompt):
-        return "1. spam\n3. spam or not spam\n9. spam" if "1. mail" in prompt else f'"{label_of(prompt)}"'
+        return "1. spam\n3. spam or not spam" if "1. mail" in prompt else f'"{label_of(prompt)}"'
 
     result, prompts = run(f"classify(['mail 0', 'mail 1', 'mail 2'], {LABELS}, per_call=3)", sloppy)
     assert (result.stdout, len(prompts)) == ("['spam', 'not spam', 'not spam']\n", 3)
 
 
-def test_a_failure_is_never_a_label():
-    code = f"[label[:6] for label in classify(['mail 0', 'mail 1'], {LABELS})]"
-    result, _ = run(code, careful, max_llm_calls=1)
-    assert result.stdout == "['spam', 'Error:']\n" and "1 of 2 sub-calls failed" in result.stderr
-    assert run(code, lambda _: "Who knows?")[0].stdout == "['Error:', 'Error:']\n"
+@pytest.mark.parametrize("reply", ["This is not spam.", "non-spam", "", "0. spam\n1. spam", "1. ham\n2. ham\n1. spam"])
+def test_a_doubtful_reply_is_never_a_label(reply):
+    result, _ = run("classify(['a', 'b'], ['spam', 'ham'], per_call=2)", lambda _: reply)
+    assert result.exception.startswith("RuntimeError: 2 texts got no label")
+
+
+def test_after_a_failure_only_the_missing_labels_are_paid_for():
+    prompts = []
+
+    def flaky(prompt):
+        prompts.append(prompt)
+        if "mail 1" in prompt and len(prompts) <= 3:
+            raise ModelError("Declined.")
+        return label_of(prompt)
+
+    with LocalREPLEnv(llm_query_fn=flaky) as env:
+        env.reset()
+        first, second = (env.execute(f"classify(['mail 0', 'mail 1', 'mail 2'], {LABELS})") for _ in range(2))
+    assert "such as 'mail 1': Error: Declined." in first.observation.result.exception
+    assert (second.observation.result.stdout, len(prompts)) == ("['spam', 'not spam', 'not spam']\n", 4)
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def tiny_model(folder, kind, *, seed=0, **settings):
 async def test_the_graph_gives_the_logits_of_transformers_however_the_text_is_fed(tmp_path, kind, is_tied):
     import torch
 
-    reference = tiny_model(tmp_path, kind, tie_word_embeddings=is_tied)
+    rotating = {"no_rope_layers": [0, 1, 0, 1]} if kind == "smollm3" else {}
+    reference = tiny_model(tmp_path, kind, tie_word_embeddings=is_tied, **rotating)
     graph = (await QuantizedClient(str(tmp_path))._load())._model
     ids, state = torch.randint(1, 49152, (1, 300)), None
     with torch.no_grad():
@@ -55,7 +56,7 @@ async def test_the_graph_gives_the_logits_of_transformers_however_the_text_is_fe
             state.crop(start - state.length)
         output = graph.forward(ids[:, start:end], state)
         state = output["past_key_values"]
-        assert torch.cosine_similarity(output["logits"][0, -1], expected[end - 1], dim=0) > 0.99
+        assert torch.cosine_similarity(output["logits"][0, -1], expected[end - 1], dim=0) > 0.9995
     assert graph.num_parameters() == pytest.approx(reference.num_parameters(), rel=0.01)
 
 

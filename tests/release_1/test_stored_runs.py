@@ -1,8 +1,12 @@
 """The first release's traces and evaluation folder open whole, and resume without paying twice."""
 
+import json
 import shutil
 from pathlib import Path
 
+import pytest
+
+import rlmenv
 from rlmenv import read_trace, replay_trace, rescore_trace
 from rlmenv.eval import read_results, read_summary
 from rlmenv.viewer import write_view
@@ -62,3 +66,12 @@ def test_a_half_done_evaluation_runs_only_its_other_half(tmp_path):
     summary = evaluation(model, out)
     assert (summary.episodes, summary.missing, len(model.prompts)) == (8, 0, 4)
     assert list(read_results(out))[:4] == stored
+
+
+@pytest.mark.parametrize(("name", "former"), json.loads((HERE / "prompts.json").read_text()).items(), ids=range(4))
+def test_a_stored_built_in_prompt_is_still_known_as_one(tmp_path, name, former):
+    evaluation(Guesser(), tmp_path, system_prompt=former)
+    model, today = Guesser(), getattr(rlmenv, name)
+    assert (evaluation(model, tmp_path, system_prompt=today).episodes, model.prompts) == (8, [])
+    then, now = (rlmenv.Prompter("", "q", system_prompt=prompt) for prompt in (former, today))
+    assert then.messages[1:] == now.messages[1:]

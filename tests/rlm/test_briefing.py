@@ -54,6 +54,12 @@ def test_a_cell_that_goes_nowhere_gets_advice(prompt, context, code, advice):
     assert advice in script.heard(2) and advice not in script.heard(1)
 
 
+def test_a_small_model_is_not_offered_a_result_that_rests_on_failed_sub_calls():
+    cell = repl("len(llm_query_batched(list(context[:5])))")
+    script, _ = play(cell, "FINAL(1)", system_prompt=COMPACT, max_llm_calls=4)
+    assert "sub-calls failed" in script.heard(1) and "call FINAL(5)" not in script.heard(1)
+
+
 def test_a_cell_is_called_repeated_only_if_its_outcome_is_too():
     cells = ["seen = []", "seen.append(1); seen", "seen.append(1); seen", "context[:5]", "context[:5]", "FINAL(1)"]
     script, _ = play(*map(repl, cells))
@@ -75,6 +81,7 @@ def test_a_guess_is_held_back_once(guess):
         ([repl("FINAL(ask())")], {"tools": {"ask": lambda: 3}}),
         (["FINAL(3)"], {"context": "short"}),
         (["FINAL(3)"], {"max_iterations": 1}),
+        (["FINAL(3)"], {"max_llm_calls": 1}),
         (["FINAL(3)"], {"system_prompt": BARE}),
         ([repl("who = 'Fleece'\nFINAL(who)")], {"context": STORY, "question": "Who is the cook?"}),
     ],

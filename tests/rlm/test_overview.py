@@ -56,10 +56,15 @@ def test_the_code_that_is_offered_reads_the_records(text, format):
         (LOG, "lines"),
         ("1,2,3\n4,5,6\n" * 100, "lines"),
         (json.dumps(PEOPLE * 150), "json"),
+        ("".join(f"Ann{n},Berlin,sales\n" for n in range(99)), "lines"),
+        ("country,2019,2020\n" + "".join(f"c{n},1,2\n" for n in range(99)), "table"),
+        ("text,id\n" + f'"{STORY}",1\n' * 9, "table"),
+        ((json.dumps({"text": STORY * 6}) + "\n") * 20, "json_lines"),
+        ("[1, [2]]\n" * 300_000, "lines"),
         ({"a": STORY}, "files"),
         (PEOPLE, "value"),
     ],
-    ids=range(8),
+    ids=range(13),
 )
 def test_formats(context, format):
     assert overview(context).format == format
@@ -80,6 +85,12 @@ def test_prose_is_sampled_for_the_question_and_says_how_far_it_was_searched():
     found = overview(f"{STORY}The cook was named\nFleece.\n\n{STORY}", "Who was the cook?", "whale.txt")
     assert "from 'whale.txt'" in found.text and found.quotes("named fleece.") and not found.quotes("Flee")
     assert "of its first 2,000,000 characters" in overview(STORY * 100, "Who slept?").text
+
+
+def test_a_few_books_are_searched_too_but_no_passage_stands_for_a_count():
+    books = {"a.txt": STORY, "b.txt": f"{STORY}The cook was Fleece, aged 90.\n\n{STORY}"}
+    assert overview(books, "Who was the cook?").quotes("Fleece") and not overview(books, "Who was the cook?").quotes("")
+    assert not overview(books, "How many times is the cook named?").quotes("90")
 
 
 def test_a_folder_is_summed_up_and_the_files_that_the_question_names_come_first():

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import fields, replace
 from inspect import signature
+from pathlib import Path
 
 import pytest
 
@@ -70,8 +71,8 @@ def test_tasks_from_a_file_need_tests_and_data_of_their_own(tmp_path):
         return TrainingData.gather(replace(options, test_count=0, data=str(data)))
 
     assert with_data(RLM_SYSTEM_PROMPT).briefing == "full"
-    first_release = json.loads((Path(__file__).parents[1] / "cases" / "first_release_prompts.json").read_text())
-    assert {name: with_data(prompt).briefing for name, prompt in first_release.items()} == {n: n for n in first_release}
+    former = json.loads((Path(__file__).parents[1] / "release_1" / "prompts.json").read_text())
+    assert [with_data(prompt).briefing for prompt in former.values()] == ["full", "full", "compact", "bare"]
     with pytest.raises(InputError, match="same built-in system prompt"):
         with_data(RLM_SYSTEM_PROMPT, RLM_SYSTEM_PROMPT_BARE)
 

@@ -87,7 +87,7 @@ def _read_prompt(path: str | None) -> str | None:
 
 _MODEL_HELP = (
     "PROVIDER:NAME, with openai, responses, azure, anthropic, bedrock, vertex, gemini or hf; local:ID_OR_FOLDER; "
-    "or a bare name with --base-url."
+    "quantized:ID_OR_FOLDER; or a bare name with --base-url."
 )
 MODEL_NAME: Group = {"model": (str, option(_MODEL_HELP, "a small local model", envvar="RLMENV_MODEL"))}
 ENDPOINT: Group = {

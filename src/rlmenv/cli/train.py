@@ -15,6 +15,7 @@ from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import option
 from rlmenv.cli.models import load_shaped_reward
 from rlmenv.cli.output import print_json, print_text, say
+from rlmenv.errors import ConfigError
 from rlmenv.train import TrainOptions, TrainResult
 from rlmenv.train import train as run_training
 from rlmenv.train.trainers import keep_freed_memory
@@ -68,6 +69,8 @@ def train(
     """Train a local model: a supervised warm start, then GRPO, with tests before and after each."""
     options = flags.given(locals(), (field.name for field in dataclasses.fields(TrainOptions)))
     if model is not None:
+        if model.startswith("quantized:"):
+            raise ConfigError("A quantized model cannot be trained. Name it as local:HUB_ID_OR_FOLDER.")
         options["model"] = model.removeprefix("local:")
     for name, value in _ENVIRONMENT.items():
         os.environ.setdefault(name, value)

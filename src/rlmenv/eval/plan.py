@@ -10,6 +10,7 @@ from typing import Any
 from rlmenv.context import digest, digest_all
 from rlmenv.llm.catalog import CatalogPrice
 from rlmenv.llm.function import FunctionClient
+from rlmenv.llm.quantized import QuantizedClient
 from rlmenv.llm.request_options import request_options_of
 from rlmenv.options import Amount, Checked, Count, CountOrZero, flatten_options
 from rlmenv.rlm.models import Model
@@ -124,7 +125,7 @@ def _describe_model(model: Model, prefix: str) -> dict[str, Any]:
     # The catalog's prices change with its releases, and some with the hour. That must not stop a resume.
     price = None if isinstance(model.price, CatalogPrice) else model.price
     facts = {
-        "model": model.name or client.model or _name_of(client),
+        "model": "quantized:" * isinstance(client, QuantizedClient) + (model.name or client.model or _name_of(client)),
         "max_tokens": client.max_tokens,
         "temperature": getattr(client, "temperature", None),
         "model_prompt": getattr(client, "system_prompt", None),

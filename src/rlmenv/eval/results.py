@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 from rlmenv import __version__
 from rlmenv.errors import ConfigError, FailureKind, InputError
 from rlmenv.llm.request_options import RequestOptions
+from rlmenv.rlm.prompts import current_wording
 from rlmenv.rubrics.fingerprint import Fingerprint, changed_parts
 from rlmenv.run_folder import RunFolder
 from rlmenv.types import StopReason, Usage
@@ -123,6 +124,8 @@ class ResultsFolder(RunFolder[EpisodeResult]):
         header = {"settings": {}} if is_new else self._header()
         stored, stored_rubric = header["settings"], header.get("rubric_fingerprint")
         changes = []
+        if isinstance(prompt := stored.get("system_prompt"), str) and prompt != settings.get("system_prompt"):
+            stored["system_prompt"] = current_wording(prompt)
         is_first_release = not is_new and "task_metadata" not in stored
         if is_first_release and stored.get("task_fingerprint") != settings["task_fingerprint"]:
             if stored.get("task_fingerprint") != former_tasks:

@@ -44,7 +44,13 @@ class QuantizedClient(LocalClient):
             )
         tokenizer = download_model(self._source)
         config.max_position_embeddings = min(config.max_position_embeddings, _LONGEST_WINDOW)
-        self._config, self._graph = config, _converted(self.model, config, weight_files(self._source))
+        try:
+            self._config, self._graph = config, _converted(self.model, config, weight_files(self._source))
+        except OSError as error:
+            raise ConfigError(
+                f"Cannot convert {self.model} to 4 bits ({error}). That needs its safetensors files, and half their "
+                "size again in a folder that can be written to. HF_ASSETS_CACHE names another folder."
+            ) from error
         return tokenizer
 
     def _make_sampler(self, tokenizer: Any) -> Sampler:

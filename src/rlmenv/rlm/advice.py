@@ -3,7 +3,6 @@
 import functools
 import re
 import site
-import sys
 from importlib.machinery import PathFinder
 
 from rlmenv.episode.guest.repl import HELPER_NAMES
@@ -16,19 +15,20 @@ _EMPTY = re.compile(r"0|0\.0|None|\[\]|\{\}|\(\)|set\(\)|Counter\(\)|''|\(No pas
 REPEATED = "You ran this same code before, and it did the same. Do not send it again: take another approach."
 _FOUND_NOTHING = (
     "That is empty or zero, which usually means that a condition or a pattern does not fit the data. "
-    "Compare its spelling, case and positions with real records, or loosen it."
+    "Compare its spelling, case and positions with real records."
 )
 _HOW_TO_READ = "`context` is one str. Turn it into records first: {reading}"
-_IN_NO_FILE = "The input is not on disk. It is already in the variable `context`."
+_IN_NO_FILE = "If that was meant to be the input: it is not on disk, but already in the variable `context`."
 _NO_MATCH = "The pattern matched nothing in some text. Test each match before you use it, or use split()."
 
 # Each error's text, as CPython 3.11 to 3.14 word it, with what mends it here.
 _FIXES = {
     r"^FileNotFoundError": _IN_NO_FILE,
     r"^NameError: FINAL_VAR": 'FINAL_VAR takes the name of a variable. To give text, call FINAL("the text").',
+    r"^NameError: name '(re|json|csv|io|math|statistics|collections|itertools)'": "Add `import {0}`.",
     r"^NameError: name '(Counter|defaultdict)'": "Add `from collections import {0}`.",
-    r"^NameError: name '(\w+)'": "Nothing has defined {0} in this REPL. Define it from `context` in the same block.",
-    r"'NoneType' object has no attribute 'groups?'|'NoneType' object is not subscriptable": _NO_MATCH,
+    r"^NameError: name '(\w+)'": "Nothing has defined {0} in this REPL. Import it or define it in the same block.",
+    r"'NoneType' object has no attribute 'groups?'": _NO_MATCH,
     r"^ValueError: (?:max|min)\(\) .*empty|^ZeroDivisionError": "Nothing passed your filter. " + _FOUND_NOTHING,
     r"^IndexError": "A list is shorter than you expected. Print one record to see its parts, and skip those too short.",
     r"^KeyError": "Not every record has that key. Check its spelling, or use .get(key).",
@@ -50,7 +50,7 @@ def useful_packages() -> tuple[str, ...]:
 def advice_on(result: CodeBlockResult, overview: Overview) -> str:
     """Say what to try after a cell's error or its empty result, or give "" if there is nothing to add."""
     if result.success:
-        return _FOUND_NOTHING if _EMPTY.fullmatch(result.stdout.strip()) else ""
+        return f"{_FOUND_NOTHING} If it is right, call FINAL." if _EMPTY.fullmatch(result.stdout.strip()) else ""
     error = result.exception or ""
     if (name := re.match(r"ModuleNotFoundError: No module named '(\w+)'", error)) and name[1] in (
         *HELPER_NAMES,
@@ -60,9 +60,9 @@ def advice_on(result: CodeBlockResult, overview: Overview) -> str:
     if error.startswith("ModuleNotFoundError"):
         others = f" and {', '.join(useful_packages())}" if useful_packages() else ""
         return f"Nothing can be installed here. You can import the standard library{others}."
-    if (name := re.match(r"NameError: name '(\w+)'", error)) and name[1] in sys.stdlib_module_names:
-        return f"Add `import {name[1]}`."
-    if overview.reading and re.search(r"string indices|'str' object has no attribute|^JSONDecodeError", error):
+    if overview.reading and re.search(
+        r"string indices|'str' object has no attribute '(?:get|items|keys|values)'|^JSONDecodeError", error
+    ):
         return _HOW_TO_READ.format(reading=overview.reading)
     if overview.format is Format.FILES and re.search(r"'dict' object has no attribute|got 'dict'", error):
         return "`context` is a dict from names to texts. Loop over it: for name, text in context.items()"

@@ -30,8 +30,8 @@ _FRAMES = re.compile(r"^Traceback \(most recent call last\):\n(?:  .*\n)+", re.M
 _SOURCES = r"context|find_passages|(?:llm|rlm)_\w+|open"  # Code that names one of these has looked.
 
 _GUESSED = (
-    "That answer was not taken, because no code has looked for it, and the sample is only a small part of `context`. "
-    "Work it out with code. If you are sure without that, give it again."
+    "That reply was not run, because no code has looked for its answer, and the sample is only a small part of "
+    "`context`. Work the answer out with code. If you are sure without that, send the same reply again."
 )
 _NOTHING_TO_RUN = "Your reply had no code to run. Write a ```repl block, or give your answer with FINAL(value)."
 _BLOCK_LEFT_OPEN = "Your last code block was never closed, so it did not run. Send it again, shorter if it was cut off."
@@ -115,7 +115,8 @@ class Briefing:
         if (answer := next((each for each in answers if each is not None), None)) is None:
             return False
         self._may_be_guessing = False
-        return turns_left > 1 and not self.overview.quotes(answer)
+        calls, turns_taken = self._options.budget.max_llm_calls, self._options.max_iterations - turns_left + 1
+        return turns_left > 1 and (calls is None or calls > turns_taken) and not self.overview.quotes(answer)
 
     def feedback(self, turn: Turn) -> str:
         """Write the message after a turn that gave no answer."""
@@ -202,12 +203,11 @@ class CompactBriefing(Briefing):
         outcome = excerpt(_FRAMES.sub("", self._outcome(turn)), _SHOWN_TO_SMALL_MODELS)
         if not turn.turns_left:
             return f"{outcome}\n\n{_OUT_OF_TURNS}"
-        went_well = bool(turn.observations) and turn.observations[-1].result.success and not advice
-        ending = (
-            after_output(turn.observations[-1].result.stdout)
-            if went_well
-            else "\n".join(filter(None, [advice, *self._methods(), self._task("Question")]))
-        )
+        last = turn.observations[-1].result if turn.observations else None
+        if last and last.success and not (last.stderr or advice):
+            ending = after_output(last.stdout)
+        else:
+            ending = "\n".join(filter(None, [advice, *self._methods(), self._task("Question")]))
         warning = f"{_left(turn.turns_left, turn.left)}\n" if turn.turns_left <= _FEW_TURNS else ""
         return f"{outcome}\n\n{warning}{ending}"
 
@@ -258,7 +258,7 @@ BRIEFINGS = {"full": Briefing, "compact": CompactBriefing, "bare": BareBriefing}
 def briefing_for(situation: Situation, model: Model | None) -> Briefing:
     """Choose the briefing of the user's system prompt, or the one that the model declares or that suits its size."""
     if (prompt := situation.options.system_prompt) is not None or model is None:
-        return BRIEFINGS[prompts.BRIEFING_OF_PROMPT.get(prompt or "", "full")](situation)
+        return BRIEFINGS[prompts.BRIEFING_OF_PROMPT.get(prompts.current_wording(prompt or ""), "full")](situation)
     name = model.client.briefing or ("compact" if model.client.small else "full")
     if name not in BRIEFINGS:
         raise ConfigError(

@@ -10,7 +10,7 @@ READ_PASSAGES = "If the answer stands above, call FINAL with it. Write code only
 LABEL_RECORDS = (
     "If the question is about what texts mean, keywords miss most. Call the built-in classify(texts, labels)."
 )
-ASK_CHILDREN = "Do not parse these texts yourself, since they differ in format. Hand each to the built-in rlm_query."
+ASK_CHILDREN = "These texts differ in format. Unless they must be joined, hand each to the built-in rlm_query."
 
 _SHORT_OUTPUT = 60
 
@@ -37,12 +37,17 @@ def _computed(question: str, code: str, output: object, *, about: str = "") -> l
     return _turn(asked, f"{code}\nprint(result)") + _turn(shown, f"FINAL({output!r})")
 
 
-def _read(question: str, passages: list[str], answer: str) -> list[Message]:
+def _about_prose(question: str, passages: list[str]) -> str:
     quoted = "".join(f"> {passage}\n" for passage in passages)
     about = f"`context` is running text. The passages that best match the question:\n{quoted}{READ_PASSAGES}"
-    return _turn(f"{about}\nQuestion: {question}", f"FINAL({answer!r})")
+    return f"{about}\nQuestion: {question}"
 
 
+def _read(question: str, passages: list[str], answer: str) -> list[Message]:
+    return _turn(_about_prose(question, passages), f"FINAL({answer!r})")
+
+
+_FOUND = "A dog barked.\n\nHis old hound, Biscuit, slept."
 _READ_TABLE = "import csv, io\nrows = list(csv.DictReader(io.StringIO(context)))"
 _READ_OBJECTS = 'import json\nrows = [json.loads(line) for line in context.split("\\n") if line.strip()]'
 
@@ -57,6 +62,11 @@ _PROSE = [
         "result = max(counts, key=counts.get)",
         "harbor",
     ),
+    *_turn(
+        _about_prose("What was the miller's dog called?", ["The miller rose early."]),
+        'print(find_passages("dog hound named"))',
+    ),
+    *_turn(f"Output:\n{_FOUND}\n\n{after_output(_FOUND)}", "FINAL('Biscuit')"),
     *_computed("How often does the text ask something?", 'result = context.count("?")', 86),
     *_read("How did the new mill differ from the old?", ["The new mill stood taller than the one before."], "taller"),
 ]
@@ -182,4 +192,4 @@ _BY_CHILDREN = _computed(
 def worked_examples(format: Format, *, subcalls: bool, children: bool) -> list[Message]:
     """Give the examples for a format. They show sub-calls and children only where those would be of use."""
     meaning = _BY_MEANING.get(format, []) if subcalls else []
-    return [dict(message) for message in (_BY_CHILDREN if children else _BY_FORMAT[format] + meaning)]
+    return [dict(message) for message in (_FILES[:4] + _BY_CHILDREN if children else _BY_FORMAT[format] + meaning)]

@@ -11,7 +11,7 @@ from rlmenv.episode.guest.repl import HELPER_NAMES
 from rlmenv.errors import EpisodeError
 from rlmenv.llm.base import Reply
 from rlmenv.llm.reasoning import split_reasoning
-from rlmenv.options import with_options
+from rlmenv.options import Text, check, with_options
 from rlmenv.rlm.briefing import Situation, Turn, briefing_for
 from rlmenv.rlm.history import assistant_message
 from rlmenv.rlm.replies import actions_in, assigned_names, last_answer_in
@@ -49,6 +49,7 @@ class Prompter:
         sub_context_window: int | None = None,
         **options: Any,
     ) -> None:
+        check("context_name", context_name, Text | None)
         run = self._options = with_options(RunOptions(), options)
         answer_type = None if output_type is None else AnswerType(output_type)
         task = Task(context, task_prompt, answer_type=answer_type, context_name=context_name)

@@ -1,5 +1,7 @@
 """The built-in system prompts: full, compact for small models, and bare for trained ones."""
 
+import hashlib
+
 _OPENING = """\
 You answer a task about an input that may be far too large for you to read. The input is the variable `context` in a \
 Python REPL. You work in turns: you write code, it runs, and the next message shows what it printed.
@@ -19,7 +21,8 @@ RLM_SYSTEM_PROMPT = (
 - `find_passages(query, top_k=3, size=300)`: the passages of `context` that best match some words, best first.
 - `llm_query(prompt)`: a language model's reply. It sees the prompt and nothing else, so put the text in it.
 - `llm_query_batched(prompts)`: the replies to many prompts, in order. They run at once: prefer this to a loop.
-- `classify(texts, labels, instruction="")`: one of `labels` for each text, in order, chosen by a language model.
+- `classify(texts, labels, instruction="")`: one of `labels` for each text, in order, chosen by a language model. It \
+raises if any text gets no label.
 - `rlm_query(prompt, context=piece)`: hands the task to a child like you, with its own REPL and `piece` as its \
 `context`. `rlm_query_batched(prompts, contexts=pieces)` runs several.
 - `SHOW_VARS()`: lists your variables.
@@ -102,5 +105,17 @@ RLM_SYSTEM_PROMPT_BARE = "Answer by running Python on `context`. End with FINAL.
 BRIEFING_OF_PROMPT = {RLM_SYSTEM_PROMPT: "full", RLM_SYSTEM_PROMPT_COMPACT: "compact", RLM_SYSTEM_PROMPT_BARE: "bare"}
 """The name of the briefing that each built-in prompt opens."""
 
+_FORMER_WORDINGS = {
+    "06c3ed9e0e3264c3": RLM_SYSTEM_PROMPT,
+    "080befb6605b091d": RLM_SYSTEM_PROMPT_QWEN,
+    "abdfe9460a66636c": RLM_SYSTEM_PROMPT_COMPACT,
+}
+
+
+def current_wording(prompt: str) -> str:
+    """Give today's form of a built-in prompt that an earlier release stored, or else `prompt` itself."""
+    return _FORMER_WORDINGS.get(hashlib.sha256(prompt.encode(errors="replace")).hexdigest()[:16], prompt)
+
+
 BRIEFING_OF_OPENING = {f"{_OPENING}\n\n# Helpers": "full", _COMPACT_OPENING: "compact", RLM_SYSTEM_PROMPT_BARE: "bare"}
-"""The same by each prompt's start, which must not change: conversations that earlier releases exported have it too."""
+"""The briefings' names by each prompt's start, which must not change: conversations that were exported have it too."""

@@ -11,10 +11,45 @@ _MOST_TEXTS_PER_CALL = 50
 _MOST_PACKED_CHARACTERS = 8000
 
 
-def classify(
-    ask: Callable[..., list[Any]], texts: Iterable[str], labels: Iterable[str], instruction: str, per_call: int | None
-) -> list[str]:
-    """Give a label or a `SubcallError` for each text. `ask` is `llm_query_batched`. Equal texts are sent once."""
+class Labeller:
+    """A labeller asks through `ask`, which is `llm_query_batched`. It keeps the labels of a call that could not end."""
+
+    def __init__(self, ask: Callable[..., list[Any]]) -> None:
+        self._ask = ask
+        self._unfinished: dict[tuple[str, ...], dict[str, str]] = {}
+
+    def classify(
+        self, texts: Iterable[str], labels: Iterable[str], instruction: str = "", *, per_call: int | None = None
+    ) -> list[str]:
+        """Have a language model choose one of `labels` for each text, and return the choices in order."""
+        texts, labels = _checked(texts, labels, per_call)
+        found = self._unfinished.setdefault((instruction, *labels), {})
+        wanted = [text for text in dict.fromkeys(texts) if text not in found]
+        # One text in a call is the most accurate, so they share calls only as far as their number demands.
+        groups = _groups(wanted, per_call or min(_MOST_TEXTS_PER_CALL, -(-len(wanted) // _CALLS_BEFORE_PACKING)))
+        failures: dict[str, str] = {}
+        for group, reply in zip(
+            groups, self._ask([_prompt(each, labels, instruction) for each in groups]), strict=True
+        ):
+            if isinstance(reply, SubcallError):
+                failures |= dict.fromkeys(group, reply)
+            else:
+                found |= _labels_in(reply, group, labels)
+        if unclear := [text for text in wanted if text not in found and text not in failures]:
+            again = self._ask([_prompt([text], labels, instruction) for text in unclear], output_type={"enum": labels})
+            for text, reply in zip(unclear, again, strict=True):
+                (failures if isinstance(reply, SubcallError) else found)[text] = reply
+        if failures:  # A count of the other labels would look right, and be wrong.
+            text, reason = next(iter(failures.items()))
+            raise RuntimeError(
+                f"{len(failures):,} texts got no label, such as {text[:80]!r}: {reason[:200]} "
+                "The other labels are kept, so calling classify again pays only for these."
+            )
+        del self._unfinished[instruction, *labels]
+        return [found[text] for text in texts]
+
+
+def _checked(texts: Iterable[str], labels: Iterable[str], per_call: int | None) -> tuple[list[str], list[str]]:
     if isinstance(texts, str) or isinstance(labels, str):
         raise TypeError('classify takes two lists, as in classify(context.splitlines(), ["spam", "not spam"]).')
     texts, labels = list(texts), list(dict.fromkeys(labels))
@@ -24,23 +59,7 @@ def classify(
         raise ValueError('classify needs at least two labels. Add one for the rest, such as "something else".')
     if per_call is not None and per_call < 1:
         raise ValueError("per_call must be at least 1.")
-    unique = list(dict.fromkeys(texts))
-    # One text in a call is the most accurate, so they share calls only as far as their number demands.
-    per_call = per_call or min(_MOST_TEXTS_PER_CALL, -(-len(unique) // _CALLS_BEFORE_PACKING))
-
-    found: dict[str, str] = {}
-    groups = _groups(unique, per_call)
-    for group, reply in zip(groups, ask([_prompt(group, labels, instruction) for group in groups]), strict=True):
-        if isinstance(reply, SubcallError):
-            found |= dict.fromkeys(group, reply)
-            continue
-        numbered = dict(re.findall(r"^\W*(\d+)\W(.*)", reply, re.MULTILINE)) if group[1:] else {"1": reply}
-        named = {text: _label_in(numbered.get(str(number), ""), labels) for number, text in enumerate(group, 1)}
-        found |= {text: label for text, label in named.items() if label is not None}
-    if unclear := [text for text in unique if text not in found]:
-        again = ask([_prompt([text], labels, instruction) for text in unclear], output_type={"enum": labels})
-        found |= zip(unclear, again, strict=True)
-    return [found[text] for text in texts]
+    return texts, labels
 
 
 def _groups(texts: list[str], per_call: int) -> list[list[str]]:
@@ -64,15 +83,22 @@ def _prompt(group: list[str], labels: list[str], instruction: str) -> str:
     return f"{instruction}\n{body} Reply with one line for each text, which has its number and its label.".lstrip()
 
 
-def _label_in(reply: str, labels: list[str]) -> str | None:
-    """Give the one label that a reply names. "Not spam" names that label, and not "spam" too."""
-    if reply.strip() in labels:
-        return reply.strip()
-    by_words = {_words(label): label for label in labels}
-    pattern = "|".join(map(re.escape, sorted(by_words, key=len, reverse=True)))
-    named = set(re.findall(rf"(?<!\S)(?:{pattern})(?!\S)", _words(reply)))
-    return by_words[named.pop()] if len(named) == 1 and len(by_words) == len(labels) else None
+def _labels_in(reply: str, group: list[str], labels: list[str]) -> dict[str, str]:
+    """Give the texts for which a reply has a label and nothing else. "Not spam" must never count as "spam"."""
+    if len(group) == 1:
+        lines = {1: reply.strip().partition("\n")[0]}  # Small models go on to give their reasons.
+    else:
+        numbered = re.findall(r"^\W*(\d{1,9})[.):]?\**\s(.*)", reply, re.MULTILINE)
+        lines = {int(number): line for number, line in numbered}
+        if len(lines) < len(numbered) or not lines.keys() <= set(range(1, len(group) + 1)):
+            return {}
+    found = {}
+    for number, line in lines.items():
+        named = [label for label in labels if _plain(label) == _plain(line)]
+        if len(named) == 1:
+            found[group[number - 1]] = named[0]
+    return found
 
 
-def _words(text: str) -> str:
-    return " ".join(re.findall(r"[^\W_]+", text.lower()))
+def _plain(label: str) -> str:
+    return label.strip(" \t\r\"'`*.-:").casefold().replace("_", " ")

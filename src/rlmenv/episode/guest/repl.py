@@ -49,7 +49,7 @@ class Repl:
         }
         namespace.update(self._fixed, answer={"content": "", "ready": False})
         # As a built-in, it gives way to a program's own variable or tool of that name.
-        vars(builtins)["classify"] = host.classify
+        vars(builtins)["classify"] = labelling.Labeller(host.llm_query_batched).classify
 
     def before_cell(self, code: str, filename: str, payload: dict[str, Any] | None) -> None:
         self._answers.clear()
@@ -108,12 +108,6 @@ class HostCalls:
     ) -> list[Any]:
         """Call `llm_query` for many prompts at once. The replies keep their order."""
         return self._query(_as_list("prompts", prompts), model, None, output_type, recursive=False, batched=True)
-
-    def classify(
-        self, texts: Iterable[str], labels: Iterable[str], instruction: str = "", *, per_call: int | None = None
-    ) -> list[str]:
-        """Have a language model choose one of `labels` for each text, and return the choices in order."""
-        return labelling.classify(self.llm_query_batched, texts, labels, instruction, per_call)
 
     def rlm_query(self, prompt: str, model: str | None = None, *, context: Any = None, output_type: Any = None) -> Any:
         """Hand the task `prompt` to a child with its own REPL, where `context` is its variable."""

@@ -19,6 +19,7 @@ _SAMPLES = 3
 _FEW_FILES = 4
 _TALLIED = 8
 _JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"])')
+_COUNTING = re.compile(r"\bhow (?:many (?:times|lines|words|files)|often)\b", re.IGNORECASE)
 _SENTENCE = re.compile(r"(?:\b[^\W\d_]++,? ){5}")
 
 
@@ -73,19 +74,25 @@ class Overview:
         if shape.length <= _SHOWN_WHOLE and (isinstance(context, str) or fields.read_json(shape.preview) is not None):
             whole = repr(context) if isinstance(context, str) else shape.preview
             return replace(overview, text=f"{opening} This is all of it:\n{whole}", passages=())
-        return replace(overview, text=f"{opening} {overview.text}")
+        passages = () if _COUNTING.search(question) else overview.passages  # No sample holds a count.
+        return replace(overview, text=f"{opening} {overview.text}", passages=passages)
 
     def quotes(self, answer: str) -> bool:
         """Say whether `answer` stands in one of the passages."""
         words = re.escape(one_line(answer, samples.PASSAGE_CHARACTERS).rstrip("."))
-        return any(re.search(rf"(?<!\w){words}(?!\w)", passage, re.IGNORECASE) for passage in self.passages)
+        return bool(words) and any(
+            re.search(rf"(?<!\w){words}(?!\w)", passage, re.IGNORECASE) for passage in self.passages
+        )
 
 
 def _of_text(text: str, question: str) -> Overview:
     head = text[:_HEAD_CHARACTERS]
+    if head.count("\n") < _SAMPLES:  # Its records may be whole documents.
+        head = text[: samples.SEARCHED_CHARACTERS]
     lines = [line for line in head.split("\n")[: -1 if len(head) < len(text) else None] if line.strip()]
     objects = fields.json_objects(lines)
-    if len(objects) < 2 and (overview := _of_json(text)):
+    is_one_value = len(lines) < 2 or fields.read_json(lines[0]) is None
+    if is_one_value and (overview := _of_json(text)):
         return overview
     if objects:
         reading = '[json.loads(line) for line in context.split("\\n") if line.strip()]'
@@ -145,11 +152,7 @@ def _of_lines(text: str, question: str, lines: list[str]) -> Overview:
 
 def _of_files(files: dict[Any, str], question: str, listed: int) -> Overview:
     if len(files) <= _FEW_FILES:
-        starts = [
-            f"context[{fields.outline(name)}] ({len(text):,}) starts {quote(text, 160)}" for name, text in files.items()
-        ]
-        formats = {_of_text(text[:_HEAD_CHARACTERS], "").format for text in files.values()} - {Format.PROSE}
-        return Overview(Format.FILES, "\n".join(["Each is a text:", *starts]), is_mixed=len(formats) > 1)
+        return _of_few_files(files, question)
     words, paths = samples.words_of(question), list(map(str, files))
     names = sorted(files, key=lambda name: -sum(word in str(name).lower() for word in words))
     root = "".join(commonprefix(paths).rpartition("/")[:2])  # noqa: RUF071
@@ -161,12 +164,33 @@ def _of_files(files: dict[Any, str], question: str, listed: int) -> Overview:
         f"It maps paths to texts. {which} keys, with their lengths: {', '.join(sized)}.",
         f"Files by type: {_tally(splitext(path)[1] or 'no suffix' for path in paths)}. By folder: {folders}.",
     ]
-    if matches := samples.best_lines((files[name] for name in names), question, _SAMPLES):
-        about.append("Lines that match the question:")
-        about += [
-            f"{quote(str(names[each.source]))}: {quote(each.line.strip(), samples.LINE_CHARACTERS)}" for each in matches
+    return Overview(Format.FILES, "\n".join([*about, *_matches_in(files, names, question)]))
+
+
+def _of_few_files(files: dict[Any, str], question: str) -> Overview:
+    overviews = {name: _of_text(text, question) for name, text in files.items()}
+    about = ["Each is a text:"]
+    about += [
+        f"context[{fields.outline(name)}] ({len(text):,}) starts {quote(text, 160)}" for name, text in files.items()
+    ]
+    formats = {overview.format for overview in overviews.values()}
+    if formats == {Format.PROSE}:
+        passages = [
+            passage for overview in overviews.values() for passage in overview.passages[: _FEW_FILES // len(files)]
         ]
-    return Overview(Format.FILES, "\n".join(about))
+        about += ["\n> ".join(["Passages that match the question:", *passages])] if passages else []
+        return Overview(Format.FILES, "\n".join(about), passages=tuple(passages))
+    if len(formats - {Format.PROSE}) > 1:
+        return Overview(Format.FILES, "\n".join(about), is_mixed=True)
+    return Overview(Format.FILES, "\n".join([*about, *_matches_in(files, list(files), question)]))
+
+
+def _matches_in(files: dict[Any, str], names: list[Any], question: str) -> list[str]:
+    matches = samples.best_lines((files[name] for name in names), question, _SAMPLES)
+    lines = [
+        f"{quote(str(names[each.source]))}: {quote(each.line.strip(), samples.LINE_CHARACTERS)}" for each in matches
+    ]
+    return ["Lines that match the question:", *lines] if lines else []
 
 
 def _has_sentences(lines: list[str]) -> bool:

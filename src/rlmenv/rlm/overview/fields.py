@@ -45,8 +45,10 @@ def table_rows(head: str, delimiter: str) -> list[dict[str, str]]:
         header, *rows = islice(filter(None, csv.reader(io.StringIO(head), delimiter=delimiter)), PROFILED_RECORDS)
     except (csv.Error, ValueError):
         return []
+    rows = rows[:-1] or rows  # The last may have been cut.
     is_header = len(header) > 1 and len(set(header)) == len(header) and 2 * sum(map(_is_name, header)) > len(header)
-    if is_header and _mostly(len(row) == len(header) for row in rows):
+    is_data = any(name and name == value for row in rows for name, value in zip(header, row, strict=False))
+    if is_header and not is_data and _mostly(len(row) == len(header) for row in rows):
         return [dict(zip(header, row, strict=False)) for row in rows]
     return []
 
@@ -119,8 +121,12 @@ def _examples(values: list[str]) -> str:
 
 
 def _is_name(cell: str) -> bool:
-    """A column's name is short and has a letter. A time or an address marks a log, and a full stop a sentence."""
-    return len(cell) < 60 and bool(re.search(r"[^\W\d]", cell)) and not re.search(r"\d\W\d| .* .*\.$", cell)
+    """A column's name is a year, or short with a letter. A time marks a log, and a full stop a sentence."""
+    return (
+        len(cell) < 60
+        and bool(re.search(r"[^\W\d]|^(?:19|20)\d\d$", cell))
+        and not re.search(r"\d\W\d| .* .*\.$", cell)
+    )
 
 
 def _mostly(checks: Iterable[bool]) -> bool:
