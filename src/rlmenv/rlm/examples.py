@@ -10,7 +10,7 @@ READ_PASSAGES = "If the answer stands above, call FINAL with it. Write code only
 LABEL_RECORDS = (
     "If the question is about what texts mean, keywords miss most. Call the built-in classify(texts, labels)."
 )
-ASK_CHILDREN = "These texts differ in format. Unless they must be joined, hand each to the built-in rlm_query."
+ASK_CHILDREN = "Unless they must be joined, do not parse these texts yourself. Hand each to the built-in rlm_query."
 
 _SHORT_OUTPUT = 60
 
@@ -37,14 +37,13 @@ def _computed(question: str, code: str, output: object, *, about: str = "") -> l
     return _turn(asked, f"{code}\nprint(result)") + _turn(shown, f"FINAL({output!r})")
 
 
-def _about_prose(question: str, passages: list[str]) -> str:
+def _about_prose(*passages: str) -> str:
     quoted = "".join(f"> {passage}\n" for passage in passages)
-    about = f"`context` is running text. The passages that best match the question:\n{quoted}{READ_PASSAGES}"
-    return f"{about}\nQuestion: {question}"
+    return f"`context` is running text. The passages that best match the question:\n{quoted}{READ_PASSAGES}"
 
 
 def _read(question: str, passages: list[str], answer: str) -> list[Message]:
-    return _turn(_about_prose(question, passages), f"FINAL({answer!r})")
+    return _turn(f"{_about_prose(*passages)}\nQuestion: {question}", f"FINAL({answer!r})")
 
 
 _FOUND = "A dog barked.\n\nHis old hound, Biscuit, slept."
@@ -61,9 +60,10 @@ _PROSE = [
         'counts = {word: sum(word in p for p in paragraphs) for word in ["mill", "harbor"]}\n'
         "result = max(counts, key=counts.get)",
         "harbor",
+        about=_about_prose("The mill stood far from the harbor."),
     ),
     *_turn(
-        _about_prose("What was the miller's dog called?", ["The miller rose early."]),
+        _about_prose("The miller rose early.") + "\nQuestion: What was the miller's dog called?",
         'print(find_passages("dog hound named"))',
     ),
     *_turn(f"Output:\n{_FOUND}\n\n{after_output(_FOUND)}", "FINAL('Biscuit')"),
@@ -192,4 +192,4 @@ _BY_CHILDREN = _computed(
 def worked_examples(format: Format, *, subcalls: bool, children: bool) -> list[Message]:
     """Give the examples for a format. They show sub-calls and children only where those would be of use."""
     meaning = _BY_MEANING.get(format, []) if subcalls else []
-    return [dict(message) for message in (_FILES[:4] + _BY_CHILDREN if children else _BY_FORMAT[format] + meaning)]
+    return [dict(message) for message in (_BY_CHILDREN if children else _BY_FORMAT[format] + meaning)]

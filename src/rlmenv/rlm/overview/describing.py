@@ -19,7 +19,7 @@ _SAMPLES = 3
 _FEW_FILES = 4
 _TALLIED = 8
 _JSON_START = re.compile(r'\s*(?:\{\s*"|\[\s*[\[{"])')
-_COUNTING = re.compile(r"\bhow (?:many (?:times|lines|words|files)|often)\b", re.IGNORECASE)
+_COUNTING = re.compile(r"\bhow (?:many (?:times|lines|words|characters|files)|often)\b", re.IGNORECASE)
 _SENTENCE = re.compile(r"(?:\b[^\W\d_]++,? ){5}")
 
 
