@@ -1,9 +1,14 @@
 """What a local model needs before it loads. None of this imports torch."""
 
+import functools
 import sys
+import threading
+from hashlib import sha1
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import huggingface_hub
 import pytest
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from rlmenv import ConfigError, load_model
 from rlmenv.llm import embedded
@@ -30,47 +35,63 @@ def test_a_bad_path_is_refused_without_asking_the_hub(tmp_path, name, problem):
         load_model(f"local:{tmp_path / name}")
 
 
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    """The files that a scripted hub offers. Downloads land in `tmp_path`."""
+@pytest.fixture(params=[{"X-Error-Code": "EntryNotFound"}, {}], ids=["hub", "mirror"])
+def hub(request, monkeypatch, tmp_path):
+    """The files that a hub on loopback offers, each as its text or as a status. Downloads land under `tmp_path`."""
     offered = {}
 
-    class Missing(RemoteEntryNotFoundError):
-        __init__ = Exception.__init__
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            name = self.path.rpartition("/")[2]
+            file = offered.get(name, 404)
+            status, body = (200, file.encode()) if isinstance(file, str) else (file, b"")
+            headers = request.param if status == 404 else {"ETag": sha1(body).hexdigest(), "X-Repo-Commit": "a" * 40}
+            self.send_response(status)
+            for header in {**headers, "Content-Length": len(body)}.items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if self.command == "GET" else b"")
 
-    def download(_, name):
-        if name not in offered:
-            raise Missing(name)
-        (tmp_path / name).write_text(offered[name])
-        return str(tmp_path / name)
+        def do_HEAD(self):
+            self.do_GET()
 
-    def cached(_, name):
-        return str(tmp_path / name) if (tmp_path / name).exists() else None
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", cached)
-    return offered
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}"
+        download = functools.partial(huggingface_hub.hf_hub_download, endpoint=url, token=False)
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        yield offered
+        server.shutdown()
 
 
 @pytest.mark.parametrize(
     "files",
     [
-        {"model.safetensors": "", "generation_config.json": "{}"},
-        {"model.safetensors.index.json": '{"weight_map": {"a": "first", "b": "second"}}', "first": "", "second": ""},
+        {"model.safetensors": "0", "generation_config.json": "{}"},
+        {"model.safetensors.index.json": '{"weight_map": {"a": "first", "b": "second"}}', "first": "1", "second": "2"},
     ],
 )
 def test_a_download_is_whole_with_weights_end_tokens_and_tokenizer(hub, tmp_path, files):
     hub.update(files)
     download_weights("owner/name")
-    assert {path.name for path in tmp_path.iterdir()} == set(files)
+    (folder,) = tmp_path.glob("*/snapshots/*")
+    assert {path.name: path.read_text() for path in folder.iterdir()} == files
     assert not is_downloaded("owner/name")
-    (tmp_path / "tokenizer.json").touch()
+    (folder / "tokenizer.json").touch()
     assert is_downloaded("owner/name")
 
 
 def test_a_model_without_safetensors_says_so(hub):
-    hub["pytorch_model.bin"] = ""
+    hub["pytorch_model.bin"] = "0"
     with pytest.raises(FileNotFoundError, match="no safetensors"):
+        download_weights("owner/name")
+
+
+def test_a_file_that_the_hub_refuses_is_not_taken_for_missing(hub):
+    hub.update({"model.safetensors": "0", "generation_config.json": 403})
+    with pytest.raises(LocalEntryNotFoundError):
         download_weights("owner/name")
 
 

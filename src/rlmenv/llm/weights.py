@@ -114,19 +114,29 @@ def download_model(source: str) -> Any:
 def download_weights(source: str) -> None:
     """Fetch the weights on this thread. transformers would use a pool, which Ctrl-C has to wait for."""
     from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import RemoteEntryNotFoundError
 
-    with contextlib.suppress(RemoteEntryNotFoundError):
-        hf_hub_download(source, _GENERATION_CONFIG)  # Many models name the token that ends a turn only here.
-    with contextlib.suppress(RemoteEntryNotFoundError):
-        hf_hub_download(source, _WEIGHTS)
+    _download_if_there(source, _GENERATION_CONFIG)  # Many models name the token that ends a turn only here.
+    if _download_if_there(source, _WEIGHTS):
         return
-    try:
-        index = hf_hub_download(source, _WEIGHTS_INDEX)
-    except RemoteEntryNotFoundError:
-        raise FileNotFoundError("it has no safetensors weights") from None
+    if not (index := _download_if_there(source, _WEIGHTS_INDEX)):
+        raise FileNotFoundError("it has no safetensors weights")
     for shard in _shards(index):
         hf_hub_download(source, shard)
+
+
+def _download_if_there(source: str, name: str) -> str | None:
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError
+
+    try:
+        return hf_hub_download(source, name)
+    except EntryNotFoundError as error:
+        # A mirror's 404 lacks the hub's own header, so the library reports it as the cause of a lost connection.
+        if any(
+            isinstance(each, HfHubHTTPError) and each.response.status_code == 404 for each in (error, error.__cause__)
+        ):
+            return None
+        raise
 
 
 def _shards(index: str) -> list[str]:
