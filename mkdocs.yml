@@ -51,6 +51,7 @@ nav:
       - providers.md
       - configuration.md
       - thinking.md
+      - prompts.md
       - repl.md
       - traces.md
       - viewer.md
@@ -73,6 +74,7 @@ nav:
       - security.md
       - architecture.md
       - benchmarks.md
+      - quality.md
   - API reference:
       - reference/index.md
       - reference/runner.md
