@@ -62,19 +62,31 @@ class Metered(LLMClient):
         async with self._one_at_a_time:
             if not self.limit_s:  # A warm-up, after which the model's cache holds the system's standing prompt.
                 await self._client.chat(messages, max_tokens=1)
-            if self.seconds > self.limit_s:
-                raise ModelError("Out of time.")
+            self._check_time()
             request = json.dumps([repr(self._client), self.max_tokens, list(messages), stop])
             file = self._folder / f"{hashlib.sha256(request.encode()).hexdigest()[:24]}.json"
             if file.exists():
                 kept = json.loads(file.read_text())
                 self._started -= kept["seconds"]
+                self._check_time()
             else:
-                before, reply = self.seconds, await self._client.chat(messages, stop=stop)
+                before, reply = self.seconds, await self._reply_in_time(messages, stop)
                 kept = {"seconds": self.seconds - before, "reply": dataclasses.asdict(reply), "last": messages[-1]}
                 file.write_text(json.dumps(kept))
             self.replies.append(Reply(**kept["reply"]))
             return self.replies[-1]
+
+    def _check_time(self) -> None:
+        if self.seconds > self.limit_s:
+            raise ModelError("Out of time.")
+
+    async def _reply_in_time(self, messages: Sequence[Message], stop: Sequence[str]) -> Reply:
+        try:
+            return await asyncio.wait_for(self._client.chat(messages, stop=stop), self.limit_s - self.seconds)
+        except TimeoutError:
+            # A local model takes seconds to drop a call, and the next question must not pay for them.
+            await self._client.chat([{"role": "user", "content": "Hello."}], max_tokens=1)
+            raise ModelError("Out of time.") from None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +105,6 @@ def ask_rlmenv(model: LLMClient, question: Question, turns: int, *, verbose: boo
 
 
 def play(system: str, model: Metered, question: Question, options: argparse.Namespace) -> Mark:
-    """Ask one question. No call starts after the time limit, but the one under way may still give the answer."""
     ask = PEERS.get(system)
     model.begin(options.seconds * (3 if question.kind == SUBCALLS else 1))
     try:
@@ -104,7 +115,8 @@ def play(system: str, model: Metered, question: Question, options: argparse.Name
         answer, shown, has_raised = None, f"{type(error).__name__}: {error}", True
     tokens = sum(reply.input_tokens + reply.output_tokens for reply in model.replies)
     is_late = answer is None and model.seconds > model.limit_s
-    mark = Mark(question.kind, question.is_right(answer), is_late, has_raised and not is_late, tokens, model.seconds)
+    seconds = min(model.seconds, model.limit_s)
+    mark = Mark(question.kind, question.is_right(answer), is_late, has_raised and not is_late, tokens, seconds)
     verdict = "right" if mark.is_right else "late " if is_late else "wrong"
     print(f"{verdict} {mark.seconds:4.0f} s {len(model.replies):3} calls  {question.text[-110:]}", end="  ")
     print(f"{one_line(shown, 150)}" + ("" if mark.is_right else f", not {question.expected!r}"), flush=True)

@@ -6,6 +6,7 @@ Both run the model's code with no sandbox. DSPy's default, Pyodide under Deno, w
 import asyncio
 import contextlib
 import json
+import os
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -64,6 +65,7 @@ def ask_rlms(model: LLMClient, question: Question, turns: int) -> str | None:
 
 
 def ask_dspy(model: LLMClient, question: Question, turns: int) -> str | None:
+    os.environ["LITELLM_LOCAL_MODEL_COST_MAP"] = "true"  # Or DSPy would fetch a table of models from the internet.
     import dspy
     from dspy.primitives.local_interpreter import LocalInterpreter
 
