@@ -75,7 +75,8 @@ def test_a_run_survives_a_kill_in_a_batch_and_then_ctrl_c(tmp_path, notes):
     with ModelServer(stopper.reply) as server:
         model = ["--model", "m", "--base-url", server.base_url]
         stopper.run(["root", notes, "--trace", path, "--expect", TREE_ANSWER, "--max-batch-workers", 1, *model], 4)
-        assert held_by(path) == 3 and TREE_CONTEXT not in path.read_text()
+        assert held_by(path) == 3
+        assert "context" not in [json.loads(line).get("event") for line in path.read_text().splitlines()]
         assert f"rlmenv ask --resume {path}" in stopper.run(["--resume", path, *model], 5, sign=signal.SIGINT)
         assert finish(server, path, *model)["reward"] == 1.0
 
