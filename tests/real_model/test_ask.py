@@ -11,8 +11,8 @@ from tests.support.command import rlmenv
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
 
 MODEL = "local:HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = "The gull saw the whale.\nThe tide rose.\n" * 30_000
-QUESTION = 'How many times does "whale" occur?'
+TEXT = "The gull saw the whale.\n\nThe tide rose.\n\n" * 30_000
+QUESTION = 'How often does the text say "whale"?'
 
 
 @pytest.fixture(scope="module")
