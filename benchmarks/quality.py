@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.quality_peers import ask_dspy, ask_rlms
+from benchmarks.quality_peers import ask_dspy, ask_peer, ask_rlms
 from benchmarks.quality_questions import SUBCALLS, Question, questions
 from rlmenv import LLMClient, LocalRLMRunner, ModelError, Reply, load_model
 from rlmenv.cli.models import EMBEDDED_MODEL_TURNS
@@ -105,11 +105,12 @@ def ask_rlmenv(model: LLMClient, question: Question, turns: int, *, verbose: boo
 
 
 def play(system: str, model: Metered, question: Question, options: argparse.Namespace) -> Mark:
-    ask = PEERS.get(system)
     model.begin(options.seconds * (3 if question.kind == SUBCALLS else 1))
     try:
-        turns = EMBEDDED_MODEL_TURNS
-        answer = ask(model, question, turns) if ask else ask_rlmenv(model, question, turns, verbose=options.verbose)
+        if system in PEERS:
+            answer: str | None = ask_peer(PEERS[system], model, question, EMBEDDED_MODEL_TURNS, model.limit_s)
+        else:
+            answer = ask_rlmenv(model, question, EMBEDDED_MODEL_TURNS, verbose=options.verbose)
         shown, has_raised = repr(answer), False
     except Exception as error:
         answer, shown, has_raised = None, f"{type(error).__name__}: {error}", True
@@ -118,7 +119,10 @@ def play(system: str, model: Metered, question: Question, options: argparse.Name
     seconds = min(model.seconds, model.limit_s)
     mark = Mark(question.kind, question.is_right(answer), is_late, has_raised and not is_late, tokens, seconds)
     verdict = "right" if mark.is_right else "late " if is_late else "wrong"
-    print(f"{verdict} {mark.seconds:4.0f} s {len(model.replies):3} calls  {question.text[-110:]}", end="  ")
+    print(
+        f"{verdict} {mark.seconds:4.0f} s {len(model.replies):3} calls {tokens:6} tokens  {question.text[-110:]}",
+        end="  ",
+    )
     print(f"{one_line(shown, 150)}" + ("" if mark.is_right else f", not {question.expected!r}"), flush=True)
     return mark
 
@@ -161,7 +165,7 @@ def main() -> int:
         if system in PEERS:  # Their standing prompts are long, and must not use up the first question's time.
             model.begin(0)
             with contextlib.suppress(Exception):
-                PEERS[system](model, asked[0], 1)
+                ask_peer(PEERS[system], model, asked[0], 1)
         for number in options.only or (asked if system == "rlmenv" and not options.shared else shared):
             print(f"{system} {number:2} ", end="\n" if options.verbose else "", flush=True)
             marks[system][number] = play(system, model, asked[number], options)
