@@ -87,7 +87,7 @@ async def test_a_dead_zygote_is_replaced_and_its_episodes_go_on(open_sandbox):
     zygote = launcher.zygote_for(RELAY).process.pid
     os.kill(zygote, signal.SIGKILL)
     assert await printed(await open_sandbox("new"), "context") == "'new'"
-    assert not is_running(zygote)
+    await eventually(lambda: not is_running(zygote))  # Its socket closes a moment before it has ended.
     await old.run("os._exit(1)")
     assert await printed(old, "x") == "1"
 
