@@ -23,7 +23,7 @@ from rlmenv.eval import read_results
 from rlmenv.rubrics import failed
 from rlmenv.trace import events as ev
 from rlmenv.train import REPLToolsFactory
-from rlmenv.train.rollouts import RolloutPlayer
+from rlmenv.train.trl_rollouts import RolloutPlayer
 from tests.support.scripts import Script, is_subcall, repl
 from tests.support.traces import Plan, of_kind
 from tests.train.fakes import ScriptedSampler

@@ -33,7 +33,7 @@ from rlmenv.server import create_repl_app
 from rlmenv.tasks import load_tasks
 from rlmenv.trace import events as ev
 from rlmenv.train import REPLToolsFactory
-from rlmenv.train.rollouts import RolloutPlayer
+from rlmenv.train.trl_rollouts import RolloutPlayer
 from tests.support.scripts import Script, is_subcall, repl
 from tests.support.serving import serving
 from tests.support.traces import Plan, of_kind

@@ -7,7 +7,7 @@ from rlmenv import ConfigError, InputError, LLMClient, LocalRLMRunner, ModelUnav
 from rlmenv.tasks import TaskSpec
 from rlmenv.train import RLMRollouts
 from rlmenv.train.policy import Policy
-from rlmenv.train.rollouts import RolloutPlayer, trl_columns
+from rlmenv.train.trl_rollouts import RolloutPlayer, trl_columns
 from tests.train.fakes import COUNT, END, NEEDLE, SILENT, TASKS, Metrics, ScriptedSampler, block, solve
 
 

@@ -8,7 +8,7 @@ from rlmenv.train.environments import REPLTools, REPLToolsFactory
 from rlmenv.train.outcomes import Outcome
 from rlmenv.train.pipeline import StageResult, TrainResult, train
 from rlmenv.train.recipe import TrainOptions
-from rlmenv.train.rollouts import RLMRollouts
+from rlmenv.train.trl_rollouts import RLMRollouts
 
 __all__ = [
     "Exported",

@@ -28,7 +28,7 @@ from rlmenv.train.distillation import write_chats
 from rlmenv.train.folder import TrainingFolder, draw_curve, has_model
 from rlmenv.train.policy import Policy
 from rlmenv.train.recipe import TrainingData, TrainOptions
-from rlmenv.train.rollouts import RLMRollouts
+from rlmenv.train.trl_rollouts import RLMRollouts
 
 _BEFORE, _BASELINE, _WARM_START, _GRPO = "before", "truncated", "warm_start", "grpo"
 

@@ -12,8 +12,8 @@ from rlmenv.llm.generation import Sampler
 from rlmenv.llm.weights import best_device, best_dtype, load_with_tokenizer
 from rlmenv.train.dependencies import dataset_of
 from rlmenv.train.recipe import TrainOptions
-from rlmenv.train.rollouts import RLMRollouts
 from rlmenv.train.transcript import Transcript, labelled_ids
+from rlmenv.train.trl_rollouts import RLMRollouts
 from rlmenv.types import Message
 
 OnStep = Callable[[int, int, dict[str, Any]], None]
