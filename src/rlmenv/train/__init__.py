@@ -8,6 +8,7 @@ from rlmenv.train.environments import REPLTools, REPLToolsFactory
 from rlmenv.train.outcomes import Outcome
 from rlmenv.train.pipeline import StageResult, TrainResult, train
 from rlmenv.train.recipe import TrainOptions
+from rlmenv.train.server_sampler import ServerSampler
 from rlmenv.train.trl_rollouts import RLMRollouts
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "REPLTools",
     "REPLToolsFactory",
     "RLMRollouts",
+    "ServerSampler",
     "StageResult",
     "TrainOptions",
     "TrainResult",
