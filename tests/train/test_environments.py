@@ -1,5 +1,6 @@
 import contextlib
 import inspect
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -40,6 +41,17 @@ def test_trl_finds_two_documented_tools():
     public = {name: fn for name, fn in inspect.getmembers(REPLTools, inspect.isfunction) if name[0] != "_"}
     assert set(public) == {"reset", "get_reward", "run_python", "final_answer"}
     assert all("Args:" in public[name].__doc__ for name in ("run_python", "final_answer"))
+
+
+def test_a_pickled_factory_plays_episodes_of_its_own(factory):
+    original = factory()
+    original.reset(task_id=COUNT.id)
+    with pickle.loads(pickle.dumps(factory)) as copied:
+        tools = copied()
+        tools.reset(task_id=COUNT.id)
+        tools.final_answer(str(COUNT.expected_answer))
+        assert tools.get_reward() == 1.0
+    assert original.run_python("1 + 1") == "Output:\n2"
 
 
 def test_one_instance_plays_episode_after_episode(factory):

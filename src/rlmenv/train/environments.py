@@ -41,7 +41,7 @@ class REPLToolsFactory:
     `tasks` is a `TaskSet`, or a source for `load_tasks`, of which a family's train split is used. With `base_url` the
     episodes run on that server, which scores them, and `options` are `REPLEnv`'s. Otherwise they are `LocalREPLEnv`'s,
     and the rubric is each task's own unless they name one. With `step_rewards`, an episode's reward is the sum of its
-    steps' rewards, and not the last one.
+    steps' rewards, and not the last one. It can be pickled, as `AsyncGRPOTrainer` requires, if its options can.
     """
 
     def __init__(
@@ -100,6 +100,13 @@ class REPLToolsFactory:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the open episodes and their errors, which belong to this process."""
+        return vars(self) | {"_made": None, "_permanent_errors": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _made=weakref.WeakSet())
 
     def _start(self, row: dict[str, Any]) -> tuple[_Env, REPLObservation]:
         on_server = self._base_url is not None and self.tasks is None and row.get("context_file") is None
