@@ -50,7 +50,7 @@ bench: $(VENV)/.has-bench $(VENV)/.has-test
 	done; test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 clean:
-	rm -rf $(VENV) .venv-oldest .venv-mcp-first .venv-mcp-newest
+	rm -rf $(VENV) .venv-oldest .venv-mcp-first .venv-mcp-newest .venv-verifiers
 
 $(BIN)/python:
 	@$(PYTHON) -c '$(IS_PINNED_FOR)' || { echo "The pinned packages need Python 3.11 to 3.14. Name one, as in: make PYTHON=python3.14"; exit 1; }

@@ -24,11 +24,22 @@ ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 UV = find_uv_bin()  # Found before any thread starts, as `sysconfig` is not thread-safe in Python 3.11.
 
+VERIFIERS = "verifiers==0.4.0"
+# verifiers sets no upper bound on these packages of its makers', and constraints.txt does not have them.
+VERIFIERS_PINS = [
+    "prime-pydantic-config==0.4.3",
+    "prime-runs==0.1.4",
+    "prime-sandboxes==0.5.18",
+    "prime-traces==0.0.10",
+    "prime-tunnel==0.1.17",
+    "renderers==0.1.12",
+]
+
 # Each of these must resolve in one environment with rlmenv[train]. docs/installing.md lists them too.
 STACKS = {
     "vLLM": ["vllm==0.36.0"],
     "TRL with vLLM": ["trl[vllm]==1.20.0", "vllm==0.35.0"],
-    "verifiers": ["verifiers==0.4.0"],
+    "verifiers": [VERIFIERS],
 }
 GPU_MACHINE = ["--python-version", "3.12", "--python-platform", "x86_64-manylinux_2_36"]
 
@@ -133,6 +144,13 @@ def check_mcp(name: str, mcp: str, latest: bool) -> str:
     return f"{pins['mcp']}, {run_tests(install(name, sys.executable, pins), MCP_TESTS)}"
 
 
+def check_verifiers(latest: bool) -> str:
+    """Test the plugin for verifiers, which cannot share the main environment with OpenEnv."""
+    wanted, prefer = ("verifiers>=0.4", []) if latest else (VERIFIERS, [*PINS.values(), *VERIFIERS_PINS])
+    pins = resolve([wanted, *TEST_TOOLS], "pyproject.toml", "--python", sys.executable, prefer=prefer)
+    return f"{pins['verifiers']}, {run_tests(install('verifiers', sys.executable, pins), ['tests/verifiers'])}"
+
+
 def check_oldest(all_tests: bool) -> str:
     """Test with each dependency at the lower bound that pyproject.toml gives it."""
     extras = [*LIGHT_EXTRAS, "ray"] if all_tests else LIGHT_EXTRAS
@@ -165,6 +183,7 @@ def main() -> None:
     options = parser.parse_args()
     checks = {
         "The oldest versions": partial(check_oldest, options.all_tests),
+        "The verifiers plugin": partial(check_verifiers, options.latest),
         "The newest mcp": partial(check_mcp, "mcp-newest", "mcp>=2" if options.latest else NEWEST_MCP, options.latest),
         "The first mcp 2": partial(check_mcp, "mcp-first", FIRST_MCP_2, options.latest),
         **{f"Beside {name}": partial(check_stack, stack, options.latest) for name, stack in STACKS.items()},
