@@ -104,6 +104,7 @@ async def sample_llamacpp(post: Post, request: TokenRequest) -> Sample:
         "prompt": request.prompt_ids,
         "n_predict": request.max_tokens,
         "stop": request.stop,
+        "preserved_tokens": request.stop,  # Or a stop string that is a special token would never match.
         "return_tokens": True,
         "n_probs": 1,
         "post_sampling_probs": sampling.temperature not in (0, 1),  # Otherwise they are the model's own.
