@@ -1,5 +1,6 @@
 """Every failure has a kind, and whoever plays a task agrees on whether its reward counts."""
 
+import asyncio
 import json
 
 import pytest
@@ -22,11 +23,10 @@ from rlmenv import (
 from rlmenv.eval import read_results
 from rlmenv.rubrics import failed
 from rlmenv.trace import events as ev
-from rlmenv.train import REPLToolsFactory
-from rlmenv.train.trl_rollouts import RolloutPlayer
+from rlmenv.train import REPLToolsFactory, roll_out
 from tests.support.scripts import Script, is_subcall, repl
 from tests.support.traces import Plan, of_kind
-from tests.train.fakes import ScriptedSampler
+from tests.train.fakes import TOKENIZER, ScriptedSampler
 
 TASKS = load_tasks("count", count=1, sizes="1KB")
 TASK = TASKS[0]
@@ -73,12 +73,8 @@ def test_every_way_to_play_a_task_gives_the_same_reward(tmp_path, error, rubric,
         tools.run_python(CELL)
         assert tools.get_reward() == reward
 
-    player, sampler = RolloutPlayer(TASKS, options, max_tokens=200, batch_size=1), ScriptedSampler(lambda _: repl(CELL))
-    if reward is None:
-        with pytest.raises(Exception, match="down"):  # A batch in which no episode has a reward raises.
-            player.play([TASK.id], sampler)
-    else:
-        assert [rollout.outcome.reward for rollout in player.play([TASK.id], sampler)] == [reward]
+    rollout = asyncio.run(roll_out(TASK, ScriptedSampler(lambda _: repl(CELL), batch_size=1), TOKENIZER, **options))
+    assert rollout.reward == reward and ("down" in str(rollout.error)) == (reward is None)
 
 
 def test_an_environment_names_the_kind_of_its_outage_and_so_does_its_fork():

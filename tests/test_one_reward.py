@@ -32,12 +32,11 @@ from rlmenv.eval.ray_connection import loopback_only
 from rlmenv.server import create_repl_app
 from rlmenv.tasks import load_tasks
 from rlmenv.trace import events as ev
-from rlmenv.train import REPLToolsFactory
-from rlmenv.train.trl_rollouts import RolloutPlayer
+from rlmenv.train import REPLToolsFactory, RLMRollouts
 from tests.support.scripts import Script, is_subcall, repl
 from tests.support.serving import serving
 from tests.support.traces import Plan, of_kind
-from tests.train.fakes import ScriptedSampler
+from tests.train.fakes import scripted_policy
 
 TURNS = 4
 STEPS = ["x = len(context)", "1 / 0", "print(llm_query('a'))", "print('12')", "import os; os._exit(1)"]
@@ -147,10 +146,8 @@ def test_every_way_to_play_an_episode_gives_one_reward(tmp_path, tasks, seed):
                     tools.run_python(cell)
                 assert tools.get_reward() == rewards[column]
 
-        player = RolloutPlayer(
-            tasks, options | {"sub_model": policy}, max_tokens=200, batch_size=8, step_rewards=is_summed
-        )
-        rollouts = player.play([task.id for task in tasks], ScriptedSampler(policy))
+        adapter = RLMRollouts(tasks, sub_model=policy, batch_size=8, step_rewards=is_summed, **options)
+        rollouts = adapter._play([task.id for task in tasks], scripted_policy(policy))
         assert [rollout.outcome.reward for rollout in rollouts] == [rewards[column] for rewards in wanted]
 
 

@@ -60,7 +60,7 @@ class Ledger:
     def branch(self) -> "Ledger":
         """Give a ledger that has spent as much so far, and spends on its own from here."""
         branch = Ledger(self.budget, self.spent)
-        branch.used = self.used
+        branch.used, branch._usage, branch._kept_for_root = self.used, dict(self._usage), self._kept_for_root
         return branch
 
     def keep_for_root(self, claim: Claim) -> None:

@@ -35,13 +35,32 @@ from tests.train.fakes import COUNT
 SMALL = TrainOptions(warm_start_episodes=2, grpo_steps=1, tasks_per_step=2, test_count=2, train_size="2KB")
 
 
+@pytest.fixture
+def texts(tmp_path):
+    rows = [f"Parcel {n} never came,delivery\nI paid {n} times,billing\nCard {n} is lost,lost card" for n in range(40)]
+    (path := tmp_path / "texts.csv").write_text("\n".join(["text,label", *rows]))
+    return path
+
+
 @pytest.mark.parametrize("family", SOLVERS)
-def test_a_solver_earns_the_full_reward_in_every_training_wording(family):
-    tasks = load_tasks(family, split="train", count=150, sizes="3KB")
+def test_a_solver_earns_the_full_reward_in_every_training_wording(family, texts):
+    tasks = load_tasks(family, split="train", count=150, sizes="3KB", csv=texts)
     wordings = {(task.metadata["kind"], task.metadata["wording"]): task for task in tasks}
     rows = list(scripted_conversations(wordings.values()))
-    assert [row["task_id"] for row in rows] == [task.id for task in wordings.values()]
+    roots = [row for row in rows if row["messages"][0]["role"] == "system"]
+    assert [row["task_id"] for row in roots] == [task.id for task in wordings.values()]
     assert {row["model"] for row in rows} == {"scripted"}
+
+
+def test_each_subcall_about_a_training_text_is_taught_once_with_its_true_label(texts):
+    options = replace(SMALL, tasks=f"labels?csv={texts}", warm_start_episodes=6, test_size="2KB")
+    data = TrainingData.gather(options)
+    calls = [(ask["content"], reply["content"]) for ask, reply in (chat for chat in data.chats if len(chat) == 2)]
+    labels = {"Parcel": "delivery", "I": "billing", "Card": "lost card"}
+    taught = [prompt.partition("Text: ")[2] for prompt, _ in calls]
+    assert len(set(calls)) == len(calls) > 20 and data.briefing == "bare"
+    assert [reply for _, reply in calls] == [labels[text.split()[0]] for text in taught]
+    assert not any(f"Text: {text}\n" in data.tests["test"][0].load_context() for text in taught)
 
 
 def test_a_solver_does_not_know_the_expected_answer():

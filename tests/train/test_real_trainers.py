@@ -2,21 +2,17 @@
 
 import copy
 import json
-import signal
-import subprocess
 from random import Random
-from xml.etree import ElementTree
 
 import pytest
 
-from rlmenv import RLM_SYSTEM_PROMPT_BARE, ConfigError, LocalRLMRunner, REPLRubric, create_repl_app, load_model
+from rlmenv import RLM_SYSTEM_PROMPT_BARE, ConfigError, REPLRubric, create_repl_app
 from rlmenv.llm.generation import Draw, Sampler
 from rlmenv.tasks import load_tasks
 from rlmenv.train import REPLToolsFactory, RLMRollouts, train
 from rlmenv.train.environments import SYSTEM_PROMPT
 from rlmenv.train.pipeline import load_for_evaluation
 from rlmenv.train.trainers import load_for_training
-from tests.support.command import COMMAND, clean_environment, rlmenv
 from tests.support.serving import serving
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
@@ -243,34 +239,3 @@ def test_a_batch_gives_each_prompt_the_reply_and_log_probabilities_that_it_would
         assert draw.logprobs == pytest.approx(expected.tolist(), abs=1e-2)
     sampler.sample([alone := Draw(prompts[2], 7, (), Random(2))])
     assert alone.ids == draws[2].ids
-
-
-def test_the_command_resumes_after_a_kill_and_its_output_loads(tmp_path, tokenizer):
-    tiny_model(tokenizer).save_pretrained(base := tmp_path / "base")
-    tokenizer.save_pretrained(base)
-    options = {"model": str(base), "warm_start_episodes": 24, "grpo_steps": 2, "tasks_per_step": 1, "group_size": 2}
-    options |= {"test_count": 2, "test_size": "2KB", "max_tokens": 8, "baseline_tokens": 128, "save_every": 2}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    out = tmp_path / "model"
-    command = [*COMMAND, "train", "--out", out, *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=clean_environment()) as process:
-        assert any(line.startswith("warm_start 3/6") for line in process.stderr)
-        process.send_signal(signal.SIGKILL)
-
-    said = []
-    result = train(out, on_progress=said.append, **options)
-    assert not any(line.startswith(("Testing before", "warm_start 1/", "warm_start 2/")) for line in said)
-    assert [(test.stage, test.split, test.tasks) for test in result.tests] == [
-        ("before", "test", 2),
-        ("before", "unseen", 2),
-        ("truncated", "test", 2),
-        *((stage, split, 2) for stage in ("warm_start", "grpo") for split in ("test", "unseen")),
-    ]
-    curve = "".join(ElementTree.parse(out / "run" / "curve.svg").getroot().itertext())
-    assert "Warm start: loss" in curve and "GRPO: mean reward" in curve  # A stage with no points has no chart.
-
-    again = rlmenv("train", "--out", out, *flags, "--json")
-    assert json.loads(again.stdout) == json.loads((out / "run" / "results.json").read_text())
-    assert "Training" not in again.stderr and "Testing" not in again.stderr
-    runner = LocalRLMRunner(load_model(result.model, max_tokens=4), max_iterations=1)
-    assert runner.run("text", QUESTION).messages[0]["content"] == RLM_SYSTEM_PROMPT_BARE

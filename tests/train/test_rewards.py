@@ -15,14 +15,14 @@ from rlmenv.tasks import load_tasks
 from rlmenv.train import Outcome, REPLToolsFactory, RLMRollouts
 from rlmenv.train.outcomes import UnscoredShare
 from tests.support.serving import serving
-from tests.train.fakes import COUNT, TASKS, Metrics, ScriptedSampler, block
+from tests.train.fakes import COUNT, TASKS, Metrics, block, scripted_policy
 
 RIGHT = f"FINAL({COUNT.expected_answer})"
 
 
 @pytest.fixture(autouse=True)
 def _short_waits(monkeypatch):
-    monkeypatch.setattr("rlmenv.train.policy.QUIET_S", 0.005)
+    monkeypatch.setattr("rlmenv.train.batching.QUIET_S", 0.005)
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def rollout_reward(rollouts, cells, task=COUNT):
         turn = sum(message["role"] == "assistant" for message in messages)
         return block(cells[turn]) if turn < len(cells) and messages[0]["role"] == "system" else ""
 
-    played = rollouts._player.play([task.id], ScriptedSampler(reply))
+    played = rollouts._play([task.id], scripted_policy(reply))
     return rollouts.reward([rollout.outcome for rollout in played], Metrics())[0]
 
 
@@ -182,10 +182,10 @@ def test_a_subcall_that_is_too_long_for_the_memory_leaves_every_episode_scored()
             raise MemoryError
         return block("llm_query_batched(['x' * 3000] * 2); FINAL('wrong')")
 
-    played = RLMRollouts(TASKS)._player.play([COUNT.id] * 2, ScriptedSampler(reply))
+    played = RLMRollouts(TASKS)._play([COUNT.id] * 2, scripted_policy(reply))
     assert [rollout.outcome.reward for rollout in played] == [0.0, 0.0]
     with pytest.raises(ModelUnavailableError, match="out of memory"):  # No policy could avoid this one.
-        RLMRollouts(TASKS, system_prompt="x" * 2100)._player.play([COUNT.id], ScriptedSampler(reply))
+        RLMRollouts(TASKS, system_prompt="x" * 2100)._play([COUNT.id], scripted_policy(reply))
 
 
 @pytest.mark.parametrize(

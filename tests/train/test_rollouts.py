@@ -1,130 +1,237 @@
+"""`roll_out` and `roll_out_branches`, with a scripted sampler and the real loop and sandbox."""
+
 import asyncio
-import math
+import itertools
 
 import pytest
 
-from rlmenv import ConfigError, InputError, LLMClient, LocalRLMRunner, ModelUnavailableError, REPLRubric
-from rlmenv.tasks import TaskSpec
-from rlmenv.train import RLMRollouts
-from rlmenv.train.policy import Policy
-from rlmenv.train.trl_rollouts import RolloutPlayer, trl_columns
-from tests.train.fakes import COUNT, END, NEEDLE, SILENT, TASKS, Metrics, ScriptedSampler, block, solve
+from rlmenv import RLM_SYSTEM_PROMPT_BARE, ConfigError, ContextWindowError, ModelAccessError, REPLRubric
+from rlmenv.train import Sample, roll_out, roll_out_branches
+from tests.sandbox.support import eventually, is_running
+from tests.train.fakes import COUNT, END, NEEDLE, SILENT, TOKENIZER, Tokenizer, block, messages_in, solve
+
+BARE = {"system_prompt": RLM_SYSTEM_PROMPT_BARE}
 
 
-@pytest.fixture(autouse=True)
-def _short_waits(monkeypatch):
-    monkeypatch.setattr("rlmenv.train.policy.QUIET_S", 0.005)
+class Sampler:
+    """Only what the protocol asks for. Like a server, it ends a reply at the first stop string, even in a thought."""
+
+    def __init__(self, reply):
+        self.reply, self.calls = reply, []
+
+    async def sample(self, prompt_ids, *, max_tokens, stop):
+        written = TOKENIZER.decode(prompt_ids).rpartition("\1assistant\n")[2].removeprefix("<think>\n")
+        text = self.reply(messages_in(prompt_ids)).removeprefix(written) + chr(END)
+        text = min([text, *(text.partition(each)[0] + each for each in stop if each in text)], key=len)
+        ids = list(map(ord, text))[:max_tokens]
+        self.calls.append((prompt_ids, ids))
+        return Sample(ids, [-id / 1000 for id in ids], truncated=len(ids) < len(text))
 
 
-def player(max_tokens=256, **options):
-    return RolloutPlayer(TASKS, {"max_iterations": 4} | options, max_tokens=max_tokens, batch_size=32)
+def turns(*cells, subcall="yes", child=()):
+    """A policy whose root writes these cells, and whose children write `child`."""
 
-
-def own_ids(transcript):
-    return [token for token, own in zip(transcript.completion_ids, transcript.mask, strict=True) if own]
-
-
-def test_the_sequence_is_what_ask_shows_the_model_with_only_its_replies_unmasked():
-    sampler = ScriptedSampler(solve)
-    [rollout] = player().play([NEEDLE.id], sampler)
-    transcript, (first, second) = rollout.transcript, sampler.draws
-    assert rollout.outcome.reward == 1.0 and rollout.outcome.turns == 2
-    assert own_ids(transcript) == first.ids + second.ids
-    assert transcript.logprobs == [-0.5 * own for own in transcript.mask]
-
-    asked = ScriptedSampler(solve)
-    with Policy(asked, max_tokens=256, batch_size=1) as model:
-        LocalRLMRunner(model).run(NEEDLE.load_context(), NEEDLE.task_prompt)
-    assert transcript.prompt_ids == asked.draws[0].prompt
-    assert transcript.prompt_ids + transcript.completion_ids == asked.draws[1].prompt + asked.draws[1].ids
-
-
-def test_ids_that_encoding_would_not_give_back_are_kept():
-    sampler = ScriptedSampler(lambda messages: chr(SILENT) + solve(messages))
-    [rollout] = player().play([NEEDLE.id], sampler)
-    assert own_ids(rollout.transcript).count(SILENT) == 2 and SILENT in sampler.draws[1].prompt
-
-
-def test_a_reply_that_was_cut_off_is_closed_by_a_masked_token():
-    sampler = ScriptedSampler(lambda messages: "word " * 50)
-    [rollout] = player(max_tokens=10, max_iterations=1).play([COUNT.id], sampler)
-    transcript = rollout.transcript
-    assert (transcript.completion_ids[10], transcript.mask[9:11]) == (END, [1, 0])
-    assert (rollout.outcome.reward, rollout.outcome.answered) == (-0.1, False)
-
-
-def test_an_episode_stays_within_max_completion_length():
-    sampler = ScriptedSampler(lambda messages: block("print('x' * 150)"))
-    [rollout] = player(max_iterations=9).play([COUNT.id], sampler, max_completion_length=300)
-    assert 200 < len(rollout.transcript.completion_ids) <= 300 and rollout.outcome.reward == -0.1
-
-
-def test_a_group_loads_its_context_once(monkeypatch):
-    loads, load = [], TaskSpec.load_context
-    monkeypatch.setattr(TaskSpec, "load_context", lambda task: loads.append(task.id) or load(task))
-    rollouts = player().play([COUNT.id] * 3, ScriptedSampler(solve))
-    assert [rollout.outcome.reward for rollout in rollouts] == [1.0] * 3 and loads == [COUNT.id]
-
-
-async def test_concurrent_calls_share_batches_and_each_gets_its_own_reply():
-    sampler, prompts = ScriptedSampler(lambda messages: messages[0]["content"].upper()), ["eee", "a", "dd", "b", "cc"]
-    with Policy(sampler, max_tokens=9, batch_size=3) as policy:
-        assert await asyncio.gather(*map(policy.complete, prompts)) == [prompt.upper() for prompt in prompts]
-    assert sampler.batches == [3, 2]
-
-
-def test_subcalls_go_to_the_policy_and_are_not_trained_on():
     def reply(messages):
-        return "hello" if messages[0]["role"] == "user" else block("FINAL(llm_query('Say hello.'))")
+        if messages[0]["role"] == "user":
+            return subcall
+        own = cells if COUNT.task_prompt in messages[1]["content"] else child
+        cell = own[sum(message["role"] == "assistant" for message in messages)]
+        return block(cell() if callable(cell) else cell)
 
-    sampler = ScriptedSampler(reply)
-    rubric = REPLRubric(outcome=lambda action, observation: observation.metadata["final_answer"] == "hello")
-    [rollout] = player(rubric=rubric).play([COUNT.id], sampler)
-    assert rollout.outcome.reward == 1.0 and rollout.transcript.completion_ids == sampler.draws[0].ids
-
-
-class Down(LLMClient):
-    async def complete(self, prompt, **kwargs):
-        raise ModelUnavailableError("The server is down.")
+    return Sampler(reply)
 
 
-def judge_that_is_down_for_needles(action, observation):
-    if observation.metadata["task_prompt"] == NEEDLE.task_prompt:
-        raise ConnectionError("The judge is down.")
-    return 1.0
+def sampled(sequence):
+    return TOKENIZER.decode(itertools.compress(sequence.ids, sequence.mask)).replace(chr(END), "|")
 
 
-def ask_on_needles(messages):
-    if messages[0]["role"] == "user":
-        return "Yes."
-    return block("FINAL(llm_query('Well?'))") if NEEDLE.task_prompt in messages[1]["content"] else solve(messages)
+def check_against(sampler, *rollouts):
+    """Each stretch of masked ids is one of the sampler's replies after its very prompt, and every reply is in one."""
+    found = []
+    for sequence in (sequence for rollout in rollouts for sequence in rollout.sequences):
+        assert sequence.logprobs == [-id / 1000 * own for id, own in zip(sequence.ids, sequence.mask, strict=True)]
+        for own, run in itertools.groupby(range(len(sequence.ids)), key=sequence.mask.__getitem__):
+            if own and (positions := list(run)):
+                found.append((sequence.ids[: positions[0]], sequence.ids[positions[0] : positions[-1] + 1]))
+    assert sorted(found) == sorted(sampler.calls)
 
 
-@pytest.mark.parametrize("options", [{"sub_model": Down()}, {"rubric": REPLRubric(judge_that_is_down_for_needles)}])
-def test_an_outage_is_no_reward_and_a_step_of_nothing_else_raises(options, caplog):
-    rollouts, metrics = RLMRollouts(TASKS), Metrics()
-    played = player(**options).play([NEEDLE.id, COUNT.id], ScriptedSampler(ask_on_needles))
-    assert rollouts.reward(outcome=[rollout.outcome for rollout in played], log_metric=metrics) == [None, 1.0]
-    assert "is down" in caplog.text
-    assert [any(mask) for mask in trl_columns(played, END)["env_mask"]] == [False, True]
-    assert math.isnan(metrics.pop("rubric/process"))
-    assert metrics == {"rubric/outcome": 1, "episodes/answered": 1, "episodes/turns": 1, "episodes/unscored": 0.5}
-    with pytest.raises(Exception, match="is down"):
-        player(**options).play([NEEDLE.id], ScriptedSampler(ask_on_needles))
+TREE = (
+    "print(llm_query_batched(['a', 'b'] * 5))",
+    f"rlm_query_batched(['Look.'] * 2, contexts=['x', 'y']); FINAL({COUNT.expected_answer})",
+)
+CHILD = ("print(llm_query(context))", "FINAL(context)")
 
 
-def test_a_model_that_fails_raises():
-    def out_of_memory(messages):
-        raise MemoryError
+async def test_the_root_each_child_and_each_subcall_get_a_sequence():
+    sampler = turns(*TREE, child=CHILD)
+    rollout = await roll_out(COUNT, sampler, TOKENIZER, **BARE)
+    assert rollout.reward == 1.0 and rollout.usage.calls == len(sampler.calls) == 18
+    assert [(each.kind, each.run_id, each.depth) for each in rollout.sequences] == [
+        ("root", "q1", 0),
+        *(("subcall", f"q1.t1.c1.s{number}", 1) for number in range(1, 11)),
+        ("child", "q1.t2.c1.s1", 1),
+        ("subcall", "q1.t2.c1.s1.t1.c1.s1", 2),
+        ("child", "q1.t2.c1.s2", 1),
+        ("subcall", "q1.t2.c1.s2.t1.c1.s1", 2),
+    ]
+    assert sampled(rollout.sequences[0]) == "".join(block(cell) + "|" for cell in TREE)
+    check_against(sampler, rollout)
 
-    with pytest.raises(ModelUnavailableError, match="MemoryError"):
-        player().play([COUNT.id] * 2, ScriptedSampler(out_of_memory))
+
+@pytest.mark.parametrize("calls", [1, 200])
+async def test_all_that_is_below_the_root_weighs_at_most_as_much_as_the_root(calls):
+    sampler = turns(f"llm_query_batched(['a'] * {calls}); FINAL(0)")
+    root, *below = (await roll_out(COUNT, sampler, TOKENIZER, **BARE)).sequences
+    assert len(below) == calls and root.weight == 1
+    assert sum(each.weight * sum(each.mask) for each in below) == pytest.approx(min(4 * calls, sum(root.mask)))
 
 
-def test_mistakes_are_named():
-    with pytest.raises(TypeError, match="max_depth"):
-        RLMRollouts(TASKS, max_dept=1)
-    with pytest.raises(ConfigError, match="on_event"):
-        RLMRollouts(TASKS, trace="traces")
-    with pytest.raises(InputError, match=r"rollouts\.dataset"):
-        player().play([[{"role": "user", "content": "Hi"}]], ScriptedSampler(solve))
+@pytest.mark.parametrize("kinds", [("root",), ("child",), ["root", "subcall"]])
+async def test_only_the_chosen_kinds_have_a_weight(kinds):
+    rollout = await roll_out(COUNT, turns(*TREE, child=CHILD), TOKENIZER, train_on=kinds, **BARE)
+    assert {each.kind for each in rollout.sequences if each.weight} == set(kinds) and len(rollout.sequences) == 15
+
+
+@pytest.mark.parametrize("kinds", ["root", (), ("children",)])
+async def test_a_wrong_choice_of_kinds_is_refused(kinds):
+    with pytest.raises(ConfigError, match="train_on must list one or more of root, child, subcall"):
+        await roll_out(COUNT, turns(), TOKENIZER, train_on=kinds)
+
+
+async def test_what_another_model_answered_is_not_trained_on():
+    sampler = turns("FINAL(llm_query('a') + rlm_query('b'))")
+    rollout = await roll_out(COUNT, sampler, TOKENIZER, sub_model=lambda messages: "FINAL(1)", **BARE)
+    assert [each.kind for each in rollout.sequences] == ["root"] and rollout.usage.calls == 3
+
+
+async def test_a_typed_subcall_that_is_asked_again_is_one_sequence():
+    sampler = turns("FINAL(llm_query('a', output_type=int))", subcall="no")
+    rollout = await roll_out(COUNT, sampler, TOKENIZER, max_iterations=1, **BARE)
+    assert [sampled(each) for each in rollout.sequences[1:]] == ["no|no|no|"]
+    check_against(sampler, rollout)
+
+
+async def test_ids_that_encoding_would_not_give_back_stay_in_the_sequence():
+    sampler = Sampler(lambda messages: chr(SILENT) + solve(messages))
+    rollout = await roll_out(NEEDLE, sampler, TOKENIZER, **BARE)
+    [root] = rollout.sequences
+    assert rollout.reward == 1.0 and root.ids.count(SILENT) == 2
+    check_against(sampler, rollout)
+
+
+@pytest.mark.parametrize(
+    ("opening", "thought"), [("", "<think>Hm.</think>"), ("<think>\n", "Hm.</think>"), ("<think>\n", "</think>")]
+)
+async def test_a_dropped_thought_starts_a_new_sequence(opening, thought):
+    sampler = Sampler(lambda messages: thought + solve(messages))
+    rollout = await roll_out(NEEDLE, sampler, Tokenizer(opening), **BARE)
+    first, second = rollout.sequences
+    assert rollout.reward == 1.0 and (first.run_id, first.kind) == (second.run_id, second.kind)
+    assert TOKENIZER.decode(second.ids).count("</think>") == 1
+    check_against(sampler, rollout)
+
+
+async def test_a_code_block_inside_a_thought_does_not_end_the_reply():
+    reply = f"<think>\t{block('FINAL(-1)')}\nNo.</think>{block(f'FINAL({COUNT.expected_answer})')}\n"
+    sampler = Sampler(lambda messages: reply + "More.")
+    rollout = await roll_out(COUNT, sampler, TOKENIZER, **BARE)
+    assert rollout.reward == 1.0 and len(sampler.calls) == 2 and list(map(sampled, rollout.sequences)) == [reply]
+
+
+async def test_compaction_starts_a_new_sequence_and_none_passes_the_window():
+    sampler = Sampler(lambda messages: block("print('x' * 300)") if "notes" not in messages[-1]["content"] else "Ok.")
+    rollout = await roll_out(COUNT, sampler, TOKENIZER, context_window=1200, max_iterations=6, max_tokens=40, **BARE)
+    assert len(rollout.sequences) > 1 and {each.run_id for each in rollout.sequences} == {"q1"}
+    assert max(len(each.ids) for each in rollout.sequences) <= 1200 and rollout.reward == -0.1
+
+    sampler.calls.clear()
+    sampler.window = 2000
+    rollout = await roll_out(COUNT, sampler, TOKENIZER, max_iterations=8, max_tokens=40, **BARE)
+    assert len(rollout.sequences) > 1 and rollout.outcome.turns == 8
+    check_against(sampler, rollout)
+
+
+def failing(error, *cells):
+    def reply(messages):
+        if messages[0]["role"] == "user":
+            raise error
+        return block(cells[sum(message["role"] == "assistant" for message in messages)])
+
+    return Sampler(reply)
+
+
+async def test_a_prompt_that_is_too_long_is_scored_and_an_outage_is_not():
+    cell = f"llm_query('a'); FINAL({COUNT.expected_answer})"
+    assert (await roll_out(COUNT, failing(ContextWindowError("Too long."), cell), TOKENIZER, **BARE)).reward == 1.0
+    rollout = await roll_out(COUNT, failing(ConnectionError("It is down."), cell), TOKENIZER, **BARE)
+    assert rollout.reward is None and "down" in str(rollout.error)
+    assert [each.weight for each in rollout.sequences] == [0]
+    with pytest.raises(ModelAccessError):
+        await roll_out(COUNT, failing(ModelAccessError("The key is wrong."), cell), TOKENIZER, **BARE)
+
+
+async def test_a_sample_without_its_log_probabilities_is_an_outage():
+    class Careless:
+        async def sample(self, prompt_ids, *, max_tokens, stop):
+            return Sample([97, END], [0.0])
+
+    rollout = await roll_out(COUNT, Careless(), TOKENIZER)
+    assert rollout.reward is None and "2 ids and 1 log-probabilities" in str(rollout.error)
+
+
+SHARED = "found = llm_query_batched(['a'] * 5); open('note', 'w').write('-')"
+
+
+async def test_branches_pay_for_the_shared_turn_once_and_differ_only_after_it():
+    numbers, seen = itertools.count(), []
+
+    def outcome(action, observation):
+        seen.append((observation.metadata["final_answer"], observation.metadata["usage"]["calls"]))
+        return float(seen[-1][0][-1])
+
+    def own_cell():
+        return f"found.append(llm_query('b')); open('note', 'a').write('{next(numbers)}')"
+
+    sampler = turns(SHARED, own_cell, "FINAL(f'{len(found)}' + open('note').read())")
+    options = {"rubric": REPLRubric(outcome), **BARE}
+    rollouts = await roll_out_branches(COUNT, sampler, TOKENIZER, turn=2, count=3, **options)
+    assert sorted(seen) == [("6-0", 9), ("6-1", 9), ("6-2", 9)] and len(sampler.calls) == 6 + 3 * 3
+    for rollout in rollouts:
+        root, subcall = rollout.sequences
+        assert f"write('{rollout.reward:.0f}')" in sampled(root) and subcall.run_id == "q1.t2.c1.s1"
+        assert SHARED in TOKENIZER.decode(root.ids) and SHARED not in sampled(root) and rollout.outcome.turns == 3
+    del sampler.calls[:6]
+    check_against(sampler, *rollouts)
+
+
+async def test_each_branch_has_what_is_left_of_the_budget_and_the_earlier_step_rewards():
+    sampler = turns(f"{SHARED}; 1 / 0", "FINAL(llm_query_batched(['b'] * 5).count('yes'))")
+    rubric = REPLRubric(lambda action, observation: float(observation.metadata["final_answer"]))
+    options = {"max_llm_calls": 10, "step_rewards": True, "rubric": rubric, **BARE}
+    rollouts = await roll_out_branches(COUNT, sampler, TOKENIZER, turn=2, count=2, **options)
+    alone = await roll_out(COUNT, sampler, TOKENIZER, **options)
+    assert [rollout.reward for rollout in rollouts] == [alone.reward] * 2 == [2 - 0.05] * 2
+
+
+async def test_an_episode_that_ends_before_its_branching_turn_is_repeated():
+    sampler = turns(f"FINAL({COUNT.expected_answer})")
+    rollouts = await roll_out_branches(COUNT, sampler, TOKENIZER, turn=3, count=2, **BARE)
+    assert [rollout.reward for rollout in rollouts] == [1.0, 1.0] and len(sampler.calls) == 1
+
+
+async def test_an_outage_in_one_branch_leaves_the_others_scored():
+    cells = iter(["llm_query('a')", "FINAL(1)", "FINAL(2)"])
+    sampler = turns("1", cells.__next__)
+    options = {"sub_model": failing(ConnectionError("It is down.")).reply, **BARE}
+    rollouts = await roll_out_branches(COUNT, sampler, TOKENIZER, turn=2, count=3, **options)
+    assert sorted(rollout.reward is None for rollout in rollouts) == [False, False, True]
+
+
+async def test_cancelling_ends_every_branch():
+    pids, tools = [], {"started": lambda pid: pids.append(pid)}
+    sampler = turns("import os, time", "started(os.getpid()); time.sleep(100)")
+    playing = asyncio.create_task(roll_out_branches(COUNT, sampler, TOKENIZER, turn=2, count=3, tools=tools, **BARE))
+    await eventually(lambda: len(set(pids)) == 3)
+    playing.cancel()
+    await eventually(lambda: playing.done() and not any(map(is_running, pids)))

@@ -43,6 +43,7 @@ def train(
         int | None, option("Scripted episodes, or 0.", TrainOptions.warm_start_episodes)
     ] = None,
     warm_start_rate: Annotated[float | None, option("Its learning rate.", TrainOptions.warm_start_rate)] = None,
+    warm_start_batch: Annotated[int | None, option("Chats in each update.", TrainOptions.warm_start_batch)] = None,
     grpo_steps: Annotated[int | None, option("Updates, or 0.", TrainOptions.grpo_steps)] = None,
     grpo_rate: Annotated[float | None, option("Their learning rate.", TrainOptions.grpo_rate)] = None,
     tasks_per_step: Annotated[int | None, option("Tasks in each update.", TrainOptions.tasks_per_step)] = None,

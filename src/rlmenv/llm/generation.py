@@ -8,11 +8,11 @@ import copy
 import functools
 import inspect
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from random import Random
-from typing import Any
+from typing import Any, Self
 
 from rlmenv.llm.base import SMALL_MODEL_PARAMETERS, Reply
 from rlmenv.llm.messages import ChatEncoder
@@ -62,10 +62,11 @@ class Draw:
         max_tokens: The longest reply.
         stop: Strings that end the reply, and are kept in it.
         random: This reply's own random stream, so that it does not depend on which others share its batch.
-        cutoffs: The limits on which tokens may be sampled. Training sets none.
+        cutoffs: The limits on which tokens may be sampled.
+        repetition_penalty: Above 1, it makes each token of the prompt and the reply less likely to come again.
         cancelled: Any thread may set this, to stop the work after the current forward pass.
         ids: The reply's token ids.
-        logprobs: Each id's log-probability at the sampling temperature, or at 1 if greedy, before any cutoff.
+        logprobs: Each id's log-probability at the temperature, or at 1 if greedy, before any cutoff or penalty.
         text: The reply, reasoning included.
         finished: Whether an end token or a stop string ended the reply.
         cached_tokens: How many of the prompt's tokens a `PrefixCache` served.
@@ -76,6 +77,7 @@ class Draw:
     stop: Sequence[str]
     random: Random
     cutoffs: Cutoffs = Cutoffs()
+    repetition_penalty: float = 1.0
     cancelled: threading.Event = field(default_factory=threading.Event)
     ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
@@ -114,12 +116,7 @@ class Sampler:
         self._model = model
         self._temperature = temperature
         self.encoder = ChatEncoder(tokenizer, variables)
-        self.end_tokens = _end_tokens(model, tokenizer)
-        self.name: str = model.name_or_path or "policy"
-        self.small: bool = model.num_parameters() < SMALL_MODEL_PARAMETERS
-        self.window: int | None = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        briefing = getattr(model.config, BRIEFING_KEY, None)
-        self.briefing = None if briefing is None else str(briefing)
+        self.traits = ModelTraits.of(model, tokenizer)
 
     def sample(self, draws: Sequence[Draw]) -> None:
         """Complete the draws as one batch."""
@@ -145,11 +142,12 @@ class Sampler:
         """Read the prompts, then add a token to each reply until all have ended. One that ends leaves the batch."""
         if not batch.read_prompts(draws):
             return
+        end_tokens = self.traits.end_tokens
         while True:
             for draw, (token, logprob) in zip(draws, _choose_tokens(batch.logits, draws, temperature), strict=True):
                 draw.ids.append(token)
                 draw.logprobs.append(logprob)
-                draw.text, draw.finished = self._decode(draw)
+                draw.text, draw.finished = read_ids(self.encoder, draw.prompt, draw.ids, draw.stop, end_tokens)
             rows = [row for row, draw in enumerate(draws) if draw.is_open]
             if not rows:
                 return
@@ -157,17 +155,50 @@ class Sampler:
             draws = [draws[row] for row in rows]
             batch.extend([draw.ids[-1:] for draw in draws])
 
-    def _decode(self, draw: Draw) -> tuple[str, bool]:
-        """Return the reply's text so far, and whether it is complete."""
-        has_ended = draw.ids[-1] in self.end_tokens
-        opening = open_thought(self.encoder.decode(draw.prompt[-_LONGEST_HEADER_TOKENS:]))
-        text = opening + self.encoder.decode(draw.ids[:-1] if has_ended else draw.ids)
-        if not any(stop in text for stop in draw.stop):
-            return text, has_ended
-        # A code block that the model drafts while thinking does not end its reply.
-        reply = split_reasoning(text, cut_off=True)[1]
-        surplus = [len(reply) - at - len(stop) for stop in draw.stop if (at := reply.find(stop)) >= 0]
-        return (text[: len(text) - max(surplus)], True) if surplus else (text, has_ended)
+
+def read_ids(
+    encoder: ChatEncoder, prompt: list[int], ids: list[int], stop: Sequence[str], end_tokens: Container[int]
+) -> tuple[str, bool]:
+    """Return the text of a reply's ids so far, reasoning included, and whether the reply is complete."""
+    has_ended = bool(ids) and ids[-1] in end_tokens
+    opening = open_thought(encoder.decode(prompt[-_LONGEST_HEADER_TOKENS:]))
+    text = opening + encoder.decode(ids[:-1] if has_ended else ids)
+    if not any(each in text for each in stop):
+        return text, has_ended
+    # A code block that the model drafts while thinking does not end its reply.
+    reply = split_reasoning(text, cut_off=True)[1]
+    surplus = [len(reply) - at - len(each) for each in stop if (at := reply.find(each)) >= 0]
+    return (text[: len(text) - max(surplus)], True) if surplus else (text, has_ended)
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What a loaded model says of itself.
+
+    Attributes:
+        small: Whether it does better with the compact prompt.
+        window: The tokens that a prompt and its reply share.
+        briefing: The form of prompt that it was trained on, if it declares one.
+        end_tokens: The ids that end a reply, the tokenizer's own first.
+    """
+
+    name: str = "policy"
+    small: bool = False
+    window: int | None = None
+    briefing: str | None = None
+    end_tokens: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, model: Any, tokenizer: Any) -> Self:
+        """Read them from a transformers model."""
+        briefing = getattr(model.config, BRIEFING_KEY, None)
+        return cls(
+            model.name_or_path or cls.name,
+            model.num_parameters() < SMALL_MODEL_PARAMETERS,
+            getattr(model.config.get_text_config(), "max_position_embeddings", None),
+            None if briefing is None else str(briefing),
+            tuple(_end_tokens(model, tokenizer)),
+        )
 
 
 def _end_tokens(model: Any, tokenizer: Any) -> list[int]:
@@ -181,15 +212,26 @@ def _choose_tokens(logits: Any, draws: Sequence[Draw], temperature: float) -> li
     """Choose each row's next token, and return it with its log-probability."""
     import torch
 
-    logprobs = (logits.float() / (temperature or 1.0)).log_softmax(-1)
+    logits = logits.float() / (temperature or 1.0)
+    logprobs = logits.log_softmax(-1)
+    logits = torch.stack([_penalised(row, draw) for draw, row in zip(draws, logits, strict=True)])
     if temperature:
-        rows = [draw.cutoffs.apply(row) for draw, row in zip(draws, logprobs.exp(), strict=True)]
+        rows = [draw.cutoffs.apply(row) for draw, row in zip(draws, logits.softmax(-1), strict=True)]
         totals = torch.stack(rows).cumsum(-1)
         points = totals.new_tensor([[1.0 - draw.random.random()] for draw in draws]) * totals[:, -1:]
         chosen = torch.searchsorted(totals, points)
     else:
         chosen = logits.argmax(-1, keepdim=True)
     return list(zip(chosen.flatten().tolist(), logprobs.gather(1, chosen).flatten().tolist(), strict=True))
+
+
+def _penalised(logits: Any, draw: Draw) -> Any:
+    """Lower the logit of each token that has come before, as transformers and vLLM do."""
+    if (penalty := draw.repetition_penalty) == 1.0:
+        return logits
+    seen, logits = list({*draw.prompt, *draw.ids}), logits.clone()
+    logits[seen] = (logits[seen] / penalty).where(logits[seen] > 0, logits[seen] * penalty)
+    return logits
 
 
 class _Batch:

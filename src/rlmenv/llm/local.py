@@ -11,7 +11,7 @@ from typing import Any
 from rlmenv.concurrency import Limiter, in_thread
 from rlmenv.errors import ContextWindowError, ModelError, ModelTimeoutError, ModelUnavailableError, describe
 from rlmenv.llm.base import LLMClient, Reply, byte_ceiling
-from rlmenv.llm.generation import Draw, PrefixCache, Sampler, reply_of
+from rlmenv.llm.generation import Draw, ModelTraits, PrefixCache, Sampler, reply_of
 from rlmenv.llm.local_options import LocalOptions
 from rlmenv.llm.messages import ChatEncoder, alternate
 from rlmenv.llm.request_options import RequestOptions
@@ -33,7 +33,7 @@ _MOST_CHARACTERS_PER_TOKEN = 32
 
 
 class SamplerClient(LLMClient):
-    """This is the base of the clients that answer with a `Sampler`: `LocalClient`, and the model under training.
+    """This is the base of the clients that tokenise their own prompts: `LocalClient`, and the model under training.
 
     It counts tokens and fits a call into the window, so that the two cannot disagree on either.
     """
@@ -45,8 +45,6 @@ class SamplerClient(LLMClient):
         self.system_prompt = system_prompt
         self.price = Price(0, 0)
         self._encoder: ChatEncoder | None = None
-        # Python waits for an executor's thread before it exits. A thread left inside torch would abort the process.
-        self._worker = ThreadPoolExecutor(1, thread_name_prefix="rlmenv-model")
 
     def count_tokens(self, messages: Sequence[Message]) -> int:
         """Count a prompt's tokens. That is exact once the model is loaded, unless the prompt is far too long."""
@@ -54,14 +52,10 @@ class SamplerClient(LLMClient):
             return super().count_tokens(messages)
         return len(self._encode(self._encoder, messages))
 
-    def _crash(self, error: Exception) -> ModelUnavailableError:
-        """Give the error for weights that failed to run, which is an outage and not the prompt's fault."""
-        return ModelUnavailableError(f"The local model {self.model} failed: {describe(error)}")
-
-    def _attach(self, sampler: Sampler) -> None:
+    def _attach(self, traits: ModelTraits, encoder: ChatEncoder) -> None:
         """Take on what the loaded model says of itself. A smaller window of our own stays."""
-        self.context_window = min(filter(None, (self.context_window, sampler.window)), default=None)
-        self.small, self.briefing, self._encoder = sampler.small, sampler.briefing, sampler.encoder
+        self.context_window = min(filter(None, (self.context_window, traits.window)), default=None)
+        self.small, self.briefing, self._encoder = traits.small, traits.briefing, encoder
 
     def _encode(self, encoder: ChatEncoder, messages: Sequence[Message]) -> list[int]:
         if self._is_far_too_long(messages):
@@ -139,6 +133,7 @@ class LocalClient(SamplerClient):
         self.briefing = declared_briefing(self._source)
         self._device, self._dtype = device, dtype
         self._sampler: Sampler | None = None
+        self._worker = model_thread()
         self._cache = PrefixCache()
         self._known_to_fit = LONG_PROMPT_TOKENS - 1
         self._loading, self._generating = Limiter(1), Limiter(1)
@@ -213,7 +208,7 @@ class LocalClient(SamplerClient):
         except Exception as error:
             traceback.clear_frames(error.__traceback__)
             raise
-        self._attach(sampler)
+        self._attach(sampler.traits, sampler.encoder)
         self._sampler = sampler
 
     async def _generate(
@@ -234,17 +229,27 @@ class LocalClient(SamplerClient):
                 )
         except TimeoutError as error:
             if self.timeout_s is None:
-                raise self._crash(error) from error
+                raise crash_of(self.model, error) from error
             raise ModelTimeoutError(f"{self.model} did not reply in {self.timeout_s:g} s. Raise timeout_s.") from None
         except Exception as error:
             if is_out_of_memory(error) and len(prompt) > self._known_to_fit:
                 size = f"The prompt has {len(prompt):,} tokens"
                 raise ContextWindowError(f"{size}, and {self.model} ran out of memory. Send less text.") from error
-            raise self._crash(error) from error
+            raise crash_of(self.model, error) from error
         finally:
             draw.cancelled.set()
         self._known_to_fit = max(self._known_to_fit, len(prompt))
         return reply_of(draw)
+
+
+def model_thread() -> ThreadPoolExecutor:
+    """Make the thread on which a model runs. Python waits for it at exit, as one left inside torch would abort."""
+    return ThreadPoolExecutor(1, thread_name_prefix="rlmenv-model")
+
+
+def crash_of(model: str, error: Exception) -> ModelUnavailableError:
+    """Give the error for weights that failed to run, which is an outage and not the prompt's fault."""
+    return ModelUnavailableError(f"The local model {model} failed: {describe(error)}")
 
 
 def _torch_seed() -> int:

@@ -150,7 +150,8 @@ class Briefing:
             return ""
         code, result = next((cell for cell in cells if not cell[1].success), cells[-1])
         is_repeated = self._outputs.get(code) == (result.stdout, result.exception)
-        self._outputs |= {code: (result.stdout, result.exception) for code, result in cells}
+        # A new dict, because the branches of a run start from copies of one briefing.
+        self._outputs = self._outputs | {code: (result.stdout, result.exception) for code, result in cells}
         return " ".join(filter(None, [REPEATED if is_repeated else "", advice_on(result, self.overview)]))
 
     def _system(self, prompt: str) -> Message:

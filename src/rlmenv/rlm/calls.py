@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from rlmenv.budget import Claim, Ledger
@@ -59,6 +60,10 @@ class ModelCall:
     def count_tokens(self) -> int:
         """Count the prompt: by the provider's figure for what it has seen, and by ours for the rest."""
         return self.kept_tokens + self.model.client.count_tokens(self.messages[self.kept_messages :])
+
+
+SENDING: ContextVar[ModelCall] = ContextVar("sending")
+"""The call that a client is answering. A client is given only messages, and training must know whose they are."""
 
 
 class Estimates:
@@ -227,6 +232,7 @@ class ModelCaller:
             max_tokens = min(max_tokens, room_for_reply(call.model.window, client.count_tokens(call.messages)))
         bound = max_tokens if client.max_tokens and max_tokens < client.max_tokens else None
         prompts = [message["content"] for message in call.messages if message["content"]] or [""]
+        sending = SENDING.set(call)
         try:
             async with asyncio.timeout(limit) as deadline, diagnosing(prompts, call.model.name):
                 reply = await client.chat(call.messages, model=call.model.name, max_tokens=bound, stop=call.stop)
@@ -237,6 +243,8 @@ class ModelCaller:
             if is_too_long and call.purpose is not Purpose.SUBCALL:  # The loop shortens its history on this type.
                 raise ContextWindowError(describe(error)) from error
             raise
+        finally:
+            SENDING.reset(sending)
         _require_text(call, reply)
         # The code in a turn is run, so there a thought must never pass for a reply.
         is_risky = call.purpose is Purpose.TURN and (not isinstance(client, HostedClient) or client.may_open_thought)

@@ -1,5 +1,7 @@
 """A run's messages: all of them for the record, and the part that the model still sees."""
 
+import copy
+
 from rlmenv.llm.base import Reply
 from rlmenv.rlm.calls import ModelCall
 from rlmenv.rlm.scope import Scope
@@ -35,6 +37,12 @@ class History:
     def has_reply(self) -> bool:
         """Whether the model has replied yet."""
         return len(self.transcript) > self.preamble_length + 1
+
+    def branch(self) -> "History":
+        """Give a copy that grows on its own from here."""
+        branch = copy.copy(self)
+        branch.transcript, branch.visible = list(self.transcript), list(self.visible)
+        return branch
 
     def begin(self, preamble: list[Message]) -> None:
         """Start with the system prompt and any worked examples."""

@@ -1,7 +1,7 @@
 """The RLM's loop: ask the model, run its code, show it the output, and go on until it answers."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -29,45 +29,67 @@ _LONG_TEXT_CHARACTERS = 20_000
 T = TypeVar("T")
 
 
-class ReplLoop:
-    """The strategy of an RLM, in which the model explores its context with code."""
+@dataclass
+class Progress:
+    """What the loop carries from one turn to the next.
 
+    Attributes:
+        question: The question in full, for a compaction to repeat.
+        assigned: The names that the model's cells have assigned to.
+        blank_turns: How many turns in a row have had no reply.
+    """
+
+    briefing: Briefing
+    question: str
+    turns_left: int
+    assigned: frozenset[str] = frozenset()
+    blank_turns: int = 0
+
+
+@dataclass(frozen=True)
+class ReplLoop:
+    """The strategy of an RLM, in which the model explores its context with code. It goes on from any `progress`."""
+
+    progress: Progress | None = None
     runs_code = True
 
     async def __call__(self, run: Run) -> str:
-        episode, history, options = run.episode, run.history, run.scope.options
-        briefing, question = await _pose_question(run)
-        assigned: set[str] = set()
-
-        turns_left, blank_turns = options.max_iterations, 0
-        while turns_left:
-            turn = _next_turn(run)
-            reply = await _ask_model(run, briefing, question, turn)
-            run.turns += 1
-            blank_turns = blank_turns + 1 if is_blank(reply) else 0
-            if blank_turns == MOST_BLANK_TURNS:
-                raise ModelError(f"{run.scope.model.label} wrote no reply in {blank_turns} turns. {why_blank(reply)}")
-
-            observations = []
-            actions = await _read(actions_in, reply, _variables(run, assigned))
-            is_guess = briefing.holds_back(actions, turns_left) and turn not in run.scope.played_turns
-            for number, action in enumerate([] if is_guess else actions[: options.max_cells - episode.steps], 1):
-                assigned |= assigned_names(action.code)
-                observations.append(await episode.step(action, cell_id=f"{turn}.c{number}", turn=run.turns))
-                if episode.stop_reason is not None:
-                    return _no_answer(run)
-
-            turns_left = turns_left - 1 if episode.steps < options.max_cells else 0
-            history.add_user(
-                briefing.feedback(Turn(reply, actions, observations, is_guess, turns_left, _left(run, briefing)))
-            )
+        episode, progress = run.episode, self.progress or await pose_question(run)
+        while progress.turns_left and episode.stop_reason is None:
+            await take_turn(run, progress)
+        if episode.stop_reason is not None:
+            return _no_answer(run)
 
         # The last feedback has demanded the model's best guess.
         turn = _next_turn(run)
-        reply = await _ask_model(run, briefing, question, turn, forced=True)
-        if guess := await _read(last_answer_in, reply, _variables(run, assigned)):
+        reply = await _ask_model(run, progress, turn, forced=True)
+        if guess := await _read(last_answer_in, reply, _variables(run, progress)):
             await episode.step(guess, cell_id=f"{turn}.c1", turn=run.turns, forced=True)
         return _no_answer(run) + (f" The model wrote no last reply. {why_blank(reply)}" if is_blank(reply) else "")
+
+
+async def take_turn(run: Run, progress: Progress) -> None:
+    """Ask the model and run its cells. Unless one of them ends the episode, show it what they printed."""
+    episode, briefing, max_cells = run.episode, progress.briefing, run.scope.options.max_cells
+    turn = _next_turn(run)
+    reply = await _ask_model(run, progress, turn)
+    run.turns += 1
+    progress.blank_turns = progress.blank_turns + 1 if is_blank(reply) else 0
+    if progress.blank_turns == MOST_BLANK_TURNS:
+        raise ModelError(f"{run.scope.model.label} wrote no reply in {MOST_BLANK_TURNS} turns. {why_blank(reply)}")
+
+    observations = []
+    actions = await _read(actions_in, reply, _variables(run, progress))
+    is_guess = briefing.holds_back(actions, progress.turns_left) and turn not in run.scope.played_turns
+    for number, action in enumerate([] if is_guess else actions[: max_cells - episode.steps], 1):
+        progress.assigned |= assigned_names(action.code)
+        observations.append(await episode.step(action, cell_id=f"{turn}.c{number}", turn=run.turns))
+        if episode.stop_reason is not None:
+            return
+
+    progress.turns_left = progress.turns_left - 1 if episode.steps < max_cells else 0
+    outcome = Turn(reply, actions, observations, is_guess, progress.turns_left, _left(run, briefing))
+    run.history.add_user(briefing.feedback(outcome))
 
 
 async def run_child(scope: Scope, task: Task) -> RLMRunResult:
@@ -86,8 +108,8 @@ def model_subcalls(scope: Scope) -> SubcallDispatcher:
     return SubcallDispatcher(scope, run_child, needs_sub_model=True)
 
 
-async def _pose_question(run: Run) -> tuple[Briefing, str]:
-    """Add the question to the history. Give the briefing, and the question in full for a compaction to repeat."""
+async def pose_question(run: Run) -> Progress:
+    """Add the question to the history, ready for the first turn."""
     scope, history = run.scope, run.history
     for model in (scope.model, scope.sub_model):
         await model.client.prepare()
@@ -102,26 +124,26 @@ async def _pose_question(run: Run) -> tuple[Briefing, str]:
     if is_first:
         history.begin(briefing.preamble())
     history.add_user(question if is_first else write(first=False))
-    return briefing, question
+    return Progress(briefing, question, scope.options.max_iterations)
 
 
 def _left(run: Run, briefing: Briefing) -> list[str]:
     return briefing.situation.left(run.scope.ledger, len(run.scope.children.started))
 
 
-async def _ask_model(run: Run, briefing: Briefing, question: str, turn: str, *, forced: bool = False) -> Reply:
+async def _ask_model(run: Run, progress: Progress, turn: str, *, forced: bool = False) -> Reply:
     """Get the reply for one turn. A history that does not fit the window or the budget is shortened first."""
     scope, history, caller = run.scope, run.history, run.scope.caller
 
     def request(id: str = turn) -> ModelCall:
-        return replace(history.as_call(scope, id, Purpose.TURN), stop=briefing.stop, forced=forced)
+        return replace(history.as_call(scope, id, Purpose.TURN), stop=progress.briefing.stop, forced=forced)
 
     if not caller.leaves_room(request()):
-        await compact(run, question, turn)
+        await compact(run, progress.question, turn)
     try:
         reply = await caller.call(request())
     except (ContextWindowError, AccountLimitError):  # The bound was unknown, or our count was low.
-        if not await compact(run, question, turn + SECOND_ATTEMPT):
+        if not await compact(run, progress.question, turn + SECOND_ATTEMPT):
             raise
         reply = await caller.call(request(turn + SECOND_ATTEMPT))
     except BudgetExceededError:
@@ -147,9 +169,9 @@ def _next_turn(run: Run) -> str:
     return f"{run.scope.id}.t{run.turns + 1}"
 
 
-def _variables(run: Run, assigned: set[str]) -> set[str]:
+def _variables(run: Run, progress: Progress) -> set[str]:
     """The model's variables, with those that a failed cell never set: naming one is an error, not an answer."""
-    return assigned.union(run.episode.repl.names).difference(HELPER_NAMES)
+    return {*progress.assigned, *run.episode.repl.names}.difference(HELPER_NAMES)
 
 
 def _no_answer(run: Run) -> str:

@@ -125,8 +125,14 @@ async def play(
         episode_id=scope.id,
         wrap_host=scope.wrap_host,
     )
-    run, started = Run(scope, episode, history or History()), time.monotonic()
+    run = Run(scope, episode, history or History())
     _report_start(run)
+    return await play_on(run, strategy, timeout_s)
+
+
+async def play_on(run: Run, strategy: Strategy, timeout_s: float | None = None) -> RLMRunResult:
+    """Play a run that has begun, to its end."""
+    scope, episode, started = run.scope, run.episode, time.monotonic()
     try:
         result = await _play_in_time(run, strategy, timeout_s)
     except asyncio.CancelledError:

@@ -1,6 +1,7 @@
 """A conversation: questions that share one REPL, one history and one trace. A single task is a conversation of one."""
 
 import asyncio
+import copy
 import platform
 import secrets
 from collections.abc import Callable, Mapping
@@ -90,6 +91,11 @@ async def play_for_reward(
             result = await conversation._play_new(task, timeout_s)
     except Exception as error:
         result = result_of_error(error)
+    return unless_permanent(result)
+
+
+def unless_permanent(result: RLMRunResult) -> RLMRunResult:
+    """Give the result, or raise its failure if that would fail every other task too."""
     if result.exception is not None and result.failure is not None and result.failure.is_permanent:
         raise result.exception
     return result
@@ -183,7 +189,7 @@ class Conversation:
     ) -> RLMRunResult:
         """Go on with the last question as `resume` does, for async callers."""
         self._require_idle()
-        if self._past is None or self._repl is not None:
+        if self._past is None or self._target is None or self._repl is not None:
             raise EpisodeError("Only a conversation fresh from runner.reopen(trace) can be resumed.")
         last = self._past.questions[-1]
         known = recorded_task(self._past, last)
@@ -204,6 +210,26 @@ class Conversation:
         result = _unless_failed(await self._play(last.id, task, timeout_s))
         whole = await in_thread(read_trace, self._past.path)
         return replace(result, child_traces=child_traces_in(whole.events, last.id))
+
+    def fork(self) -> "Conversation":
+        """Branch the conversation, with its variables, files and history. Nothing that it paid for is paid again.
+
+        The branch has its own process, so it may outlive this conversation, and must be closed. It is not traced.
+        """
+        return run_blocking(self.fork_async())
+
+    async def fork_async(self) -> "Conversation":
+        """Branch the conversation as `fork` does, for async callers."""
+        self._require_idle()
+        branch = copy.copy(self)
+        branch._target = branch._writer = None
+        branch._history, branch._recording = self._history.branch(), copy.deepcopy(self._recording)
+        self._busy = True
+        try:
+            branch._repl = self._repl and await self._repl.fork()
+        finally:
+            self._busy = False
+        return branch
 
     def close(self) -> None:
         """End the REPL's process, and close the trace."""

@@ -12,7 +12,11 @@ from rlmenv.run_folder import RunFolder
 
 _SETTINGS = "settings.json"
 _FREE_TO_CHANGE = {"save_every", "report_to"}
-_UNLESS_STORED = {"rubric": None, "step_rewards": False}  # A folder of version 0.1.0 has neither.
+_UNLESS_STORED = {  # A folder of version 0.1.0 has none of these.
+    "rubric": None,
+    "step_rewards": False,
+    "warm_start_batch": 4,
+}
 
 
 class TrainingFolder(RunFolder[dict[str, Any]]):

@@ -16,7 +16,6 @@ from typing import Any
 from rlmenv.context import digest, digest_all
 from rlmenv.errors import RLMEnvError
 from rlmenv.eval import evaluate, read_results, read_summary
-from rlmenv.llm.generation import Sampler
 from rlmenv.llm.weights import BRIEFING_KEY, best_device, best_dtype, load_with_tokenizer, resolve_source
 from rlmenv.rubrics import as_rubric
 from rlmenv.rubrics.fingerprint import fingerprint
@@ -28,6 +27,7 @@ from rlmenv.train.distillation import write_chats
 from rlmenv.train.folder import TrainingFolder, draw_curve, has_model
 from rlmenv.train.policy import Policy
 from rlmenv.train.recipe import TrainingData, TrainOptions
+from rlmenv.train.transformers_sampler import TransformersSampler
 from rlmenv.train.trl_rollouts import RLMRollouts
 
 _BEFORE, _BASELINE, _WARM_START, _GRPO = "before", "truncated", "warm_start", "grpo"
@@ -167,16 +167,15 @@ class _Pipeline:
 
     def _test(self, stage: str, model: str) -> None:
         """Evaluate `model` greedily on each test set. Stored results are kept, and the model loads only for others."""
-        sampler = None
+        loaded = None
         for split, tasks in self._data.tests.items():
             if stage == _BASELINE and split != "test":
                 continue
             out = self._folder.run / "tests" / f"{stage}-{split}"
             if not _is_complete(out):
                 self._on_progress(f"Testing {stage} on {len(tasks):,} {split} tasks")
-                sampler = sampler or Sampler(*load_for_evaluation(model))
-                sampler.name = stage  # Not a path, so that the run's folder can be moved.
-                _evaluate(sampler, tasks, self._options, out, plain=stage == _BASELINE)
+                loaded = loaded or load_for_evaluation(model)
+                _evaluate(*loaded, stage, tasks, self._options, out)
             result = _read_stage(stage, split, tasks, out)
             self._results.append(result)
             if result.mean_reward is not None:
@@ -197,11 +196,13 @@ def _is_complete(out: Path) -> bool:
     return (out / "summary.json").exists() and not ((summary := read_summary(out)).missing or summary.errors)
 
 
-def _evaluate(sampler: Sampler, tasks: TaskSet, options: TrainOptions, out: Path, *, plain: bool) -> None:
-    window = min(options.baseline_tokens, sampler.window or options.baseline_tokens)
-    method: dict[str, Any] = {"methods": "plain", "context_window": window} if plain else {}
-    batch_size = _BASELINE_BATCH_SIZE if plain else _TEST_BATCH_SIZE
-    with Policy(sampler, max_tokens=options.max_tokens, batch_size=batch_size) as policy:
+def _evaluate(model: Any, tokenizer: Any, stage: str, tasks: TaskSet, options: TrainOptions, out: Path) -> None:
+    batch_size = _BASELINE_BATCH_SIZE if stage == _BASELINE else _TEST_BATCH_SIZE
+    with TransformersSampler(model, tokenizer, temperature=0.0, batch_size=batch_size) as sampler:
+        policy = Policy(sampler, tokenizer, max_tokens=options.max_tokens)
+        policy.model = stage  # Not a path, so that the run's folder can be moved.
+        window = min(options.baseline_tokens, policy.context_window or options.baseline_tokens)
+        method: dict[str, Any] = {"methods": "plain", "context_window": window} if stage == _BASELINE else {}
         summary = evaluate(
             tasks,
             policy,

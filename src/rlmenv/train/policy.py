@@ -1,32 +1,49 @@
-"""This module makes the model under training a client, which answers many episodes in one batch."""
+"""The model under training as a client: a `TokenSampler` with the tokenizer that turns messages into its ids."""
 
-import asyncio
-from collections.abc import Sequence
-from random import Random
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rlmenv.errors import ContextWindowError, ModelError
+from rlmenv.errors import NoReplyError
 from rlmenv.llm.base import Reply
-from rlmenv.llm.generation import Draw, Sampler, reply_of
+from rlmenv.llm.generation import ModelTraits, read_ids
 from rlmenv.llm.local import SamplerClient
-from rlmenv.llm.user_errors import LONG_PROMPT_TOKENS, is_out_of_memory
+from rlmenv.llm.reasoning import SampledReply, split_reasoning
+from rlmenv.llm.weights import declared_briefing
+from rlmenv.train.chat_format import ChatFormat
+from rlmenv.train.types import Sample, TokenSampler
 from rlmenv.types import Message
-
-QUIET_S = 0.1  # A batch that is not full starts once no call has come for this long.
-_MOST_PADDING = 200  # Tokens. Prompts that differ by more go in separate batches.
 
 
 class Policy(SamplerClient):
-    """A policy gathers the calls of concurrent episodes on one event loop into batches. Close it, or use `with`."""
+    """A client that answers with a `TokenSampler`.
 
-    def __init__(self, sampler: Sampler, *, max_tokens: int, batch_size: int, seed: int = 0) -> None:
-        super().__init__(sampler.name, max_tokens)
-        self._attach(sampler)
+    `model` is the transformers model behind a sampler that does not hold it, such as a server. It gives the window, the
+    size and the briefing. Without it, the briefing is the one that the tokenizer's folder declares.
+    """
+
+    def __init__(
+        self,
+        sampler: TokenSampler,
+        tokenizer: Any,
+        *,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        model: Any = None,
+        max_tokens: int = 256,
+    ) -> None:
+        traits = getattr(sampler, "traits", None) if model is None else ModelTraits.of(model, tokenizer)
+        traits = traits or ModelTraits(briefing=declared_briefing(getattr(tokenizer, "name_or_path", "")))
+        super().__init__(traits.name, max_tokens)
         self.sampler = sampler
-        self._batch_size = batch_size
-        self._random = Random(seed)
-        self._waiting: list[tuple[Draw, asyncio.Future[None]]] = []
-        self._batching: asyncio.Task[None] | None = None
+        self.format = ChatFormat.of(tokenizer, chat_template_kwargs)
+        self.end_tokens = traits.end_tokens or (tokenizer.eos_token_id,)
+        self._attach(traits, self.format)
+
+    async def prepare(self) -> None:
+        """Learn the sampler's window, which a server must be asked for."""
+        if prepare := getattr(self.sampler, "prepare", None):
+            await prepare()
+        windows = self.context_window, getattr(self.sampler, "window", None)
+        self.context_window = min(filter(None, windows), default=None)
 
     async def complete(self, prompt: str, **kwargs: Any) -> str:
         return (await self.chat([{"role": "user", "content": prompt}], max_tokens=kwargs.get("max_tokens"))).text
@@ -39,67 +56,29 @@ class Policy(SamplerClient):
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
-        prompt = self._encode(self.sampler.encoder, messages)
-        return reply_of(await self.draw(prompt, max_tokens, stop, Random(self._random.getrandbits(64))))
+        prompt = self._encode(self.format, messages)
+        return reply_of(prompt, *await self.sample(prompt, self._reply_limit(max_tokens), stop))
 
-    async def draw(self, prompt: list[int], max_tokens: int | None, stop: Sequence[str], random: Random) -> Draw:
-        """Sample a reply to these ids, in the next batch."""
-        longest = self._fit_to_window(prompt, self._reply_limit(max_tokens))
-        draw, done = Draw(prompt, longest, stop, random), asyncio.get_running_loop().create_future()
-        self._waiting.append((draw, done))
-        if self._batching is None or self._batching.done():
-            self._batching = asyncio.create_task(self._run_batches())
-        try:
-            await done
-        finally:
-            draw.cancelled.set()
-        return draw
+    async def sample(self, prompt: list[int], max_tokens: int, stop: Sequence[str]) -> tuple[Sample, str]:
+        """Sample a reply that fits the window, and give it with its text. A stop inside a thought does not end it."""
+        longest = self._fit_to_window(prompt, max_tokens)
+        ids: list[int] = []
+        logprobs: list[float] = []
+        while True:
+            part = await self.sampler.sample(prompt + ids, max_tokens=longest - len(ids), stop=stop)
+            if len(part.ids) != len(part.logprobs):
+                counts = f"{len(part.ids):,} ids and {len(part.logprobs):,} log-probabilities"
+                raise NoReplyError(f"The sampler gave {counts}. A Sample needs one log-probability for each id.")
+            ids, logprobs = [*ids, *part.ids], [*logprobs, *part.logprobs]
+            text, is_whole = read_ids(self.format, prompt, ids, stop, self.end_tokens)
+            has_ended = is_whole or part.truncated or not part.ids or self.format.is_special(ids[-1])
+            if has_ended or not any(each in text for each in stop):
+                return Sample(ids, logprobs, part.truncated and not is_whole), text
+            if len(ids) >= longest:
+                return Sample(ids, logprobs, truncated=True), text
 
-    async def _run_batches(self) -> None:
-        while self._waiting:
-            seen = 0
-            while seen < len(self._waiting) < self._batch_size:
-                seen = len(self._waiting)
-                await asyncio.sleep(QUIET_S)
-            waiting, self._waiting = sorted(self._waiting, key=lambda call: len(call[0].prompt)), []
-            while waiting:
-                longest = len(waiting[0][0].prompt) + _MOST_PADDING
-                batch = [call for call in waiting[: self._batch_size] if len(call[0].prompt) <= longest]
-                del waiting[: len(batch)]
-                await self._run_batch(batch)
 
-    async def _run_batch(self, calls: list[tuple[Draw, asyncio.Future[None]]]) -> None:
-        calls = [(draw, done) for draw, done in calls if not done.done()]
-        failure = await self._sample([draw for draw, _ in calls]) if calls else None
-        if isinstance(failure, ContextWindowError) and len(calls) > 1:
-            for draw, done in calls:  # One episode's long prompts must not fail its neighbours.
-                draw.ids, draw.logprobs, draw.text, draw.finished = [], [], "", False
-                await self._run_batch([(draw, done)])
-            return
-        for done in (done for _, done in calls if not done.done()):
-            if failure is None:
-                done.set_result(None)
-            else:
-                done.set_exception(failure)
-
-    async def _sample(self, draws: list[Draw]) -> ModelError | None:
-        """Complete the draws, or say why not. A policy can choose long prompts, so they are no outage."""
-        try:
-            await asyncio.wrap_future(self._worker.submit(self.sampler.sample, draws))
-        except Exception as error:
-            if is_out_of_memory(error) and (size := sum(len(draw.prompt) for draw in draws)) >= LONG_PROMPT_TOKENS:
-                return ContextWindowError(f"The prompt has {size:,} tokens, and {self.model} ran out of memory.")
-            failure = self._crash(error)
-            failure.__cause__ = error
-            return failure
-        return None
-
-    def close(self) -> None:
-        """Wait until the model is idle, so that its owner may change it."""
-        self._worker.shutdown()
-
-    def __enter__(self) -> "Policy":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
+def reply_of(prompt: list[int], sample: Sample, text: str) -> Reply:
+    """Give the reply that a client returns for a sample with this text."""
+    reasoning, text = split_reasoning(text, cut_off=sample.truncated)
+    return SampledReply(text, len(prompt), len(sample.ids), truncated=sample.truncated, reasoning=reasoning)

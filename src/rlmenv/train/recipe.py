@@ -47,6 +47,7 @@ class TrainOptions(Checked):
         report_to: transformers' names of trackers, such as "tensorboard".
         rubric: Scores GRPO's episodes and the tests, in place of each task's metric. Text is read as `--rubric` is.
         step_rewards: If true, GRPO trains on the sum of an episode's step rewards, and not on the last one.
+        warm_start_batch: Conversations in each of the warm start's updates, on each device.
     """
 
     tasks: str = "needle,count"
@@ -70,6 +71,7 @@ class TrainOptions(Checked):
     report_to: tuple[str, ...] = ()
     rubric: Any = None
     step_rewards: Flag | None = None
+    warm_start_batch: Count = 4
 
 
 @dataclass(frozen=True)
@@ -145,12 +147,13 @@ def _test_sets(options: TrainOptions, training: TaskSet) -> dict[str, TaskSet]:
 
 
 def _briefing_of(chats: list[list[Message]]) -> str:
-    """The trained model declares this, so that it is later prompted as it was taught."""
+    """The trained model declares this, to be prompted later as it was taught. A sub-call has no system prompt."""
     found = {
         next((name for start, name in BRIEFING_OF_OPENING.items() if chat[0]["content"].startswith(start)), None)
         for chat in chats
+        if chat[0]["role"] == "system"
     }
-    if len(found) > 1 or (briefing := found.pop()) is None:
+    if len(found) != 1 or (briefing := found.pop()) is None:
         raise InputError(
             "Every warm-start conversation must open with the same built-in system prompt, since the trained model "
             "will be given that one. Export the traces of one teacher, run with no system prompt of its own."

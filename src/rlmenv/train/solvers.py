@@ -1,17 +1,20 @@
 """This module writes the warm start's conversations, by running scripted solvers through the real loop and sandbox.
 
-A solver is given a run's messages and nothing else, as a model is.
+A solver is given a run's messages and nothing else, as a model is. Its sub-calls about a labelled text are answered
+from the file that the text came from.
 """
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 from rlmenv.errors import ConfigError
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE
 from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.tasks import TaskSpec
+from rlmenv.tasks.families.registry import GeneratedContext
+from rlmenv.tasks.files import LabelledFile
 from rlmenv.types import Message
 
 SCRIPTED = "scripted"
@@ -21,6 +24,8 @@ _ATTRIBUTE = r"(access code|serial number|ticket number|locker number)"
 _LEVEL = r"\b(DEBUG|INFO|WARN|ERROR)\b"
 _SERVICE = r"the (\w+) service|(?:service|from) (\w+)"
 _USER = r"\b(u\d{6})\b"
+_QUOTED = r'"[^"]*"'
+_TEXT_FIELD = "\nText: "
 
 
 class _UnreadableError(Exception):
@@ -66,11 +71,33 @@ def _aggregate(question: str, outputs: Sequence[str]) -> str:
     return f"import re\nfound = {services}\nFINAL(max(set(found), key=found.count))"
 
 
+def _labels(question: str, outputs: Sequence[str]) -> str:
+    """Split the context into rows, keep those that the question is about, and have a sub-call label each."""
+    labels, asked = _find(r"not show: (.*)\. Every line counts", question), _find(r"is repeated\. (.*)", question)
+    condition = ""
+    if "common" in asked or asked.startswith("Find the label"):
+        answer = f"FINAL({'max' if 'most' in asked else 'min'}(labels, key=found.count))"
+    elif "user's number" in asked:
+        answer = f"users = [row[1][6:] for row, label in zip(rows, found) if label == {_find(_QUOTED, asked)}]\n"
+        answer += "FINAL(max(users, key=users.count))"
+    else:
+        answer = f"FINAL(found.count({_find(_QUOTED, asked)}))"
+        if subject := re.search(r"(?:user|is) (\d{5})\b|\b(\d{4}-\d\d)\b", asked):
+            condition = f' if "User: {subject[1]}" in line' if subject[1] else f' if "Date: {subject[2]}" in line'
+    return (
+        f"labels = [{labels}]\n"
+        f'rows = [line.split(" || ") for line in context.splitlines(){condition}]\n'
+        'found = llm_query_batched([f"Labels: {labels}\\n{row[2]}" for row in rows])\n'
+        f"{answer}"
+    )
+
+
 SOLVERS: dict[str, Callable[[str, Sequence[str]], str]] = {
     "needle": _needle,
     "multihop": _multihop,
     "count": _count,
     "aggregate": _aggregate,
+    "labels": _labels,
 }
 
 
@@ -84,13 +111,46 @@ def scripted_reply(family: str, messages: Sequence[Message]) -> str:
 
 
 def scripted_conversations(tasks: Iterable[TaskSpec]) -> Iterator[dict[str, Any]]:
-    """Yield a chat row, with `model` set to "scripted", for each task on which its solver earns the full reward."""
+    """Yield chat rows, with `model` set to "scripted", for each task on which its solver earns the full reward.
+
+    A task gives a row for the root, and one for each of its sub-calls that no earlier task made.
+    """
+    taught: set[str] = set()
     for task in tasks:
-        solver = partial(scripted_reply, _solvable_family(task))
-        runner = LocalRLMRunner(solver, system_prompt=RLM_SYSTEM_PROMPT_BARE, max_iterations=2, rubric=task.rubric())
-        result = runner.run(task.load_context(), task.task_prompt, expected_answer=task.expected_answer, seed=0)
-        if result.reward == 1.0:
-            yield {"messages": result.messages, "model": SCRIPTED, "reward": result.reward, "task_id": task.id}
+        if (solved := _solve(task)) is None:
+            continue
+        root, subcalls = solved
+        new = [_exchange(prompt, reply) for prompt, reply in subcalls.items() if prompt not in taught]
+        taught.update(subcalls)
+        for messages in (root, *new):
+            yield {"messages": messages, "model": SCRIPTED, "reward": 1.0, "task_id": task.id}
+
+
+def _solve(task: TaskSpec) -> tuple[list[Message], dict[str, str]] | None:
+    """Give the root's messages and each sub-call's reply, if they earn the full reward."""
+    family, subcalls = _solvable_family(task), {}
+
+    async def reply(messages: Sequence[Message]) -> str:
+        if messages[0]["role"] == "system":
+            return scripted_reply(family, messages)
+        source, prompt = task.context_source, messages[0]["content"]
+        assert isinstance(source, GeneratedContext) and source.params.labelled is not None
+        subcalls[prompt] = _label_of_each_text(source.params.labelled).get(prompt.partition(_TEXT_FIELD)[2], "")
+        return subcalls[prompt]
+
+    runner = LocalRLMRunner(reply, system_prompt=RLM_SYSTEM_PROMPT_BARE, max_iterations=2, rubric=task.rubric())
+    result = runner.run(task.load_context(), task.task_prompt, expected_answer=task.expected_answer, seed=0)
+    # Sorted, so that the order in which concurrent calls arrived cannot change the data.
+    return (result.messages, dict(sorted(subcalls.items()))) if result.reward == 1.0 else None
+
+
+def _exchange(prompt: str, reply: str) -> list[Message]:
+    return [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+
+
+@lru_cache(maxsize=1)
+def _label_of_each_text(file: LabelledFile) -> dict[str, str]:
+    return {text: label for label, texts in file.read().items() for text in texts}
 
 
 def _solvable_family(task: TaskSpec) -> str:

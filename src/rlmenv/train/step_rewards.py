@@ -19,17 +19,21 @@ class RewardChoice:
 
     def __init__(self, step_rewards: bool, rubric: Any) -> None:
         check("step_rewards", step_rewards, Flag)
-        self._step_rewards = step_rewards
+        self.sums_steps = step_rewards
         self._has_warned = False
         if rubric is not None and _has_own_process(as_rubric(rubric)):
             self._warn()
 
-    def choose(self, earlier: list[float], last: float) -> float:
-        """Give an episode's reward, from those of its steps."""
+    def note_earlier(self, earlier: list[float]) -> None:
+        """Take note of the rewards of steps before the last."""
         # A plain function, or a server's rubric, shows only by its numbers that it scores steps.
         if set(earlier) - {_DEFAULT_PROCESS.success_reward, _DEFAULT_PROCESS.error_penalty}:
             self._warn()
-        if not self._step_rewards:
+
+    def choose(self, earlier: list[float], last: float) -> float:
+        """Give an episode's reward, from those of its steps."""
+        self.note_earlier(earlier)
+        if not self.sums_steps:
             return last
         total = 0.0
         for reward in (*earlier, last):  # As the environment adds them. From Python 3.12 on, `sum` rounds otherwise.
@@ -37,7 +41,7 @@ class RewardChoice:
         return total
 
     def _warn(self) -> None:
-        if not (self._step_rewards or self._has_warned):
+        if not (self.sums_steps or self._has_warned):
             self._has_warned = True
             warnings.warn(_IGNORED, stacklevel=2)
 

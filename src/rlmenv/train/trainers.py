@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.errors import InputError
-from rlmenv.llm.generation import Sampler
+from rlmenv.llm.generation import ModelTraits
 from rlmenv.llm.weights import best_device, best_dtype, load_with_tokenizer
+from rlmenv.train.chat_format import ChatFormat
 from rlmenv.train.dependencies import dataset_of
 from rlmenv.train.recipe import TrainOptions
-from rlmenv.train.transcript import Transcript, labelled_ids
+from rlmenv.train.transcript import labelled_rows
 from rlmenv.train.trl_rollouts import RLMRollouts
 from rlmenv.types import Message
 
 OnStep = Callable[[int, int, dict[str, Any]], None]
 """This callback is given a step's number, the number of steps, and the step's metrics."""
 
-_WARM_START_BATCH = 4
 _MICRO_BATCH = 8
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # Options of glibc's `mallopt`.
 
@@ -47,11 +47,11 @@ def warm_start(
     from trl.trainer.sft_config import SFTConfig
     from trl.trainer.sft_trainer import SFTTrainer
 
-    sampler = Sampler(model, tokenizer)  # It knows the ids and the window that a rollout will have.
-    rows = [labelled_ids(chat, Transcript(sampler.encoder, sampler.end_tokens), tokenizer) for chat in chats]
-    if sampler.window and (longest := max(len(row["input_ids"]) for row in rows)) > sampler.window:
+    traits, format = ModelTraits.of(model, tokenizer), ChatFormat.of(tokenizer)
+    rows = [row for chat in chats for row in labelled_rows(chat, format, traits.end_tokens)]
+    if traits.window and (longest := max(len(row["input_ids"]) for row in rows)) > traits.window:
         raise InputError(
-            f"A warm-start conversation has {longest:,} tokens, but the model's window holds {sampler.window:,}. "
+            f"A warm-start conversation has {longest:,} tokens, but the model's window holds {traits.window:,}. "
             "Leave the long ones out, or train a model with a larger window."
         )
     config = SFTConfig(
@@ -59,7 +59,8 @@ def warm_start(
         learning_rate=options.warm_start_rate,
         warmup_steps=0.1,
         num_train_epochs=1,
-        per_device_train_batch_size=_WARM_START_BATCH,
+        per_device_train_batch_size=options.warm_start_batch,
+        train_sampling_strategy="group_by_length",  # Or short sub-calls would be padded to a run's length.
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
     )

@@ -1,74 +1,82 @@
-"""This module keeps a conversation as one sequence of token ids, of which only the model's own are learned."""
+"""The calls of one run or one sub-call as rows of token ids, of which only the model's own are learnt."""
 
 from collections.abc import Sequence
-from itertools import takewhile
-from typing import Any
+from dataclasses import dataclass, replace
 
-from rlmenv.llm.messages import ChatEncoder, alternate
+from rlmenv.llm.generation import read_ids
+from rlmenv.llm.messages import alternate
+from rlmenv.train.chat_format import ChatFormat
+from rlmenv.train.types import Kind, Sample, TokenSequence
 from rlmenv.types import Message
 
 _IGNORED = -100  # The label that transformers leaves out of the loss.
 
 
+@dataclass(frozen=True)
 class Transcript:
-    """A transcript records an episode's token ids, turn by turn.
+    """The calls of one conversation so far.
 
-    A reply keeps its ids, because encoding its text again could give others, which the model never chose.
+    Its next prompt continues the sampled ids, because encoding a reply's text again could give others, which the model
+    never chose. That holds while the model is shown the conversation as it wrote it. If a thought was dropped or the
+    history was compacted, the prompt is encoded afresh, and begins a new sequence.
 
     Attributes:
-        prompt_ids: The prompt of the first turn.
-        completion_ids: Every reply, and whatever came between two of them.
-        mask: For each completion id, 1 if the model wrote it and 0 if the environment or the template did.
-        logprobs: For each completion id, its log-probability when it was sampled, or 0.0.
+        keeps_all: Whether to continue the sampled ids even where the loop or the template would drop a thought.
+        asked: The messages of the last call.
+        written: The text of its reply, with any thinking.
     """
 
-    def __init__(self, encoder: ChatEncoder, end_tokens: Sequence[int]) -> None:
-        self._encoder = encoder
-        self._end_tokens = end_tokens
-        self.prompt_ids: list[int] = []
-        self.completion_ids: list[int] = []
-        self.mask: list[int] = []
-        self.logprobs: list[float] = []
+    format: ChatFormat
+    kind: Kind = "root"
+    run_id: str = ""
+    depth: int = 0
+    keeps_all: bool = False
+    sequences: tuple[TokenSequence, ...] = ()
+    asked: Sequence[Message] = ()
+    written: str = ""
+
+    def is_continued_by(self, messages: Sequence[Message]) -> bool:
+        """Say whether `messages` are the last call's, with its reply and the feedback on that."""
+        if not self.sequences or list(messages[:-2]) != list(self.asked):
+            return False
+        return self.keeps_all or (self.format.keeps_history and messages[-2]["content"] == self.written)
 
     def prompt_for(self, messages: Sequence[Message]) -> list[int]:
-        """Return the ids that ask for the next reply. After the first turn, `messages` end with a reply's feedback."""
-        if not self.prompt_ids:
-            return self._encoder.encode(alternate(messages))
-        between = self._after_reply(messages[-1])
-        is_closed = self.completion_ids[-1:] == between[:1] and between[0] in self._end_tokens
-        return self.prompt_ids + self.completion_ids + between[is_closed:]
+        """Give the ids that ask for the reply to `messages`."""
+        if not self.is_continued_by(messages):
+            return self.format.encode(alternate(messages))
+        ids = self.sequences[-1].ids
+        return ids + self.format.after_reply(ids, messages[-1])
 
-    def add(self, prompt: list[int], reply: list[int], logprobs: Sequence[float] | None = None) -> None:
-        """Record the reply to what `prompt_for` gave."""
-        self.prompt_ids = self.prompt_ids or prompt
-        between = prompt[len(self.prompt_ids) + len(self.completion_ids) :]
-        self.completion_ids += between + reply
-        self.mask += [0] * len(between) + [1] * len(reply)
-        self.logprobs += [0.0] * len(between) + list(logprobs or [0.0] * len(reply))
-
-    def closing_token(self) -> int:
-        """Return the id with which the chat template ends a reply."""
-        first = self._after_reply({"role": "user", "content": "Go on."})[0]
-        return first if first in self._end_tokens else self._end_tokens[0]
-
-    def _after_reply(self, feedback: Message) -> list[int]:
-        """What the template puts between a reply and the next: the ending shared by two that differ in the reply."""
-        opening = {"role": "user", "content": "Begin."}
-        one, other = (
-            self._encoder.encode(alternate([opening, {"role": "assistant", "content": reply}, feedback]))
-            for reply in ("yes", "no")
+    def after(self, messages: Sequence[Message], prompt: list[int], sample: Sample, text: str) -> "Transcript":
+        """Give the transcript with one more call. It joins the last sequence only if that is a prefix of its prompt."""
+        earlier, last = self.sequences, TokenSequence(self.kind, self.run_id, self.depth, [], [], [])
+        if earlier and prompt[: len(earlier[-1].ids)] == earlier[-1].ids:
+            earlier, last = earlier[:-1], earlier[-1]
+        given = len(prompt) - len(last.ids)
+        last = replace(
+            last,
+            ids=[*prompt, *sample.ids],
+            mask=[*last.mask, *[0] * given, *[1] * len(sample.ids)],
+            logprobs=[*last.logprobs, *[0.0] * given, *sample.logprobs],
         )
-        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(reversed(one), reversed(other), strict=False))
-        return [token for token, _ in pairs][::-1]
+        return replace(self, sequences=(*earlier, last), asked=list(messages), written=text)
+
+    def as_context(self) -> "Transcript":
+        """Give a transcript that can go on from this one, and in which nothing so far counts as sampled."""
+        rows = [replace(last, mask=[0] * len(last.ids), logprobs=[0.0] * len(last.ids)) for last in self.sequences[-1:]]
+        return replace(self, sequences=tuple(rows))
 
 
-def labelled_ids(chat: list[Message], transcript: Transcript, tokenizer: Any) -> dict[str, list[int]]:
-    """Encode a conversation in the ids that a rollout would have, with labels on the assistant's turns alone."""
-    chat = alternate(chat)
+def labelled_rows(chat: list[Message], format: ChatFormat, end_tokens: Sequence[int]) -> list[dict[str, list[int]]]:
+    """Encode a conversation in the sequences that a rollout would have, with labels on the assistant's turns alone."""
+    chat, transcript = alternate(chat), Transcript(format)
     for position, message in enumerate(chat):
         if message["role"] == "assistant":
-            reply = tokenizer(message["content"], add_special_tokens=False, split_special_tokens=True).input_ids
-            transcript.add(transcript.prompt_for(chat[:position]), [*reply, transcript.closing_token()])
-    ids = transcript.prompt_ids + transcript.completion_ids
-    mask = [0] * len(transcript.prompt_ids) + transcript.mask
-    return {"input_ids": ids, "labels": [token if own else _IGNORED for token, own in zip(ids, mask, strict=True)]}
+            prompt, ids = transcript.prompt_for(chat[:position]), format.reply_ids(message["content"], end_tokens)
+            text, _ = read_ids(format, prompt, ids, (), end_tokens)
+            transcript = transcript.after(chat[:position], prompt, Sample(ids, [0.0] * len(ids)), text)
+    return [
+        {"input_ids": row.ids, "labels": [id if own else _IGNORED for id, own in zip(row.ids, row.mask, strict=True)]}
+        for row in transcript.sequences
+    ]
