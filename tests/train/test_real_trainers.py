@@ -98,8 +98,8 @@ def check_step(log, answers):
     assert log["grad_norm"] > 0 and log["episodes/unscored"] == 0
 
 
-def test_grpo_through_rollout_func_and_the_skipping_trainer_has_the_same_gradient(tmp_path, tokenizer, tasks):
-    from rlmenv.train.speedups import SkippingGRPOTrainer
+def test_grpo_through_rollout_func_and_the_tree_trainer_has_the_same_gradient(tmp_path, tokenizer, tasks):
+    from rlmenv.train import RLMTrainer
 
     messages = [
         {"role": "system", "content": RLM_SYSTEM_PROMPT_BARE},
@@ -119,13 +119,13 @@ def test_grpo_through_rollout_func_and_the_skipping_trainer_has_the_same_gradien
     config = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
     plain, skipping = (
         one_step(tmp_path, copy.deepcopy(model), tokenizer, trainer_class=kind, config=config, **adapter)["grad_norm"]
-        for kind in (None, SkippingGRPOTrainer)
+        for kind in (None, RLMTrainer)
     )
     assert plain > 0 and skipping == pytest.approx(plain, rel=1e-3)
 
 
 @pytest.mark.parametrize(
-    "config", [{"top_p": 0.9}, {"generation_kwargs": {"top_k": 5}}, {"mask_truncated_completions": True}]
+    "config", [{"generation_kwargs": {"top_k": 5}}, {"mask_truncated_completions": True}]
 )
 def test_a_setting_that_rollouts_cannot_follow_is_refused(tmp_path, tokenizer, tasks, config):
     with pytest.raises(ConfigError, match=next(iter(config))):

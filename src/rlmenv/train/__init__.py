@@ -3,6 +3,10 @@
 Importing it loads no torch.
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
+from rlmenv.train.dependencies import require_train_extra
 from rlmenv.train.distillation import Exported, export_traces
 from rlmenv.train.environments import REPLTools, REPLToolsFactory
 from rlmenv.train.outcomes import Outcome
@@ -13,6 +17,12 @@ from rlmenv.train.server_sampler import ServerSampler
 from rlmenv.train.transformers_sampler import TransformersSampler
 from rlmenv.train.trl_rollouts import RLMRollouts
 from rlmenv.train.types import Rollout, Sample, TokenSampler, TokenSequence
+
+if TYPE_CHECKING:
+    from rlmenv.train.trl_trainer import RLMTrainer as RLMTrainer
+
+# These subclass TRL's trainers, so they load on first use. They are not in `__all__`, which needs no extra.
+_TRAINERS = {"RLMTrainer": "trl_trainer"}
 
 __all__ = [
     "Exported",
@@ -34,3 +44,10 @@ __all__ = [
     "roll_out_branches",
     "train",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _TRAINERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require_train_extra()
+    return getattr(importlib.import_module(f"{__name__}.{_TRAINERS[name]}"), name)

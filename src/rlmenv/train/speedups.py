@@ -1,6 +1,6 @@
-"""This module holds faster forms of TRL's GRPO loss and of transformers' attention, which give the same results.
+"""This module holds a faster form of transformers' attention, which gives the same results.
 
-Importing it imports both libraries, and registers `GROUPED_ATTENTION` with transformers.
+Importing it imports transformers, and registers `GROUPED_ATTENTION` there.
 """
 
 from typing import Any
@@ -9,39 +9,8 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
-from trl.trainer.grpo_trainer import GRPOTrainer
 
 GROUPED_ATTENTION = "rlmenv_grouped"  # It is for padded batches on a CPU.
-
-_BAND_TOKENS = 48  # Episodes of like length share a forward pass, so that one long one does not pad the rest.
-_PARTS = ("prompt", "completion")
-
-
-class SkippingGRPOTrainer(GRPOTrainer):
-    """This trainer skips the work that cannot change the gradient: episodes of no advantage, and padding.
-
-    Most episodes have no advantage once a model is good. Skipping them is exact for one process with TRL's default
-    loss, which has no KL term and counts its divisor over the whole step.
-    """
-
-    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, *args: Any, **kwargs: Any) -> Any:
-        kept = inputs["advantages"] != 0
-        bands = inputs["completion_mask"].sum(1) // _BAND_TOKENS
-        loss: Any = torch.zeros((), device=kept.device, requires_grad=True)
-        for band in bands[kept].unique():
-            rows = _unpadded(inputs, kept & (bands == band))
-            loss = loss + super().compute_loss(model, rows, return_outputs, *args, **kwargs)
-        return loss
-
-
-def _unpadded(inputs: dict[str, Any], rows: torch.Tensor) -> dict[str, Any]:
-    prompt_width, completion_width = (int(inputs[f"{part}_mask"][rows].sum(1).max()) for part in _PARTS)
-    chosen = dict(inputs, advantages=inputs["advantages"][rows])
-    for name, value in inputs.items():
-        if isinstance(value, torch.Tensor) and value.dim() == 2:
-            is_padded_left = name.startswith("prompt")
-            chosen[name] = value[rows, -prompt_width:] if is_padded_left else value[rows, :completion_width]
-    return chosen
 
 
 def _grouped_attention(

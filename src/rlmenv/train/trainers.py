@@ -73,7 +73,7 @@ def grpo(
     """Run on-policy GRPO. Each step samples a group of episodes for each of its tasks, and makes one update."""
     from trl.trainer.grpo_config import GRPOConfig
 
-    from rlmenv.train.speedups import SkippingGRPOTrainer
+    from rlmenv.train.trl_trainer import RLMTrainer
 
     episodes = options.group_size * options.tasks_per_step
     micro_batch = max(size for size in range(1, _MICRO_BATCH + 1) if episodes % size == 0)
@@ -86,7 +86,7 @@ def grpo(
         gradient_accumulation_steps=episodes // micro_batch,
         max_completion_length=2 * options.max_iterations * options.max_tokens,
     )
-    trainer = SkippingGRPOTrainer(
+    trainer = RLMTrainer(
         model,
         reward_funcs=rollouts.reward,
         args=config,

@@ -1,7 +1,7 @@
-"""TRL's `rollout_func`: the real model loop, with the model under training as its client."""
+"""TRL's `rollout_func`, which plays a batch of tasks with a trainer's policy."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from random import Random
 from typing import Any
@@ -9,32 +9,30 @@ from typing import Any
 from rlmenv.concurrency import gather_or_cancel, run_blocking
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import Count, check
-from rlmenv.tasks import TaskSet, load_tasks
+from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 from rlmenv.train.dependencies import dataset_of
 from rlmenv.train.outcomes import LogMetric, Outcome, UnscoredShare, log_outcomes
 from rlmenv.train.policy import Policy
 from rlmenv.train.rollouts import RolloutPlayer
-from rlmenv.train.transformers_sampler import TransformersSampler
-from rlmenv.train.types import Rollout, TokenSequence
-
-_PLAIN_SAMPLING: dict[str, Any] = {
-    "use_vllm": False,
-    "top_p": 1.0,
-    "top_k": 0,
-    "min_p": None,
-    "repetition_penalty": 1.0,
-    "generation_kwargs": {},
-    "chat_template_kwargs": {},
-}
+from rlmenv.train.types import KINDS, Kind, Rollout, TokenSequence
 
 
 class RLMRollouts:
-    """A `rollout_func` for TRL's `GRPOTrainer`, with its `reward_funcs` (`reward`) and `dataset()`.
+    """A `rollout_func` for `RLMTrainer` or TRL's `GRPOTrainer`, with its `reward_funcs` (`reward`) and `dataset()`.
 
-    `tasks` is a `TaskSet`, or a source for `load_tasks`, of which a family's train split is used. `max_tokens` bounds
-    one reply, and `batch_size` the replies sampled at once. With `step_rewards`, an episode's reward is the sum of
-    its steps' rewards, and not the last one. `options` are those of `LocalRLMRunner`; the rubric is each task's own
-    unless they name one.
+    It can be pickled, as `AsyncRLMTrainer` requires, if its options can.
+
+    Args:
+        tasks: A `TaskSet`, or a source for `load_tasks`, of which a family's train split is used.
+        max_iterations: The root's turns before the forced answer.
+        max_llm_calls: The model calls of one episode.
+        max_tokens: The longest reply.
+        batch_size: The replies that are sampled at once, without vLLM.
+        step_rewards: Whether an episode's reward is the sum of its steps' rewards, and not the last one.
+        train_on: Which of `"root"`, `"child"` and `"subcall"` are trained. By default it is all that the trainer can
+            train, which for a plain `GRPOTrainer` is the root.
+        branch_at: The first turn that the episodes of a group do not share. By default they share none.
+        **options: Those of `LocalRLMRunner`. The rubric is each task's own unless they name one.
     """
 
     def __init__(
@@ -46,14 +44,18 @@ class RLMRollouts:
         max_tokens: int = 256,
         batch_size: int = 32,
         step_rewards: bool = False,
+        train_on: Collection[Kind] | None = None,
+        branch_at: int | None = None,
         **options: Any,
     ) -> None:
         check("batch_size", batch_size, Count)
+        check("branch_at", branch_at, Count | None)
         self.tasks = tasks if isinstance(tasks, TaskSet) else load_tasks(tasks, split="train")
         options = {"max_iterations": max_iterations, "max_llm_calls": max_llm_calls, **options}
-        self._player = RolloutPlayer(max_tokens=max_tokens, step_rewards=step_rewards, **options)
+        kinds = KINDS if train_on is None else train_on
+        self._player = RolloutPlayer(max_tokens=max_tokens, train_on=kinds, step_rewards=step_rewards, **options)
         self._player.require_hidden(self.tasks)
-        self._batch_size = batch_size
+        self._batch_size, self._train_on, self._branch_at = batch_size, train_on, branch_at
         self._unscored = UnscoredShare()
 
     def dataset(self) -> Any:
@@ -61,24 +63,13 @@ class RLMRollouts:
         return dataset_of([{"prompt": task.id} for task in self.tasks])
 
     def __call__(self, prompts: Sequence[str], trainer: Any) -> dict[str, list[Any]]:
-        """Play one episode for each prompt with the trainer's model."""
-        import torch
-        from trl.models.utils import unwrap_model_for_generation
-
-        _require_supported(trainer)
-        arguments = trainer.args
-        tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
-        seed = int(torch.randint(2**62, ()))  # From the stream that a checkpoint restores.
-        with unwrap_model_for_generation(trainer.model_wrapped, trainer.accelerator) as model:
-            was_training = model.training
-            try:
-                settings = {"temperature": arguments.temperature, "batch_size": self._batch_size, "seed": seed}
-                with TransformersSampler(model.eval(), tokenizer, **settings) as sampler:
-                    policy = Policy(sampler, tokenizer)
-                    rollouts = self._play(prompts, policy, seed, arguments.max_completion_length)
-            finally:
-                model.train(was_training)
-        return trl_columns(rollouts, policy.end_tokens[0])
+        """Play one episode for each prompt with a plain `GRPOTrainer`'s policy, and give the root's sequence."""
+        if self._branch_at is not None or set(self._train_on or ()) - {"root"}:
+            raise ConfigError(
+                "A plain GRPOTrainer takes one sequence for each episode, which is the root's from its first turn. "
+                "Use rlmenv.train.RLMTrainer, or leave train_on and branch_at out."
+            )
+        return trl_columns(self._play_with(trainer, prompts, whole_tree=False), trainer.eos_token_ids[0])
 
     def reward(self, outcome: Sequence[Outcome], log_metric: LogMetric, **_: Any) -> list[float | None]:
         """Give each episode's reward, or `None` for one that could not be scored, and log the components."""
@@ -87,36 +78,54 @@ class RLMRollouts:
             self._unscored.add(ending)
         return [ending.reward for ending in outcome]
 
+    def _play_with(self, trainer: Any, task_ids: Sequence[str], *, whole_tree: bool) -> list[Rollout]:
+        """Play this process's share of a batch."""
+        import torch
+        from accelerate.utils import gather_object
+
+        from rlmenv.train.trl_sampling import policy_of, require_supported
+
+        require_supported(trainer)
+        seed = int(torch.randint(2**62, ()))  # From the stream that a checkpoint restores.
+        siblings = trainer.num_generations if self._branch_at and trainer.model.training else None
+        with policy_of(trainer, batch_size=self._batch_size, seed=seed) as policy:
+            limit = None if whole_tree else trainer.args.max_completion_length
+            return self._play(
+                task_ids, policy, seed, limit, whole_tree=whole_tree, siblings=siblings, gather=gather_object
+            )
+
     def _play(
-        self, task_ids: Sequence[str], policy: Policy, seed: int = 0, max_completion_length: int | None = None
+        self,
+        task_ids: Sequence[str],
+        policy: Policy,
+        seed: int = 0,
+        max_completion_length: int | None = None,
+        *,
+        whole_tree: bool = False,
+        siblings: int | None = None,
+        gather: Callable[[list[bool]], list[bool]] = list,
     ) -> list[Rollout]:
-        """Play an episode for each id, all at once. Raises if every one of them fails."""
-        if not all(isinstance(task_id, str) for task_id in task_ids):
-            raise InputError("Each prompt must be a task's id. Give GRPOTrainer train_dataset=rollouts.dataset().")
-        tasks, seeds = [self.tasks.get(task_id) for task_id in task_ids], Random(seed)
-        play = partial(self._player.play, policy=policy, one_sequence=True, max_completion_length=max_completion_length)
-        rollouts = run_blocking(gather_or_cancel(play(task, seed=seeds.getrandbits(32)) for task in tasks))
+        """Play an episode for each id, all at once. With `siblings`, each run of so many ids is one task's branches.
+
+        It raises if every episode fails. `gather` joins a list with those of the other processes, whose episodes count.
+        """
+        tasks, next_seed = [self._task(task_id) for task_id in task_ids], partial(Random(seed).getrandbits, 32)
+        if siblings and self._branch_at:
+            branch = partial(self._player.branch, policy=policy, turn=self._branch_at, count=siblings)
+            groups = run_blocking(gather_or_cancel(branch(task, seed=next_seed()) for task in tasks[::siblings]))
+            rollouts = [rollout for group in groups for rollout in group]
+        else:
+            play = partial(self._player.play, one_sequence=not whole_tree, max_completion_length=max_completion_length)
+            rollouts = run_blocking(gather_or_cancel(play(task, policy, seed=next_seed()) for task in tasks))
         errors = [rollout.error for rollout in rollouts if rollout.error is not None]
-        if errors and len(errors) == len(rollouts):
+        if all(gather([len(errors) == len(rollouts)])) and errors:
             raise errors[0]
         return rollouts
 
-
-def _require_supported(trainer: Any) -> None:
-    """Refuse the settings that TRL would pass over, or misapply, in silence."""
-    arguments = trainer.args
-    if changed := [name for name, plain in _PLAIN_SAMPLING.items() if getattr(arguments, name) not in (plain, None)]:
-        raise ConfigError(f"RLMRollouts samples by temperature alone. Leave {', '.join(changed)} out of GRPOConfig.")
-    if arguments.mask_truncated_completions:
-        raise ConfigError(
-            "TRL takes a reply that ends at its code block for a truncated one, and would learn from none. "
-            "Leave mask_truncated_completions out of GRPOConfig."
-        )
-    if trainer.tools:
-        raise ConfigError(
-            "With tools or an environment_factory, TRL would train on the REPL's output too. "
-            "Leave them out of GRPOTrainer, and give RLMRollouts any tools."
-        )
+    def _task(self, prompt: object) -> TaskSpec:
+        if not isinstance(prompt, str):
+            raise InputError("Each prompt must be a task's id. Give the trainer train_dataset=rollouts.dataset().")
+        return self.tasks.get(prompt)
 
 
 def trl_columns(rollouts: Sequence[Rollout], filler: int) -> dict[str, list[Any]]:
