@@ -22,6 +22,7 @@ test-browser: $(VENV)/.has-test
 	$(BIN)/pytest -q -m browser
 
 test-model: $(VENV)/.has-test $(VENV)/.has-train
+	$(BIN)/python scripts/ensure_llama_cpp.py
 	$(BIN)/pytest -q -m real_model
 
 # ALL_TESTS=1 runs every quick test on the oldest versions. LATEST=1 checks the newest releases, not the pinned ones.

@@ -1,5 +1,6 @@
 """The wire formats in which inference servers take token ids, and give back ids with their log-probabilities."""
 
+import json
 import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -21,6 +22,8 @@ Post: TypeAlias = Callable[[str, dict[str, Any]], Awaitable[object]]
 # How many of the likeliest tokens llama.cpp is asked to list. The longer list is about 10 MB of JSON.
 _SHORT_LIST = 1_000
 _LONG_LIST = 100_000
+# A grammar that reads nothing. llama.cpp parses each reply as a chat's, and its own grammar fails on a stray byte.
+_NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,7 @@ async def sample_llamacpp(post: Post, request: TokenRequest) -> Sample:
         "stop": request.stop,
         "preserved_tokens": request.stop,  # Or a stop string that is a special token would never match.
         "return_tokens": True,
+        "chat_parser": _NO_PARSER,
         "n_probs": 1,
         "post_sampling_probs": sampling.temperature not in (0, 1),  # Otherwise they are the model's own.
         # Only these run, and in the other engines' order. By default the temperature comes after the filters.
