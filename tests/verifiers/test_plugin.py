@@ -54,9 +54,10 @@ TURNS = {
     "long-subcall": [repl("print(llm_query('too long'))"), repl(f"FINAL({FIND})")],
     "root-outage": [repl("print(1)"), DOWN],
     "subcall-outage": [repl(f"llm_query('down')\nFINAL({FIND})")],
-    "sleep": [repl("import time; time.sleep(100)")],
+    "silent-subcall": [repl(f"assert llm_query('say nothing') == ''\nFINAL({FIND})")],
+    "whole-context": [repl(f"llm_query(context)\nFINAL({FIND})")],
 }
-SUBCALLS = {"too long": TOO_LONG, "down": DOWN}
+SUBCALLS = {"too long": TOO_LONG, "down": DOWN, "say nothing": ""}
 
 
 def reply_to(messages):
@@ -70,8 +71,8 @@ def scripted_server():
     return ModelServer(lambda request: reply_to(request.messages))
 
 
-def write_tasks(folder, *names, answer=ANSWER):
-    rows = [{"id": name, "task_prompt": name, "expected_answer": answer, "context": CONTEXT} for name in names]
+def write_tasks(folder, *names):
+    rows = [{"id": name, "task_prompt": name, "expected_answer": ANSWER, "context": CONTEXT} for name in names]
     path = folder / "tasks.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)
@@ -117,11 +118,13 @@ def evaluate(server, tmp_path, monkeypatch):
 def command_run(tmp_path_factory):
     """The traces that one `vf-eval` command stored, by task, and the requests that the model got."""
     folder = tmp_path_factory.mktemp("command")
-    source = write_tasks(folder, *(name for name in TURNS if name not in ("child", "sleep")))
+    names = ["right", "wrong", "tree", "endless", "overflow", "long-subcall", "root-outage", "subcall-outage"]
+    source = write_tasks(folder, *names)
     with scripted_server() as server:
         command = [Path(sys.executable).with_name("vf-eval"), PLUGIN, "--no-push", "--no-rich", "--run.name", "run"]
         command += ["--model", "policy", "--client.base-url", server.base_url, "--client.api-key-var", "NO_KEY"]
         command += ["--env.taskset.source", source, "--env.agent.harness.max-iterations", "3"]
+        command += ["--env.agent.harness.options", '{"result_truncation_limit": 500}']
         command += ["--sampling.max-tokens", "300", "--sampling.temperature", "0.7"]
         environment = clean_environment(HOME=str(folder))
         done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
@@ -176,6 +179,10 @@ def test_neither_the_answer_nor_the_context_travels(command_run):
 def test_verifiers_sampling_settings_reach_every_call(command_run):
     settings = {(request.model, request.body["max_tokens"], request.body["temperature"]) for request in command_run[1]}
     assert settings == {("policy", 300, 0.7)}
+
+
+def test_the_command_line_takes_further_options_as_json(command_run):
+    assert command_run[0]["right"].agent.config.harness.options == {"result_truncation_limit": 500}
 
 
 async def test_a_family_with_settings(evaluate, server):
@@ -236,9 +243,11 @@ async def test_verifiers_own_limit_on_turns_is_scored(evaluate, tmp_path):
     assert (trace.ok, trace.stop_condition, trace.reward) == (True, "max_turns", -0.1)
 
 
-async def test_time_that_the_policy_used_up_is_scored(evaluate, tmp_path):
-    trace = await evaluate(write_tasks(tmp_path, "sleep"), harness={"timeout_s": 3})
-    assert (trace.ok, trace.info["rlmenv"]["stop_reason"], trace.reward) == (True, "timeout", -0.1)
+async def test_a_model_that_stalls_until_timeout_s_is_an_error(evaluate, server, tmp_path):
+    server.delay_s = 100
+    trace = await evaluate(write_tasks(tmp_path, "right"), harness={"timeout_s": 0.5})
+    assert not trace.ok and trace.rewards == {}
+    assert "timeout after 0.5 s" in trace.last_error.message
 
 
 async def test_verifiers_own_deadline_is_an_error_and_not_a_zero(evaluate, server, tmp_path):
@@ -282,9 +291,14 @@ def byte_tokenizer(folder):
     return tokenizer
 
 
-async def test_a_training_rollout_has_tokens_for_the_whole_tree(server, tmp_path):
-    """prime-rl sends a task's data to an `EnvServer`, whose training client talks to vLLM in token ids."""
-    tokenizer = byte_tokenizer(tmp_path / "tokenizer")
+@pytest.fixture
+def tokenizer(tmp_path):
+    return byte_tokenizer(tmp_path / "tokenizer")
+
+
+@pytest.fixture
+def train_on(server, tokenizer, tmp_path):
+    """Play a task as prime-rl does: send its data to an `EnvServer`, whose client talks to vLLM in token ids."""
 
     def generate(request):
         turns = re.findall(r"<\|im_start\|>(\w+)\n(.*?)<\|im_end\|>", tokenizer.decode(request.body["token_ids"]), re.S)
@@ -292,25 +306,33 @@ async def test_a_training_rollout_has_tokens_for_the_whole_tree(server, tmp_path
         logprobs = {"content": [{"token": f"token_id:{id}", "logprob": -0.5} for id in ids]}
         return Response(body={"choices": [{"token_ids": ids, "logprobs": logprobs, "finish_reason": "stop"}]})
 
-    server.replies = generate
-    config = resolve_env_config({"taskset": {"id": PLUGIN, "source": write_tasks(tmp_path, "tree")}})
-    [task] = vf.load_taskset(config.taskset)
-    worker = EnvServer(config, "tcp://127.0.0.1:0")
-    serving, client = asyncio.create_task(worker.run()), EnvClient(worker.address)
+    server.replies, server.models = generate, [{"id": "policy", "max_model_len": 30_000}]
     engine = TrainClientConfig(
         base_url=server.base_url,
         api_key_var="NO_KEY",
         renderer={"name": "default"},
         renderer_model_name=str(tmp_path / "tokenizer"),
     )
-    try:
-        episode = await client.run(engine, "policy", vf.SamplingConfig(), task.data.model_dump(mode="json"))
-    finally:
-        await client.close()
-        serving.cancel()
-        await asyncio.wait([serving])
 
-    [trace] = episode.traces
+    async def play(name):
+        config = resolve_env_config({"taskset": {"id": PLUGIN, "source": write_tasks(tmp_path, name)}})
+        [task] = vf.load_taskset(config.taskset)
+        worker = EnvServer(config, "tcp://127.0.0.1:0")
+        serving, client = asyncio.create_task(worker.run()), EnvClient(worker.address)
+        try:
+            episode = await client.run(engine, "policy", vf.SamplingConfig(), task.data.model_dump(mode="json"))
+        finally:
+            await client.close()
+            serving.cancel()
+            await asyncio.wait([serving])
+        [trace] = episode.traces
+        return trace
+
+    return play
+
+
+async def test_a_training_rollout_has_tokens_for_the_whole_tree(train_on, tokenizer):
+    trace = await train_on("tree")
     assert (trace.errors, trace.reward) == ([], 1.0)
     trained = [
         tokenizer.decode([id for id, is_sampled in zip(node.token_ids, node.mask, strict=True) if is_sampled])
@@ -320,3 +342,14 @@ async def test_a_training_rollout_has_tokens_for_the_whole_tree(server, tmp_path
     replies = [*TURNS["tree"], *TURNS["child"], "echo:one", "echo:two", "echo:north"]
     assert sorted(trained) == sorted(f"{reply}<|im_end|>" for reply in replies)
     assert [branch.trainable for branch in trace.branches] == [True] * 5
+
+
+async def test_a_policy_that_stays_silent_in_a_subcall_is_scored(train_on):
+    trace = await train_on("silent-subcall")
+    assert (trace.errors, trace.reward) == ([], 1.0)
+
+
+async def test_a_prompt_that_the_training_client_finds_too_long_is_scored(train_on):
+    trace = await train_on("whole-context")
+    assert (trace.errors, trace.reward) == ([], 1.0)
+    assert [call.error.status_code for call in trace.calls if call.error] == [400]

@@ -9,18 +9,19 @@ at which verifiers records them. The task then hands verifiers that score.
 
 import functools
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
 import verifiers.v1 as vf
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, Json, PositiveFloat, PositiveInt
 
 from rlmenv.budget import Budget
 from rlmenv.concurrency import in_thread
 from rlmenv.context import ContextCache
 from rlmenv.errors import ConfigError, EpisodeError
-from rlmenv.llm.model_strings import load_model
+from rlmenv.llm.base import Reply
+from rlmenv.llm.hosted_apis import OpenAIClient
 from rlmenv.options import with_options
 from rlmenv.rlm.run import RLMRunResult
 from rlmenv.rlm.scope import RunOptions
@@ -29,9 +30,11 @@ from rlmenv.runner.conversation import Setup, play_for_reward
 from rlmenv.runner.runner import make_setup
 from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.types import Message
 
 PLUGIN_ID = "rlmenv-verifiers"
 RESULT_KEY = "rlmenv"  # The entry of `trace.info` in which the harness leaves its result.
+DEFAULT_REPLY_TOKENS = 8192
 
 
 @functools.cache
@@ -94,8 +97,8 @@ class RLMHarnessConfig(vf.HarnessConfig):
     """Levels of runs. With 1 there are no children."""
     max_llm_calls: int | None = Budget.max_llm_calls
     """Model calls in the whole tree."""
-    options: dict[str, Any] = Field(default_factory=dict)
-    """The runner's other limits and the sandbox's options, by name."""
+    options: dict[str, Any] | Json[dict[str, Any]] = Field(default_factory=dict)
+    """The runner's other limits and the sandbox's options, by name. On the command line, this is JSON."""
     context_window: PositiveInt | None = None
     """The model's window in tokens. By default, the one that its server lists."""
     briefing: Literal["full", "compact", "bare"] | None = None
@@ -158,12 +161,22 @@ class RLMHarness(vf.Harness[RLMHarnessConfig]):
 
     def _setup(self, task: TaskSpec, ctx: vf.ModelContext, endpoint: str, secret: str, prompt: str | None) -> Setup:
         """The secret tells verifiers which trace a call belongs to, so each rollout has a client of its own."""
-        model = load_model(f"openai:{ctx.model}", base_url=endpoint, api_key=secret, max_tokens=ctx.sampling.max_tokens)
+        client = _TrainingClient if ctx.client.type == "train" else OpenAIClient
+        max_tokens = ctx.sampling.max_tokens or DEFAULT_REPLY_TOKENS
+        model = client(endpoint, None, ctx.model, secret, temperature=None, max_tokens=max_tokens)
         model.briefing = self.config.briefing
         rubric = task.rubric() if self._rubric is None else self._rubric
         setup = make_setup(model, {"rubric": rubric, "context_window": self.config.context_window})
         options = self._options if prompt is None else replace(self._options, system_prompt=prompt)
         return replace(setup, options=options)
+
+
+class _TrainingClient(OpenAIClient):
+    """In training, verifiers sends an empty reply as `null`. A policy can cause that, so it must not be an outage."""
+
+    async def chat(self, messages: Sequence[Message], **options: Any) -> Reply:
+        reply = await super().chat(messages, **options)
+        return replace(reply, text=reply.text or "")
 
 
 def _summary(result: RLMRunResult) -> dict[str, Any]:
