@@ -54,7 +54,9 @@ def test_a_solver_earns_the_full_reward_in_every_training_wording(family, texts)
 
 def test_each_subcall_about_a_training_text_is_taught_once_with_its_true_label(texts):
     options = replace(SMALL, tasks=f"labels?csv={texts}", warm_start_episodes=6, test_size="2KB")
-    data = TrainingData.gather(options)
+    with pytest.raises(ConfigError, match="--max-llm-calls is 9"):
+        TrainingData.gather(replace(options, max_llm_calls=9))
+    data = TrainingData.gather(replace(options, max_llm_calls=99))
     calls = [(ask["content"], reply["content"]) for ask, reply in (chat for chat in data.chats if len(chat) == 2)]
     labels = {"Parcel": "delivery", "I": "billing", "Card": "lost card"}
     taught = [prompt.partition("Text: ")[2] for prompt, _ in calls]

@@ -1,13 +1,17 @@
 """`rlmenv train` with real trainers, on a two-layer model with SmolLM2's tokenizer."""
 
 import json
+import re
 import signal
+import socket
 import subprocess
+import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from rlmenv import RLM_SYSTEM_PROMPT_BARE, LocalRLMRunner, load_model
+from rlmenv import RLM_SYSTEM_PROMPT_BARE, ConfigError, LocalRLMRunner, ModelUnavailableError, load_model
 from rlmenv.train import train
 from tests.support.command import COMMAND, clean_environment, rlmenv
 
@@ -57,3 +61,80 @@ def test_the_command_resumes_after_a_kill_and_its_output_loads(tmp_path, base):
     assert "Training" not in again.stderr and "Testing" not in again.stderr
     runner = LocalRLMRunner(load_model(result.model, max_tokens=4), max_iterations=1)
     assert runner.run("text", "How long is it?").messages[0]["content"] == RLM_SYSTEM_PROMPT_BARE
+
+
+def weights_in(folder):
+    from safetensors.torch import load_file
+
+    return load_file(folder / "model.safetensors")
+
+
+def changed(one, other):
+    before, after = weights_in(one), weights_in(other)
+    assert before.keys() == after.keys()
+    return {name: after[name] - before[name] for name in before if not after[name].equal(before[name])}
+
+
+@pytest.fixture
+def short_run(tmp_path, base):
+    """The flags of a run whose rubric differs from episode to episode, so that GRPO has something to learn."""
+    (rubric := tmp_path / "noise.py").write_text("from random import random\nnoise = lambda *_: random()")
+    options = {"out": tmp_path / "model", "model": base, "rubric": f"{rubric}:noise", "warm-start-episodes": 8}
+    options |= {"grpo-steps": 2, "grpo-rate": 0.01, "tasks-per-step": 2, "group-size": 2, "max-tokens": 4}
+    options |= {"test-count": 1, "test-size": "2KB", "baseline-tokens": 0, "save-every": 1}
+    return ["train", "--step-rewards", *(f"--{name}={value}" for name, value in options.items())]
+
+
+def test_accelerate_launches_two_processes_that_train_one_lora_and_merge_it(tmp_path, base, short_run):
+    import torch
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # This flag only selects the launcher that starts several processes. With no GPU, they train on the CPU.
+    launch = ["launch", "--multi_gpu", "--num_processes=2", f"--main_process_port={port}", "--module", "rlmenv"]
+    command = [Path(sys.executable).with_name("accelerate"), *launch, *short_run, "--lora", "--lora-rank=2", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, env=clean_environment() | {"OMP_NUM_THREADS": "1"})
+    assert done.returncode == 0, done.stderr
+    assert [test["stage"] for test in json.loads(done.stdout)["tests"][::2]] == ["before", "warm_start", "grpo"]
+    assert re.findall(r"^(\w+ \d/\d)", done.stderr, re.M) == ["warm_start 1/1", "grpo 1/2", "grpo 2/2"]
+
+    out = tmp_path / "model"
+    steps = changed(out / "run" / "warm_start", out)
+    assert len(steps) == 14 and {int(torch.linalg.matrix_rank(step, rtol=1e-3)) for step in steps.values()} <= {1, 2}
+    runner = LocalRLMRunner(load_model(f"local:{out}", max_tokens=4), max_iterations=1)
+    assert runner.run("text", "Well?").messages[0]["content"] == RLM_SYSTEM_PROMPT_BARE
+
+
+def test_one_process_that_sees_two_gpus_trains_on_one(tmp_path, base, monkeypatch):
+    from transformers import TrainingArguments
+
+    set_up = TrainingArguments.__post_init__
+
+    def with_two_gpus(arguments):
+        set_up(arguments)
+        arguments._n_gpu = 2  # As transformers counts them.
+
+    monkeypatch.setattr(TrainingArguments, "__post_init__", with_two_gpus)
+    options = {"warm_start_episodes": 8, "grpo_steps": 1, "tasks_per_step": 1, "group_size": 2, "max_tokens": 4}
+    said = []
+    train(tmp_path / "model", on_progress=said.append, model=str(base), test_count=0, **options)
+    assert re.findall(r"\w+ \d/\d", "\n".join(said)) == ["warm_start 1/2", "warm_start 2/2", "grpo 1/1"]
+
+
+@pytest.mark.parametrize(
+    ("variables", "options", "error", "message"),
+    [
+        ({"ACCELERATE_USE_FSDP": "true"}, {}, ConfigError, "cannot run under FSDP"),
+        ({}, {"train_on": ("kids",)}, ConfigError, "train_on must list"),
+        ({}, {"server": "DOWN"}, ModelUnavailableError, "127.0.0.1"),
+    ],
+)
+def test_what_would_fail_late_is_refused_before_any_model_runs(
+    tmp_path, base, monkeypatch, variables, options, error, message
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with socket.socket() as unused, pytest.raises(error, match=message):
+        unused.bind(("127.0.0.1", 0))
+        url = {"server": f"http://127.0.0.1:{unused.getsockname()[1]}"} if "server" in options else {}
+        train(tmp_path / "model", on_progress=pytest.fail, model=str(base), warm_start_episodes=1, **options | url)

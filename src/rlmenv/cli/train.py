@@ -18,10 +18,11 @@ from rlmenv.cli.output import print_json, print_text, say
 from rlmenv.errors import ConfigError
 from rlmenv.train import TrainOptions, TrainResult
 from rlmenv.train import train as run_training
+from rlmenv.train.processes import Processes
 from rlmenv.train.trainers import keep_freed_memory
+from rlmenv.train.types import KINDS
 
 _ENVIRONMENT = {
-    "CUDA_VISIBLE_DEVICES": "0",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     "TRANSFORMERS_VERBOSITY": "error",
     "TRL_EXPERIMENTAL_SILENCE": "1",
@@ -48,6 +49,11 @@ def train(
     grpo_rate: Annotated[float | None, option("Their learning rate.", TrainOptions.grpo_rate)] = None,
     tasks_per_step: Annotated[int | None, option("Tasks in each update.", TrainOptions.tasks_per_step)] = None,
     group_size: Annotated[int | None, option("Episodes sampled for each task.", TrainOptions.group_size)] = None,
+    train_on: Annotated[str | None, option("The sequences that GRPO learns from.", ",".join(KINDS))] = None,
+    branch_at: Annotated[int | None, typer.Option(help="Fork a group's episodes before this turn.")] = None,
+    lora: Annotated[bool, typer.Option("--lora", help="Train a LoRA adapter, and save the merged model.")] = False,
+    lora_rank: Annotated[int | None, option("The adapter's rank.", TrainOptions.lora_rank)] = None,
+    server: Annotated[str | None, typer.Option(help="The URL of a vLLM server that samples for GRPO.")] = None,
     rubric: flags.RubricSpec = None,
     step_rewards: Annotated[
         bool, typer.Option("--step-rewards", help="Train on the sum of an episode's step rewards, not on the last.")
@@ -61,6 +67,10 @@ def train(
     ] = None,
     max_iterations: Annotated[int | None, option("Model turns in an episode.", TrainOptions.max_iterations)] = None,
     max_tokens: Annotated[int | None, option("The longest reply, in tokens.", TrainOptions.max_tokens)] = None,
+    max_llm_calls: Annotated[int | None, option("Model calls in an episode.", TrainOptions.max_llm_calls)] = None,
+    thinking: Annotated[
+        bool | None, typer.Option("--thinking/--no-thinking", help="Switch the model's thinking on or off.")
+    ] = None,
     seed: Annotated[int | None, option("Seeds the tasks and the training.", TrainOptions.seed)] = None,
     save_every: Annotated[int | None, option("Steps between checkpoints.", TrainOptions.save_every)] = None,
     report_to: Annotated[list[str] | None, typer.Option(help="A tracker: wandb, tensorboard, trackio...")] = None,
@@ -69,6 +79,8 @@ def train(
 ) -> None:
     """Train a local model: a supervised warm start, then GRPO, with tests before and after each."""
     options = flags.given(locals(), (field.name for field in dataclasses.fields(TrainOptions)))
+    if train_on is not None:
+        options["train_on"] = tuple(kind.strip() for kind in train_on.split(","))
     if model is not None:
         if model.startswith("quantized:"):
             raise ConfigError("A quantized model cannot be trained. Name it as local:HUB_ID_OR_FOLDER.")
@@ -81,6 +93,8 @@ def train(
         if rubric is not None:
             options["rubric"] = load_shaped_reward(rubric, shared)
         result = run_training(out, on_progress=say, **options)
+    if not Processes().is_first:
+        return
     if as_json:
         print_json(result.to_dict())
     else:

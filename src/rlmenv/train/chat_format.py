@@ -8,6 +8,7 @@ from typing import Any
 
 from cachetools import LRUCache
 
+from rlmenv.errors import ConfigError
 from rlmenv.llm.markup import THINKING_FORMS
 from rlmenv.llm.messages import ChatEncoder, alternate
 from rlmenv.llm.reasoning import open_thought
@@ -32,41 +33,63 @@ class ChatFormat(ChatEncoder):
         """Say whether a token is one of the template's own, which no text shows."""
         return token in self._hidden
 
-    @cached_property
-    def keeps_history(self) -> bool:
-        """Whether a later prompt begins with the earlier one. It does not if a thought's opening is dropped."""
-        earlier = self.encode(_OPENING)
-        return self._with_reply("yes", _FEEDBACK)[: len(earlier)] == earlier
+    def can_continue(self, reply: Sequence[int]) -> bool:
+        """Say whether a later prompt would begin with the ids of this call, up to the end of its `reply`.
+
+        It would not if the template drops a thought's opening, or ends earlier replies with another token.
+        """
+        return self._keeps_prompt and not (reply and self.is_special(reply[-1]) and not self._closed_by(reply))
 
     def after_reply(self, reply: Sequence[int], feedback: Message) -> list[int]:
         """Give the ids between a sampled reply and the next one, less the end tokens that the reply has already."""
-        one, other = (reversed(self._with_reply(text, feedback)) for text in ("yes", "no"))
-        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
-        between = [token for token, _ in pairs][::-1]
-        ending = list(takewhile(self.is_special, between))
-        written = max(size for size in range(len(ending) + 1) if not size or list(reply[-size:]) == ending[:size])
-        return between[written:]
+        return self._between_replies(feedback)[self._closed_by(reply) :]
 
     def reply_ids(self, text: str, end_tokens: Sequence[int]) -> list[int]:
         """Give the ids with which the model would answer `text` after a prompt, with no thinking, and then stop."""
         before, after = self._around_reply
-        body = self._plain(text, add_special_tokens=False, verbose=False).input_ids
-        ending = _up_to(after, end_tokens) or _up_to(self.after_reply([], _FEEDBACK)[:1], end_tokens)
-        return [*before, *body, *(ending or end_tokens[:1])]
+        header = before.rstrip(" ")  # A space belongs to the token of the word after it.
+        body = self._plain(before[len(header) :] + text, add_special_tokens=False, verbose=False).input_ids
+        ending = _up_to(self._markup(after), end_tokens) or _up_to(self._closing, end_tokens) or end_tokens[:1]
+        return [*self._markup(header), *body, *ending]
 
     @cached_property
-    def _around_reply(self) -> tuple[list[int], list[int]]:
-        """The ids that the template writes between a prompt and a last reply, and after that reply."""
+    def _keeps_prompt(self) -> bool:
+        earlier = self.encode(_OPENING)
+        return self._with_reply("yes", _FEEDBACK)[: len(earlier)] == earlier
+
+    @cached_property
+    def _closing(self) -> list[int]:
+        """The special tokens that follow a reply in the history."""
+        return list(takewhile(self.is_special, self._between_replies(_FEEDBACK)))
+
+    def _closed_by(self, reply: Sequence[int]) -> int:
+        """How many of those tokens a reply ends with."""
+        sizes = range(1, len(self._closing) + 1)
+        return max((size for size in sizes if list(reply[-size:]) == self._closing[:size]), default=0)
+
+    def _between_replies(self, feedback: Message) -> list[int]:
+        """The ending that two prompts share, if they differ only in the last reply."""
+        one, other = (reversed(self._with_reply(text, feedback)) for text in ("yes", "no"))
+        pairs = takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))
+        return [token for token, _ in pairs][::-1]
+
+    @cached_property
+    def _around_reply(self) -> tuple[str, str]:
+        """What the template writes between a prompt and a last reply, and after that reply."""
         if not self._tokenizer.chat_template:
-            return [], []
+            return "", ""
         prompt, chat = self._apply_template(_OPENING[1:]), [*_OPENING[1:], {"role": "assistant", "content": self._mark}]
         whole = self._tokenizer.apply_chat_template(chat, tokenize=False, **self._variables)
-        head, _, after = whole.partition(self._mark)
+        head, is_shown, after = whole.partition(self._mark)
+        if not is_shown:
+            raise ConfigError("The model's chat template leaves out messages that are plain text. Train a text model.")
         before = head.removeprefix(prompt) if head.startswith(prompt) else ""
         if thought := open_thought(prompt + before):  # Some templates open a thought that only the model closes.
             before += next(form.marks[1] for form in THINKING_FORMS if form.header.match(thought)) + "\n\n"
-        one, other = (self._tokenizer(text, add_special_tokens=False).input_ids for text in (before, after))
-        return one, other
+        return before, after
+
+    def _markup(self, text: str) -> list[int]:
+        return list(self._tokenizer(text, add_special_tokens=False).input_ids)
 
     def _with_reply(self, text: str, feedback: Message) -> list[int]:
         return self.encode(alternate([*_OPENING, {"role": "assistant", "content": text}, feedback]))

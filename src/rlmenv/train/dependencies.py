@@ -4,9 +4,11 @@ import importlib.util
 from collections.abc import Iterable
 from typing import Any
 
+from rlmenv.concurrency import run_blocking
 from rlmenv.errors import ConfigError
+from rlmenv.train.server_sampler import ServerSampler
 
-_PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate")
+_PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate", "peft")
 
 
 def require_train_extra() -> None:
@@ -24,6 +26,13 @@ def require_trackers(names: Iterable[str]) -> None:
                 f"{name!r} is not an installed tracker, such as wandb, tensorboard or trackio. "
                 "Install it, or leave it out of --report-to."
             )
+
+
+def require_server(url: str) -> None:
+    """Raise unless a vLLM server answers at `url`, and TRL has the package with which it sends that server weights."""
+    run_blocking(ServerSampler(url, engine="vllm", max_retries=0).prepare())
+    if importlib.util.find_spec("vllm") is None:
+        raise ConfigError('--server needs vLLM here too, to send the weights: run `pip install "trl[vllm]"`.')
 
 
 def dataset_of(rows: list[dict[str, Any]]) -> Any:

@@ -16,6 +16,12 @@ _UNLESS_STORED = {  # A folder of version 0.1.0 has none of these.
     "rubric": None,
     "step_rewards": False,
     "warm_start_batch": 4,
+    "max_llm_calls": 32,
+    "train_on": ["root", "child", "subcall"],
+    "branch_at": None,
+    "thinking": None,
+    "lora": False,
+    "lora_rank": 16,
 }
 
 
@@ -33,10 +39,11 @@ class TrainingFolder(RunFolder[dict[str, Any]]):
 
     def adopt(self, settings: dict[str, Any]) -> None:
         """Resume the stored run if it has these settings. Until a step or a test is stored, they may still change."""
+        settings = json.loads(json.dumps(settings))
         stored = {name: value for name, value in settings.items() if (name, value) not in _UNLESS_STORED.items()}
         text = json.dumps(stored, indent=2) + "\n"
         if self._log.exists() or any(self.run.glob("tests/*/results.jsonl")):
-            binding = {name: value for name, value in json.loads(text).items() if name not in _FREE_TO_CHANGE}
+            binding = {name: value for name, value in stored.items() if name not in _FREE_TO_CHANGE}
             if changes := self._changes(_UNLESS_STORED | self._stored_settings(), _UNLESS_STORED | binding):
                 raise self._other_settings_error(changes)
         self.write(_SETTINGS, text)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.context import digest, digest_all
-from rlmenv.errors import RLMEnvError
+from rlmenv.errors import ConfigError, RLMEnvError
 from rlmenv.eval import evaluate, read_results, read_summary
 from rlmenv.llm.weights import BRIEFING_KEY, best_device, best_dtype, load_with_tokenizer, resolve_source
 from rlmenv.rubrics import as_rubric
@@ -22,10 +22,11 @@ from rlmenv.rubrics.fingerprint import fingerprint
 from rlmenv.rubrics.loading import load_rubric
 from rlmenv.tasks import TaskSet
 from rlmenv.train import trainers
-from rlmenv.train.dependencies import require_trackers, require_train_extra
+from rlmenv.train.dependencies import require_server, require_trackers, require_train_extra
 from rlmenv.train.distillation import write_chats
 from rlmenv.train.folder import TrainingFolder, draw_curve, has_model
 from rlmenv.train.policy import Policy
+from rlmenv.train.processes import Processes
 from rlmenv.train.recipe import TrainingData, TrainOptions
 from rlmenv.train.transformers_sampler import TransformersSampler
 from rlmenv.train.trl_rollouts import RLMRollouts
@@ -34,7 +35,6 @@ _BEFORE, _BASELINE, _WARM_START, _GRPO = "before", "truncated", "warm_start", "g
 
 _TEST_BATCH_SIZE = 25
 _BASELINE_BATCH_SIZE = 8
-_TEST_LLM_CALLS = 32
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,10 @@ class TrainResult:
 def train(
     out: str | os.PathLike[str], *, on_progress: Callable[[str], None] = lambda line: None, **options: Any
 ) -> TrainResult:
-    """Train a model into the folder `out`, or resume the run there. `options` are the fields of `TrainOptions`."""
+    """Train a model into the folder `out`, or resume the run there. `options` are the fields of `TrainOptions`.
+
+    Under `accelerate launch` every process calls this. Only the first reports progress, and has tests in its result.
+    """
     chosen = TrainOptions(**options)
     if chosen.rubric is not None:
         load = load_rubric if isinstance(chosen.rubric, str) else as_rubric
@@ -86,15 +89,25 @@ def train(
     resolve_source(chosen.model)
     require_train_extra()
     require_trackers(chosen.report_to)
+    processes = Processes()
+    if chosen.grpo_steps and chosen.tasks_per_step % processes.count:
+        raise ConfigError(f"--tasks-per-step must be a multiple of the number of processes, {processes.count}.")
+    path = Path(out).expanduser()
+    if chosen.server and chosen.grpo_steps and not has_model(path):
+        require_server(chosen.server)
     data = TrainingData.gather(chosen)
-    with TrainingFolder.open(Path(out).expanduser()) as folder:
+    if not processes.is_first:
+        return _Pipeline(chosen, data, TrainingFolder(path), processes, on_progress).run()
+    with TrainingFolder.open(path) as folder:
         folder.adopt(_settings(chosen, data))
-        return _Pipeline(chosen, data, folder, on_progress).run()
+        return _Pipeline(chosen, data, folder, processes, on_progress).run()
 
 
 def _settings(options: TrainOptions, data: TrainingData) -> dict[str, Any]:
     """All that decides a run's results, as JSON data. Only a user's rubric reads the tasks' metadata."""
-    settings = vars(options) | {"step_rewards": bool(options.step_rewards), "materials": data.fingerprint}
+    flags = {"step_rewards": bool(options.step_rewards), "lora": bool(options.lora)}
+    settings = vars(options) | flags | {"materials": data.fingerprint}
+    del settings["server"]  # Its address may change, and may hold a key.
     if options.rubric is not None:
         tasks = itertools.chain(data.grpo_tasks or (), *data.tests.values())
         settings["rubric"] = digest(sorted(map(list, fingerprint(options.rubric).items())))
@@ -106,55 +119,73 @@ class _Pipeline:
     """The stages of one training run."""
 
     def __init__(
-        self, options: TrainOptions, data: TrainingData, folder: TrainingFolder, on_progress: Callable[[str], None]
+        self,
+        options: TrainOptions,
+        data: TrainingData,
+        folder: TrainingFolder,
+        processes: Processes,
+        on_progress: Callable[[str], None],
     ) -> None:
         self._options, self._data, self._folder, self._on_progress = options, data, folder, on_progress
+        self._processes = processes
         self._results: list[StageResult] = []
 
     def run(self) -> TrainResult:
         options, data, folder = self._options, self._data, self._folder
         model = options.model
         rollouts = None
-        if data.grpo_tasks is not None:  # Made first, so that its warnings come before any long wait.
+        if data.grpo_tasks is not None:  # Made first, so that its errors and warnings come before any long wait.
             rollouts = RLMRollouts(
                 data.grpo_tasks,
                 max_iterations=options.max_iterations,
+                max_llm_calls=options.max_llm_calls,
                 max_tokens=options.max_tokens,
                 rubric=options.rubric,
                 step_rewards=bool(options.step_rewards),
+                train_on=options.train_on,
+                branch_at=options.branch_at,
             )
         self._test(_BEFORE, model)
         if options.baseline_tokens:
             self._test(_BASELINE, model)
         if data.chats:
             target = folder.run / _WARM_START if options.grpo_steps else folder.path
-            write_chats(folder.run / "warm_start.jsonl", data.scripted)
+            if self._processes.is_first:
+                write_chats(folder.run / "warm_start.jsonl", data.scripted)
             model = self._train(_WARM_START, trainers.warm_start, data.chats, model, target)
             self._test(_WARM_START, model)
         if rollouts is not None:
             model = self._train(_GRPO, trainers.grpo, rollouts, model, folder.path)
             self._test(_GRPO, model)
         result = TrainResult(f"local:{folder.path.absolute()}", self._results)
+        if self._processes.is_first:
+            self._store(result)
+        return result
+
+    def _store(self, result: TrainResult) -> None:
         panels = {
             "Warm start: loss": self._points(_WARM_START, "loss"),
             "GRPO: mean reward of the sampled episodes": self._points(_GRPO, "reward"),
         }
-        folder.write("curve.svg", draw_curve(panels))
-        folder.write("results.json", json.dumps(result.to_dict(), indent=2) + "\n")
-        return result
+        self._folder.write("curve.svg", draw_curve(panels))
+        self._folder.write("results.json", json.dumps(result.to_dict(), indent=2) + "\n")
 
-    def _train(self, stage: str, fit: Callable[..., None], examples: Any, source: str, target: Path) -> str:
+    def _train(self, stage: str, fit: Callable[..., Any], examples: Any, source: str, target: Path) -> str:
         """Train the model `source` into the folder `target`, unless that is done, and return the folder."""
-        checkpoints = self._folder.run / "checkpoints" / stage
+        checkpoints, is_first = self._folder.run / "checkpoints" / stage, self._processes.is_first
+        self._processes.wait_for_all()
         if not has_model(target):
-            last = trainers.last_checkpoint(checkpoints)
-            self._on_progress(f"Training {stage}" + (f", from {last.name}" if last else ""))
-            model, tokenizer = trainers.load_for_training(source)
+            if is_first:
+                last = trainers.last_checkpoint(checkpoints)
+                self._on_progress(f"Training {stage}" + (f", from {last.name}" if last else ""))
+            model, tokenizer = trainers.load_for_training(source, lora=bool(self._options.lora))
             if self._data.briefing is not None:
                 setattr(model.config, BRIEFING_KEY, self._data.briefing)
-            fit(model, tokenizer, examples, self._options, checkpoints, partial(self._log_step, stage))
-            self._folder.save_model(model, tokenizer, target)
-        shutil.rmtree(checkpoints, ignore_errors=True)
+            trained = fit(model, tokenizer, examples, self._options, checkpoints, partial(self._log_step, stage))
+            if is_first:
+                self._folder.save_model(trained, tokenizer, target)
+        if is_first:
+            shutil.rmtree(checkpoints, ignore_errors=True)
         return str(target)
 
     def _log_step(self, stage: str, step: int, steps: int, metrics: dict[str, Any]) -> None:
@@ -167,6 +198,8 @@ class _Pipeline:
 
     def _test(self, stage: str, model: str) -> None:
         """Evaluate `model` greedily on each test set. Stored results are kept, and the model loads only for others."""
+        if not self._processes.is_first:
+            return
         loaded = None
         for split, tasks in self._data.tests.items():
             if stage == _BASELINE and split != "test":
@@ -199,7 +232,9 @@ def _is_complete(out: Path) -> bool:
 def _evaluate(model: Any, tokenizer: Any, stage: str, tasks: TaskSet, options: TrainOptions, out: Path) -> None:
     batch_size = _BASELINE_BATCH_SIZE if stage == _BASELINE else _TEST_BATCH_SIZE
     with TransformersSampler(model, tokenizer, temperature=0.0, batch_size=batch_size) as sampler:
-        policy = Policy(sampler, tokenizer, max_tokens=options.max_tokens)
+        policy = Policy(
+            sampler, tokenizer, chat_template_kwargs=options.template_variables, max_tokens=options.max_tokens
+        )
         policy.model = stage  # Not a path, so that the run's folder can be moved.
         window = min(options.baseline_tokens, policy.context_window or options.baseline_tokens)
         method: dict[str, Any] = {"methods": "plain", "context_window": window} if stage == _BASELINE else {}
@@ -209,7 +244,8 @@ def _evaluate(model: Any, tokenizer: Any, stage: str, tasks: TaskSet, options: T
             out=out,
             concurrency=2 * batch_size,
             max_iterations=options.max_iterations,
-            max_llm_calls=_TEST_LLM_CALLS,
+            max_llm_calls=options.max_llm_calls,
+            max_batch_workers=batch_size,
             seed=options.seed,
             rubric=options.rubric,
             **method,

@@ -14,6 +14,7 @@ from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
 from rlmenv.tasks.taskset import first_release_fingerprint
 from rlmenv.train.distillation import read_chats
 from rlmenv.train.solvers import scripted_conversations
+from rlmenv.train.types import KINDS
 from rlmenv.types import Message
 
 _GroupSize: TypeAlias = Annotated[StrictInt, Field(ge=2, description="a whole number of at least 2")]
@@ -48,6 +49,13 @@ class TrainOptions(Checked):
         rubric: Scores GRPO's episodes and the tests, in place of each task's metric. Text is read as `--rubric` is.
         step_rewards: If true, GRPO trains on the sum of an episode's step rewards, and not on the last one.
         warm_start_batch: Conversations in each of the warm start's updates, on each device.
+        max_llm_calls: The model calls of an episode's whole tree, in training and in tests.
+        train_on: The kinds of sequence that GRPO learns from.
+        branch_at: The turn before which the episodes of a group fork. They share the turns before it.
+        thinking: Whether the model thinks, for a chat template that reads `enable_thinking`.
+        lora: If true, each stage trains a LoRA adapter, and merges it into the model that it saves.
+        lora_rank: The adapter's rank.
+        server: The URL of a vLLM server that samples GRPO's episodes, and is sent the weights after each update.
     """
 
     tasks: str = "needle,count"
@@ -72,6 +80,18 @@ class TrainOptions(Checked):
     rubric: Any = None
     step_rewards: Flag | None = None
     warm_start_batch: Count = 4
+    max_llm_calls: Count = 32
+    train_on: tuple[str, ...] = KINDS
+    branch_at: Count | None = None
+    thinking: Flag | None = None
+    lora: Flag | None = None
+    lora_rank: Count = 16
+    server: str | None = None
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        """What the chat template is given, in training and in tests."""
+        return {} if self.thinking is None else {"enable_thinking": self.thinking}
 
 
 @dataclass(frozen=True)
@@ -101,7 +121,7 @@ class TrainingData:
         wanted = episodes + options.grpo_steps * options.tasks_per_step
         tasks = _load(options.tasks, "train", max(1, wanted), options.train_size, options.seed)
         tests = _test_sets(options, tasks)
-        scripted = list(scripted_conversations(tasks[:episodes]))
+        scripted = list(scripted_conversations(tasks[:episodes], options.max_llm_calls))
         if episodes and not scripted:
             raise ConfigError(f"The scripted solvers solved none of {tasks.name}. Give --data FILE instead.")
         chats = read_chats(options.data) if options.data else [row["messages"] for row in scripted]

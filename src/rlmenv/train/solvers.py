@@ -110,14 +110,15 @@ def scripted_reply(family: str, messages: Sequence[Message]) -> str:
         return "I cannot tell."
 
 
-def scripted_conversations(tasks: Iterable[TaskSpec]) -> Iterator[dict[str, Any]]:
+def scripted_conversations(tasks: Iterable[TaskSpec], max_llm_calls: int | None = None) -> Iterator[dict[str, Any]]:
     """Yield chat rows, with `model` set to "scripted", for each task on which its solver earns the full reward.
 
-    A task gives a row for the root, and one for each of its sub-calls that no earlier task made.
+    A task gives a row for the root, and one for each of its sub-calls that no earlier task made. A solver that
+    takes more than `max_llm_calls` raises, since the model would be taught what it is not allowed to do.
     """
     taught: set[str] = set()
     for task in tasks:
-        if (solved := _solve(task)) is None:
+        if (solved := _solve(task, max_llm_calls)) is None:
             continue
         root, subcalls = solved
         new = [_exchange(prompt, reply) for prompt, reply in subcalls.items() if prompt not in taught]
@@ -126,7 +127,7 @@ def scripted_conversations(tasks: Iterable[TaskSpec]) -> Iterator[dict[str, Any]
             yield {"messages": messages, "model": SCRIPTED, "reward": 1.0, "task_id": task.id}
 
 
-def _solve(task: TaskSpec) -> tuple[list[Message], dict[str, str]] | None:
+def _solve(task: TaskSpec, max_llm_calls: int | None) -> tuple[list[Message], dict[str, str]] | None:
     """Give the root's messages and each sub-call's reply, if they earn the full reward."""
     family, subcalls = _solvable_family(task), {}
 
@@ -140,6 +141,11 @@ def _solve(task: TaskSpec) -> tuple[list[Message], dict[str, str]] | None:
 
     runner = LocalRLMRunner(reply, system_prompt=RLM_SYSTEM_PROMPT_BARE, max_iterations=2, rubric=task.rubric())
     result = runner.run(task.load_context(), task.task_prompt, expected_answer=task.expected_answer, seed=0)
+    if max_llm_calls is not None and result.usage.calls > max_llm_calls:
+        raise ConfigError(
+            f"The scripted solver takes {result.usage.calls:,} model calls for {task.id}, and --max-llm-calls is "
+            f"{max_llm_calls:,}. Raise that, or lower --train-size. Each line of a context takes one call."
+        )
     # Sorted, so that the order in which concurrent calls arrived cannot change the data.
     return (result.messages, dict(sorted(subcalls.items()))) if result.reward == 1.0 else None
 

@@ -12,6 +12,7 @@ from rlmenv.llm.generation import ModelTraits
 from rlmenv.llm.weights import best_device, best_dtype, load_with_tokenizer
 from rlmenv.train.chat_format import ChatFormat
 from rlmenv.train.dependencies import dataset_of
+from rlmenv.train.processes import LONGEST_WAIT, Processes
 from rlmenv.train.recipe import TrainOptions
 from rlmenv.train.transcript import labelled_rows
 from rlmenv.train.trl_rollouts import RLMRollouts
@@ -20,15 +21,19 @@ from rlmenv.types import Message
 OnStep = Callable[[int, int, dict[str, Any]], None]
 """This callback is given a step's number, the number of steps, and the step's metrics."""
 
-_MICRO_BATCH = 8
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # Options of glibc's `mallopt`.
 
 
-def load_for_training(model: str) -> tuple[Any, Any]:
-    """Load a model in full precision, and its tokenizer. The embeddings stay fixed: a short run meets few of them."""
+def load_for_training(model: str, *, lora: bool = False) -> tuple[Any, Any]:
+    """Load a model and its tokenizer. The embeddings stay fixed: a short run meets few of them.
+
+    Weights that are trained need full precision. Under LoRA none of them is, so a GPU holds them at half the size.
+    """
+    device = best_device()
     # On a CPU the fused attention kernel's backward pass is several times slower than the plain one's.
-    attention = "eager" if best_device() == "cpu" else None
-    loaded, tokenizer = load_with_tokenizer(model, dtype="float32", attn_implementation=attention)
+    attention = "eager" if device == "cpu" else None
+    dtype = "bfloat16" if lora and device == "cuda" and best_dtype(device) == "bfloat16" else "float32"
+    loaded, tokenizer = load_with_tokenizer(model, dtype=dtype, attn_implementation=attention)
     loaded.get_input_embeddings().requires_grad_(False)
     return loaded, tokenizer
 
@@ -42,20 +47,22 @@ def keep_freed_memory() -> None:
 
 def warm_start(
     model: Any, tokenizer: Any, chats: Sequence[list[Message]], options: TrainOptions, folder: Path, on_step: OnStep
-) -> None:
-    """Make one pass of supervised training on the assistant's turns of `chats`."""
+) -> Any:
+    """Make one pass of supervised training on the assistant's turns of `chats`, and give the trained model."""
     from trl.trainer.sft_config import SFTConfig
     from trl.trainer.sft_trainer import SFTTrainer
 
-    traits, format = ModelTraits.of(model, tokenizer), ChatFormat.of(tokenizer)
+    traits, format = ModelTraits.of(model, tokenizer), ChatFormat.of(tokenizer, options.template_variables)
     rows = [row for chat in chats for row in labelled_rows(chat, format, traits.end_tokens)]
     if traits.window and (longest := max(len(row["input_ids"]) for row in rows)) > traits.window:
         raise InputError(
             f"A warm-start conversation has {longest:,} tokens, but the model's window holds {traits.window:,}. "
             "Leave the long ones out, or train a model with a larger window."
         )
-    config = SFTConfig(
-        **_shared_arguments(options, folder),
+    config = _config(
+        SFTConfig,
+        options,
+        folder,
         learning_rate=options.warm_start_rate,
         warmup_steps=0.1,
         num_train_epochs=1,
@@ -64,27 +71,31 @@ def warm_start(
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    _fit(SFTTrainer(model, config, train_dataset=dataset_of(rows), processing_class=tokenizer), folder, on_step)
+    parts = {"train_dataset": dataset_of(rows), "processing_class": tokenizer, "peft_config": _adapter(options)}
+    return _fit(SFTTrainer(model, config, **parts), folder, on_step)
 
 
 def grpo(
     model: Any, tokenizer: Any, rollouts: RLMRollouts, options: TrainOptions, folder: Path, on_step: OnStep
-) -> None:
-    """Run on-policy GRPO. Each step samples a group of episodes for each of its tasks, and makes one update."""
+) -> Any:
+    """Run on-policy GRPO, and give the trained model. Each step samples a group for each task, and makes one update."""
     from trl.trainer.grpo_config import GRPOConfig
 
     from rlmenv.train.trl_trainer import RLMTrainer
 
-    episodes = options.group_size * options.tasks_per_step
-    micro_batch = max(size for size in range(1, _MICRO_BATCH + 1) if episodes % size == 0)
-    config = GRPOConfig(
-        **_shared_arguments(options, folder),
+    server = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": options.server}
+    config = _config(
+        GRPOConfig,
+        options,
+        folder,
         learning_rate=options.grpo_rate,
         max_steps=options.grpo_steps,
         num_generations=options.group_size,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=episodes // micro_batch,
+        # The trainer bounds its own passes, so each process takes its share of a step as one batch.
+        per_device_train_batch_size=options.group_size * options.tasks_per_step // Processes().count,
         max_completion_length=2 * options.max_iterations * options.max_tokens,
+        chat_template_kwargs=options.template_variables,
+        **(server if options.server else {}),
     )
     trainer = RLMTrainer(
         model,
@@ -93,8 +104,9 @@ def grpo(
         train_dataset=rollouts.dataset(),
         processing_class=tokenizer,
         rollout_func=rollouts,
+        peft_config=_adapter(options),
     )
-    _fit(trainer, folder, on_step)
+    return _fit(trainer, folder, on_step)
 
 
 def last_checkpoint(folder: Path) -> Path | None:
@@ -103,12 +115,24 @@ def last_checkpoint(folder: Path) -> Path | None:
     return max(whole, key=lambda path: int(path.name.rpartition("-")[2]), default=None)
 
 
-def _shared_arguments(options: TrainOptions, folder: Path) -> dict[str, Any]:
+def _adapter(options: TrainOptions) -> Any:
+    if not options.lora:
+        return None
+    from peft import LoraConfig
+    from transformers import set_seed
+
+    set_seed(options.seed)  # The adapter is made before the trainer seeds anything.
+    rank = options.lora_rank
+    return LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+
+
+def _config(kind: Any, options: TrainOptions, folder: Path, **own: Any) -> Any:
+    """Make a trainer's arguments, from its `own` and those that both stages share."""
     from transformers import TrainingArguments
 
     device = best_device()
     recompute = "activation" if hasattr(TrainingArguments, "activation_checkpointing") else "gradient"
-    return {
+    shared = {
         "output_dir": str(folder),
         "seed": options.seed,
         "use_cpu": device == "cpu",
@@ -120,21 +144,32 @@ def _shared_arguments(options: TrainOptions, folder: Path) -> dict[str, Any]:
         "report_to": list(options.report_to) or "none",
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
+        "ddp_find_unused_parameters": False,
+        "ddp_timeout": int(LONGEST_WAIT.total_seconds()),
     }
+    config = kind(**shared, **own)
+    # A lone process that sees several GPUs would spread each batch over them with DataParallel, and fail.
+    config._n_gpu = min(config.n_gpu, 1)
+    return config
 
 
-def _fit(trainer: Any, folder: Path, on_step: OnStep) -> None:
+def _fit(trainer: Any, folder: Path, on_step: OnStep) -> Any:
+    """Train, and give a model that loads without peft."""
     from transformers import PrinterCallback, TrainerCallback
 
     class Reporter(TrainerCallback):
         def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
-            if "loss" in logs:
+            if "loss" in logs and state.is_world_process_zero:
                 on_step(state.global_step, state.max_steps, logs)
 
         def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-            (folder / f"checkpoint-{state.global_step}" / "whole").touch()
+            trainer.accelerator.wait_for_everyone()  # Each process saves its own random state.
+            if state.is_world_process_zero:
+                (folder / f"checkpoint-{state.global_step}" / "whole").touch()
 
     trainer.remove_callback(PrinterCallback)
     trainer.add_callback(Reporter())
     checkpoint = last_checkpoint(folder)
     trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+    model = trainer.accelerator.unwrap_model(trainer.model, keep_fp32_wrapper=False)
+    return model.merge_and_unload() if hasattr(model, "merge_and_unload") else model

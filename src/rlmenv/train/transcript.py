@@ -39,7 +39,8 @@ class Transcript:
         """Say whether `messages` are the last call's, with its reply and the feedback on that."""
         if not self.sequences or list(messages[:-2]) != list(self.asked):
             return False
-        return self.keeps_all or (self.format.keeps_history and messages[-2]["content"] == self.written)
+        is_shown_whole = messages[-2]["content"] == self.written
+        return self.keeps_all or (is_shown_whole and self.format.can_continue(self.sequences[-1].ids))
 
     def prompt_for(self, messages: Sequence[Message]) -> list[int]:
         """Give the ids that ask for the reply to `messages`."""
