@@ -21,6 +21,7 @@ from rlmenv.types import Message
 OnStep = Callable[[int, int, dict[str, Any]], None]
 """This callback is given a step's number, the number of steps, and the step's metrics."""
 
+_CHUNK_TOKENS = {"cuda": 8192, "cpu": 1024}  # Only a GPU recomputes its activations, and does not keep them.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # Options of glibc's `mallopt`.
 
 
@@ -104,6 +105,7 @@ def grpo(
         train_dataset=rollouts.dataset(),
         processing_class=tokenizer,
         rollout_func=rollouts,
+        chunk_tokens=_CHUNK_TOKENS.get(best_device(), _CHUNK_TOKENS["cpu"]),
         peft_config=_adapter(options),
     )
     return _fit(trainer, folder, on_step)
