@@ -43,10 +43,10 @@ format: $(VENV)/.has-lint
 	$(BIN)/ruff format .
 
 # Every benchmark that needs no model. A missed target does not stop the others.
-bench: $(VENV)/.has-bench $(VENV)/.has-test
+bench: $(VENV)/.has-bench $(VENV)/.has-test $(VENV)/.has-train
 	@$(BIN)/python -m compileall -q src
 	@$(BIN)/python scripts/ensure_browser.py
-	@for name in startup sandbox subcalls rubrics loading tracing viewer server evaluation; do \
+	@for name in startup sandbox subcalls rubrics loading tracing viewer server evaluation rollouts; do \
 		echo; echo "== $$name"; PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; \
 	done; test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 

@@ -69,6 +69,7 @@ nav:
       - tasks.md
       - evaluation.md
       - training.md
+      - rollouts.md
       - verifiers.md
   - Inside:
       - sandbox.md

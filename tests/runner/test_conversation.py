@@ -5,6 +5,7 @@ import itertools
 import pytest
 
 from rlmenv import AccountLimitError, ContextWindowError, EpisodeError, LocalRLMRunner
+from rlmenv.trace.reader import read_trace
 from tests.support.scripts import Script, repl
 
 
@@ -28,6 +29,35 @@ def test_a_question_after_a_time_out_finds_its_variables():
         result = conversation.ask("Second?", output_type=int)
     assert result.output == 5
     assert all(a["role"] != b["role"] for a, b in itertools.pairwise(result.messages))
+
+
+def test_a_fork_has_the_variables_files_and_history_and_goes_its_own_way(tmp_path):
+    paid, add = [], "found.append({0!r}); open('f', 'a').write({0!r}); FINAL(''.join(found) + open('f').read())".format
+    script = Script(repl("found = [llm_query('Well?')]; FINAL(1)"), *(repl(add(letter)) for letter in "bcd"))
+    runner = LocalRLMRunner(script, sub_model=lambda messages: paid.append(messages) or "a")
+    with runner.conversation("text", trace=tmp_path / "trace.jsonl") as conversation:
+        first = conversation.ask("First?")
+        branch = conversation.fork()
+        own = [branch.ask("In the branch?"), conversation.ask("In the trunk?")]
+    with branch:  # It outlives its parent.
+        own.append(branch.ask("Again?"))
+    assert [result.final_answer for result in own] == ["abb", "acc", "abdbd"] and len(paid) == 1
+    assert all(result.messages[: len(first.messages)] == first.messages for result in own)
+    assert "branch" not in str(own[1].messages) and "trunk" not in str(own[2].messages)
+    assert [each.task_prompt for each in read_trace(conversation.trace_path).questions] == ["First?", "In the trunk?"]
+    with pytest.raises(EpisodeError, match="closed"):
+        conversation.fork()
+
+
+def test_a_conversation_forks_before_its_first_question_and_after_it_is_reopened(tmp_path):
+    runner = LocalRLMRunner(Script(repl("n = 5; FINAL(n)"), repl("FINAL('n' in dir())"), repl("FINAL(n + 1)")))
+    with runner.conversation("text", trace=tmp_path / "trace.jsonl") as conversation, conversation.fork() as fresh:
+        conversation.ask("First?")
+        assert fresh.ask("Any n?").final_answer == "False"
+    with runner.reopen(tmp_path / "trace.jsonl") as reopened, reopened.fork() as branch:
+        with pytest.raises(EpisodeError, match="reopen"):
+            branch.resume()
+        assert branch.ask("One more?").final_answer == "6"
 
 
 class Talker:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Container, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -22,6 +22,14 @@ _made: LRUCache[tuple[int, str], "ChatFormat"] = LRUCache(4)
 
 class ChatFormat(ChatEncoder):
     """An encoder that can also continue a sampled reply, and write a reply as the model should."""
+
+    def __init__(self, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> None:
+        super().__init__(tokenizer, variables)
+        # A prompt is encoded for the window, for the budget and for the sampler, one right after another.
+        self._encode_turns = lru_cache(8)(lambda turns: ChatEncoder.encode(self, list(map(dict, turns))))
+
+    def encode(self, messages: Sequence[Message]) -> list[int]:
+        return list(self._encode_turns(tuple(tuple(message.items()) for message in messages)))
 
     @classmethod
     def of(cls, tokenizer: Any, variables: Mapping[str, Any] | None = None) -> "ChatFormat":
