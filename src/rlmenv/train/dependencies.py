@@ -8,12 +8,12 @@ from rlmenv.concurrency import run_blocking
 from rlmenv.errors import ConfigError
 from rlmenv.train.server_sampler import ServerSampler
 
-_PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate", "peft")
+_PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate")
 
 
-def require_train_extra() -> None:
-    """Raise `ConfigError` unless every package of the extra is installed."""
-    if missing := [name for name in _PACKAGES if importlib.util.find_spec(name) is None]:
+def require_train_extra(*others: str) -> None:
+    """Raise `ConfigError` unless the packages that all training needs are installed, and the `others`."""
+    if missing := [name for name in (*_PACKAGES, *others) if importlib.util.find_spec(name) is None]:
         raise ConfigError(f'Training needs {", ".join(missing)}: run `pip install ".[train]"` in the rlmenv folder.')
 
 

@@ -87,7 +87,7 @@ def train(
         load = load_rubric if isinstance(chosen.rubric, str) else as_rubric
         chosen = replace(chosen, rubric=load(chosen.rubric))
     resolve_source(chosen.model)
-    require_train_extra()
+    require_train_extra(*["peft"] if chosen.lora else [])
     require_trackers(chosen.report_to)
     processes = Processes()
     if chosen.grpo_steps and chosen.tasks_per_step % processes.count:
