@@ -105,7 +105,7 @@ def test_accelerate_launches_two_processes_that_train_one_lora_and_merge_it(tmp_
     assert runner.run("text", "Well?").messages[0]["content"] == RLM_SYSTEM_PROMPT_BARE
 
 
-def test_one_process_that_sees_two_gpus_trains_on_one(tmp_path, base, monkeypatch):
+def test_one_process_that_sees_two_gpus_trains_on_one(tmp_path, base, monkeypatch, caplog):
     from transformers import TrainingArguments
 
     set_up = TrainingArguments.__post_init__
@@ -119,6 +119,7 @@ def test_one_process_that_sees_two_gpus_trains_on_one(tmp_path, base, monkeypatc
     said = []
     train(tmp_path / "model", on_progress=said.append, model=str(base), test_count=0, **options)
     assert re.findall(r"\w+ \d/\d", "\n".join(said)) == ["warm_start 1/2", "warm_start 2/2", "grpo 1/1"]
+    assert "cut a reply off at 4. Raise --max-tokens" in caplog.text
 
 
 @pytest.mark.parametrize(

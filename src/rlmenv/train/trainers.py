@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import logging
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,6 +24,8 @@ OnStep = Callable[[int, int, dict[str, Any]], None]
 
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 1024}  # Only a GPU recomputes its activations, and does not keep them.
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # Options of glibc's `mallopt`.
+
+_log = logging.getLogger("rlmenv")
 
 
 def load_for_training(model: str, *, lora: bool = False) -> tuple[Any, Any]:
@@ -59,6 +62,14 @@ def warm_start(
         raise InputError(
             f"A warm-start conversation has {longest:,} tokens, but the model's window holds {traits.window:,}. "
             "Leave the long ones out, or train a model with a larger window."
+        )
+    replies = {turn["content"] for chat in chats for turn in chat if turn["role"] == "assistant"}
+    longest = max(len(format.reply_ids(reply, traits.end_tokens)) for reply in replies)
+    if longest > options.max_tokens and (options.grpo_steps or options.test_count):
+        _log.warning(
+            "The warm start teaches replies of up to %d tokens, but GRPO and the tests cut a reply off at %d. "
+            "Raise --max-tokens.",
+            *(longest, options.max_tokens),
         )
     config = _config(
         SFTConfig,
