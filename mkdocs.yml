@@ -69,6 +69,7 @@ nav:
       - tasks.md
       - evaluation.md
       - training.md
+      - trl.md
       - rollouts.md
       - verifiers.md
   - Inside:
