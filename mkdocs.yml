@@ -69,6 +69,7 @@ nav:
       - tasks.md
       - evaluation.md
       - training.md
+      - samplers.md
       - trl.md
       - rollouts.md
       - verifiers.md
