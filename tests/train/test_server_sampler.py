@@ -151,6 +151,7 @@ async def test_a_reply_is_shortened_for_a_server_with_less_room_than_it_lists():
     ("engine", "reply"),
     [
         ("vllm", refusal("This model's maximum context length is 2 tokens. However, your prompt contains 3")),
+        ("vllm", refusal("max_tokens must be at least 1, got 0. (parameter=max_tokens, value=0)")),
         ("sglang", refusal("Input length (3 tokens) is too much. This model's maximum context length is 2 tokens")),
         ("sglang", sglang(prompt_tokens=2)),
     ],

@@ -66,7 +66,13 @@ async def sample_vllm(post: Post, request: TokenRequest) -> Sample:
         "return_token_ids": True,
         "skip_special_tokens": False,  # Or a stop string that holds a special token would never match.
     }
-    reply = as_object(await post("/v1/completions", merged(body, request.extra)))
+    try:
+        reply = as_object(await post("/v1/completions", merged(body, request.extra)))
+    except AttemptError as failure:
+        # vLLM lowers the limit to what the window leaves, and refuses its own 0 if the prompt fills the window.
+        if failure.detail.startswith("max_tokens must be at least 1, got 0"):
+            failure.cause = Cause.WINDOW
+        raise
     choice = next(iter(as_objects(reply.get("choices"))), {})
     truncated = _is_truncated(choice.get("finish_reason"), stopped=("stop", "repetition"), cut="length")
     ids = _ids(choice.get("token_ids"), "Use a vLLM that knows `return_token_ids`, or name the right `engine`.")
