@@ -14,17 +14,12 @@ from rlmenv.train.environments import SYSTEM_PROMPT
 from rlmenv.train.pipeline import load_for_evaluation
 from rlmenv.train.trainers import load_for_training
 from tests.support.serving import serving
+from tests.train.tiny_models import SMOLLM, small_tokenizer, tiny_model
 
-pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900), pytest.mark.usefixtures("quiet_trl")]
 
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTION = "How long is it?"
 RIGHT, WRONG = "FINAL(len(context))", "FINAL(min(context))"  # Only code that ran can give the length.
-
-
-@pytest.fixture(autouse=True)
-def _quiet(monkeypatch):
-    monkeypatch.setenv("TRL_EXPERIMENTAL_SILENCE", "1")
 
 
 @pytest.fixture
@@ -39,16 +34,6 @@ def tasks(tmp_path):
     row = {"id": "length", "task_prompt": QUESTION, "expected_answer": "4321", "context": "x" * 4321}
     (tmp_path / "tasks.jsonl").write_text(json.dumps(row))
     return load_tasks(tmp_path / "tasks.jsonl")
-
-
-def tiny_model(tokenizer, **config):
-    import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
-
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    tokens = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
-    return LlamaForCausalLM(LlamaConfig(**sizes, **tokens, **config))
 
 
 def taught(model, tokenizer, messages, replies, **template):
@@ -98,9 +83,10 @@ def check_step(log, answers):
     assert log["grad_norm"] > 0 and log["episodes/unscored"] == 0
 
 
-def test_grpo_through_rollout_func_and_the_tree_trainer_has_the_same_gradient(tmp_path, tokenizer, tasks):
+def test_grpo_through_rollout_func_and_the_tree_trainer_has_the_same_gradient(tmp_path, tasks):
     from rlmenv.train import RLMTrainer
 
+    tokenizer = small_tokenizer()
     messages = [
         {"role": "system", "content": RLM_SYSTEM_PROMPT_BARE},
         {"role": "user", "content": f"Question: {QUESTION}"},
@@ -117,6 +103,7 @@ def test_grpo_through_rollout_func_and_the_tree_trainer_has_the_same_gradient(tm
     adapter = through(rollouts) | {"reward_funcs": only_the_last_group_varies}
     adapter["train_dataset"] = adapter["train_dataset"].repeat(4)
     config = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
+    config["max_completion_length"] = None
     plain, skipping = (
         one_step(tmp_path, copy.deepcopy(model), tokenizer, trainer_class=kind, config=config, **adapter)["grad_norm"]
         for kind in (None, RLMTrainer)
@@ -124,9 +111,7 @@ def test_grpo_through_rollout_func_and_the_tree_trainer_has_the_same_gradient(tm
     assert plain > 0 and skipping == pytest.approx(plain, rel=1e-3)
 
 
-@pytest.mark.parametrize(
-    "config", [{"generation_kwargs": {"top_k": 5}}, {"mask_truncated_completions": True}]
-)
+@pytest.mark.parametrize("config", [{"generation_kwargs": {"top_k": 5}}, {"mask_truncated_completions": True}])
 def test_a_setting_that_rollouts_cannot_follow_is_refused(tmp_path, tokenizer, tasks, config):
     with pytest.raises(ConfigError, match=next(iter(config))):
         one_step(tmp_path, tiny_model(tokenizer), tokenizer, config=config, **through(RLMRollouts(tasks)))

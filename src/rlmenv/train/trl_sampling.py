@@ -41,16 +41,18 @@ def require_supported(trainer: Any) -> None:
             "With tools or an environment_factory, TRL would train on the REPL's output too. "
             "Leave them out of GRPOTrainer, and give RLMRollouts any tools."
         )
-    if arguments.use_vllm:
-        _require_supported_by_vllm(arguments)
-    elif _is_sharded(trainer):
+    require_supported_vllm(arguments)
+    if not arguments.use_vllm and _is_sharded(trainer):
         raise ConfigError(
             "Under FSDP or DeepSpeed ZeRO-3, all processes must run the model in step, and episodes differ in length. "
             'Sample on a vLLM server: set use_vllm=True and vllm_mode="server" in GRPOConfig.'
         )
 
 
-def _require_supported_by_vllm(arguments: Any) -> None:
+def require_supported_vllm(arguments: Any) -> None:
+    """Refuse vLLM settings in a `GRPOConfig`. This needs no trainer, so it can come before an engine is started."""
+    if not arguments.use_vllm:
+        return
     if arguments.vllm_mode == "colocate" and arguments.vllm_tensor_parallel_size > 1:
         raise ConfigError(
             "Processes that share a colocated vLLM must call it in step, and episodes differ in length. Set "

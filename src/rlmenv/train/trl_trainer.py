@@ -7,14 +7,16 @@ beside that row, and go through TRL's own loss in chunks.
 import contextlib
 import math
 import statistics
+import warnings
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
 import torch
-from accelerate.utils import gather_object
+from accelerate.utils import gather_object  # type: ignore[import-untyped]
 from torch.nn.parallel import DistributedDataParallel
 from trl.models.utils import disable_gradient_checkpointing
+from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.utils import use_adapter
 
@@ -22,13 +24,18 @@ from rlmenv.errors import ConfigError
 from rlmenv.options import Count, check
 from rlmenv.train.trl_chunks import Row, chunks_of, loss_inputs
 from rlmenv.train.trl_rollouts import RLMRollouts, trl_columns
-from rlmenv.train.trl_sampling import require_supported
+from rlmenv.train.trl_sampling import require_supported, require_supported_vllm
 from rlmenv.train.types import KINDS, Rollout
 
 _SAMPLED, _OLD, _REFERENCE = "sampling_per_token_logps", "old_per_token_logps", "ref_per_token_logps"
 
 # Each of these takes a mean or a quantile over a whole batch, which a chunk is not. The value turns it off.
 _WHOLE_BATCH_SETTINGS = {"top_entropy_quantile": 1.0, "entropy_coef": 0.0, "use_adaptive_entropy": False}
+
+_UNUSED_LENGTH = (
+    "RLMTrainer does not use max_completion_length. An episode is bounded by the max_tokens, max_iterations and "
+    "max_llm_calls of RLMRollouts, and by the model's window."
+)
 
 
 class RLMTrainer(GRPOTrainer):
@@ -42,14 +49,22 @@ class RLMTrainer(GRPOTrainer):
         **kwargs: Those of `GRPOTrainer`.
     """
 
+    args: Any
+    model: Any
+
     def __init__(self, *args: Any, rollout_func: RLMRollouts, chunk_tokens: int = 4096, **kwargs: Any) -> None:
         if not isinstance(rollout_func, RLMRollouts):
             raise ConfigError(f"RLMTrainer needs an RLMRollouts as its rollout_func, not {rollout_func!r}.")
         check("chunk_tokens", chunk_tokens, Count)
+        if config := kwargs.get("args"):
+            require_supported_vllm(config)
         self._rollouts, self._chunk_tokens = rollout_func, chunk_tokens
         self._being_scored: list[Rollout] = []
-        super().__init__(*args, **kwargs | {"rollout_func": self._play})
+        kwargs["rollout_func"] = self._play
+        super().__init__(*args, **kwargs)
         self._require_supported()
+        if self.max_completion_length not in (None, GRPOConfig.max_completion_length) and self.loss_type != "dr_grpo":
+            warnings.warn(_UNUSED_LENGTH, stacklevel=2)
 
     def _require_supported(self) -> None:
         require_supported(self)
@@ -80,7 +95,7 @@ class RLMTrainer(GRPOTrainer):
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
         """Clear every reward of an unscored episode. TRL leaves it out of its group only if no function scored it."""
-        rewards = super()._calculate_rewards(*args, **kwargs)  # type: ignore[no-untyped-call]
+        rewards = super()._calculate_rewards(*args, **kwargs)
         unscored = torch.tensor([rollout.reward is None for rollout in self._being_scored], device=rewards.device)
         return rewards.masked_fill(self.accelerator.gather(unscored)[:, None], math.nan)
 
@@ -143,7 +158,7 @@ class RLMTrainer(GRPOTrainer):
         heights = zip_longest(*gather_object([[len(chunk) for chunk in chunks]]), fillvalue=0)
         for number, height in enumerate(map(max, heights)):
             chunk = chunks[number] if number < len(chunks) else [self._blank_row(batch)]
-            yield chunk, loss_inputs(chunk, height, self.pad_to_multiple_of, self.accelerator.device)
+            yield chunk, loss_inputs(chunk, height, self.args.pad_to_multiple_of, self.accelerator.device)
 
     def _blank_row(self, batch: dict[str, Any]) -> Row:
         logprobs = {name: [0.0, 0.0] for name in (_SAMPLED, _OLD, _REFERENCE) if name in batch}
