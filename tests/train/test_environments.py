@@ -18,9 +18,9 @@ from rlmenv import (
 )
 from rlmenv.rubrics import Sequential, skipped
 from rlmenv.tasks import TaskSpec, load_tasks
-from rlmenv.train import REPLTools, REPLToolsFactory
+from rlmenv.train import REPLTools, REPLToolsFactory, RLMRollouts
 from tests.support.serving import serving, wait_until
-from tests.train.fakes import COUNT, NEEDLE, TASKS, Metrics, is_running
+from tests.train.fakes import COUNT, NEEDLE, TASKS, Metrics, is_running, scripted_policy
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +52,13 @@ def test_a_pickled_factory_plays_episodes_of_its_own(factory):
         tools.final_answer(str(COUNT.expected_answer))
         assert tools.get_reward() == 1.0
     assert original.run_python("1 + 1") == "Output:\n2"
+
+
+def test_pickled_rollouts_keep_their_tasks_and_options():
+    options = {"sub_model": "any-name", "base_url": "http://127.0.0.1:9/v1", "rubric": REPLRubric(failure_reward=-2.0)}
+    rollouts = pickle.loads(pickle.dumps(RLMRollouts(TASKS, max_iterations=1, **options)))
+    [played] = rollouts._play([COUNT.id], scripted_policy(lambda messages: ""))
+    assert played.reward == -2.0
 
 
 def test_one_instance_plays_episode_after_episode(factory):

@@ -19,10 +19,11 @@ from rlmenv.train.trl_rollouts import RLMRollouts
 from rlmenv.train.types import Rollout, Sample, TokenSampler, TokenSequence
 
 if TYPE_CHECKING:
+    from rlmenv.train.trl_async import AsyncRLMTrainer as AsyncRLMTrainer
     from rlmenv.train.trl_trainer import RLMTrainer as RLMTrainer
 
 # These subclass TRL's trainers, so they load on first use. They are not in `__all__`, which needs no extra.
-_TRAINERS = {"RLMTrainer": "trl_trainer"}
+_TRAINERS = {"AsyncRLMTrainer": "trl_async", "RLMTrainer": "trl_trainer"}
 
 __all__ = [
     "Exported",
