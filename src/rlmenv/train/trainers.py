@@ -105,7 +105,6 @@ def grpo(
         num_generations=options.group_size,
         # The trainer bounds its own passes, so each process takes its share of a step as one batch.
         per_device_train_batch_size=options.group_size * options.tasks_per_step // Processes().count,
-        max_completion_length=2 * options.max_iterations * options.max_tokens,
         chat_template_kwargs=options.template_variables,
         **(server if options.server else {}),
     )
