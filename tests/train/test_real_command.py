@@ -14,6 +14,8 @@ import pytest
 from rlmenv import RLM_SYSTEM_PROMPT_BARE, ConfigError, LocalRLMRunner, ModelUnavailableError, load_model
 from rlmenv.train import train
 from tests.support.command import COMMAND, clean_environment, rlmenv
+from tests.support.serving import serving
+from tests.train.fake_vllm import FakeLLM, server_app, standing_in
 
 pytestmark = [pytest.mark.real_model, pytest.mark.timeout(900)]
 
@@ -103,6 +105,17 @@ def test_accelerate_launches_two_processes_that_train_one_lora_and_merge_it(tmp_
     assert len(steps) == 14 and {int(torch.linalg.matrix_rank(step, rtol=1e-3)) for step in steps.values()} <= {1, 2}
     runner = LocalRLMRunner(load_model(f"local:{out}", max_tokens=4), max_iterations=1)
     assert runner.run("text", "Well?").messages[0]["content"] == RLM_SYSTEM_PROMPT_BARE
+
+
+def test_a_server_gets_the_warm_started_weights_and_samples_the_episodes(tmp_path, base, monkeypatch):
+    monkeypatch.setattr("rlmenv.train.dependencies.missing_packages", lambda *names: [])  # vLLM is stood in for.
+    options = {"warm_start_episodes": 8, "grpo_steps": 1, "tasks_per_step": 1, "group_size": 2, "max_tokens": 4}
+    with standing_in(), serving(server_app(engine := FakeLLM(str(base)))) as url:
+        train(tmp_path / "model", model=str(base), server=url, test_count=0, max_iterations=1, **options)
+    warm = tmp_path / "model" / "run" / "warm_start"
+    assert len(engine.calls) == 4 and changed(base, warm)
+    assert all(engine.model.get_parameter(name).equal(weight) for name, weight in weights_in(warm).items())
+    assert url not in (tmp_path / "model" / "run" / "settings.json").read_text()
 
 
 def test_one_process_that_sees_two_gpus_trains_on_one(tmp_path, base, monkeypatch, caplog):

@@ -1,11 +1,12 @@
 """This module checks for the packages of the `train` extra, which are imported only where they are used."""
 
-import importlib.util
+import importlib
 from collections.abc import Iterable
 from typing import Any
 
 from rlmenv.concurrency import run_blocking
 from rlmenv.errors import ConfigError
+from rlmenv.llm.weights import missing_packages
 from rlmenv.train.server_sampler import ServerSampler
 
 _PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate")
@@ -13,7 +14,7 @@ _PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate")
 
 def require_train_extra(*others: str) -> None:
     """Raise `ConfigError` unless the packages that all training needs are installed, and the `others`."""
-    if missing := [name for name in (*_PACKAGES, *others) if importlib.util.find_spec(name) is None]:
+    if missing := missing_packages(*_PACKAGES, *others):
         raise ConfigError(f'Training needs {", ".join(missing)}: run `pip install ".[train]"` in the rlmenv folder.')
 
 
@@ -31,7 +32,7 @@ def require_trackers(names: Iterable[str]) -> None:
 def require_server(url: str) -> None:
     """Raise unless a vLLM server answers at `url`, and TRL has the package with which it sends that server weights."""
     run_blocking(ServerSampler(url, engine="vllm", max_retries=0).prepare())
-    if importlib.util.find_spec("vllm") is None:
+    if missing_packages("vllm"):
         raise ConfigError('--server needs vLLM here too, to send the weights: run `pip install "trl[vllm]"`.')
 
 

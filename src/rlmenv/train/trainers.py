@@ -23,6 +23,7 @@ OnStep = Callable[[int, int, dict[str, Any]], None]
 """This callback is given a step's number, the number of steps, and the step's metrics."""
 
 _CHUNK_TOKENS = {"cuda": 8192, "cpu": 1024}  # Only a GPU recomputes its activations, and does not keep them.
+_STEPS_BETWEEN_RELEASES = 5
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # Options of glibc's `mallopt`.
 
 _log = logging.getLogger("rlmenv")
@@ -47,6 +48,12 @@ def keep_freed_memory() -> None:
     with contextlib.suppress(OSError, AttributeError, TypeError):
         for option, value in ((_M_MMAP_MAX, 0), (_M_ARENA_MAX, 1), (_M_TRIM_THRESHOLD, 2**31 - 1)):
             ctypes.CDLL(None).mallopt(option, value)
+
+
+def _release_freed_memory() -> None:
+    """Batches of many shapes leave holes among the blocks that are kept, and those would add up to gigabytes."""
+    with contextlib.suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def warm_start(
@@ -106,6 +113,7 @@ def grpo(
         # The trainer bounds its own passes, so each process takes its share of a step as one batch.
         per_device_train_batch_size=options.group_size * options.tasks_per_step // Processes().count,
         chat_template_kwargs=options.template_variables,
+        router_aux_loss_coef=0.0,  # A mixture of experts' balancing loss needs a whole batch in one pass.
         **(server if options.server else {}),
     )
     trainer = RLMTrainer(
@@ -173,6 +181,10 @@ def _fit(trainer: Any, folder: Path, on_step: OnStep) -> Any:
         def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
             if "loss" in logs and state.is_world_process_zero:
                 on_step(state.global_step, state.max_steps, logs)
+
+        def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+            if state.global_step % _STEPS_BETWEEN_RELEASES == 0:
+                _release_freed_memory()
 
         def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
             trainer.accelerator.wait_for_everyone()  # Each process saves its own random state.
