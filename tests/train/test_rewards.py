@@ -8,7 +8,14 @@ import warnings
 
 import pytest
 
-from rlmenv import ConfigError, LocalREPLEnv, ModelAccessError, ModelUnavailableError, REPLRubric, create_repl_app
+from rlmenv import (
+    ConfigError,
+    ContextWindowError,
+    LocalREPLEnv,
+    ModelAccessError,
+    REPLRubric,
+    create_repl_app,
+)
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS
 from rlmenv.rubrics import CodeExecutionRubric, ExactMatchRubric, WeightedSum
 from rlmenv.tasks import load_tasks
@@ -184,7 +191,7 @@ def test_a_subcall_that_is_too_long_for_the_memory_leaves_every_episode_scored()
 
     played = RLMRollouts(TASKS)._play([COUNT.id] * 2, scripted_policy(reply))
     assert [rollout.outcome.reward for rollout in played] == [0.0, 0.0]
-    with pytest.raises(ModelUnavailableError, match="out of memory"):  # No policy could avoid this one.
+    with pytest.raises(ContextWindowError, match="out of memory"):  # No policy could avoid this one.
         RLMRollouts(TASKS, system_prompt="x" * 2100)._play([COUNT.id], scripted_policy(reply))
 
 

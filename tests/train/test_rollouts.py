@@ -171,6 +171,18 @@ async def test_a_prompt_that_is_too_long_is_scored_and_an_outage_is_not():
         await roll_out(COUNT, failing(ModelAccessError("The key is wrong."), cell), TOKENIZER, **BARE)
 
 
+async def test_a_first_prompt_that_does_not_fit_has_no_reward():
+    rollout = await roll_out(COUNT, turns(), TOKENIZER, context_window=100, **BARE)
+    assert rollout.reward is None and isinstance(rollout.error, ContextWindowError)
+
+
+@pytest.mark.parametrize("helper", ["llm_query", "rlm_query"])
+async def test_naming_another_model_gets_an_error_and_not_a_larger_window(helper):
+    sampler = turns(f"assert 'Leave `model` out' in {helper}('x' * 3000, model='big'); FINAL({COUNT.expected_answer})")
+    rollout = await roll_out(COUNT, sampler, TOKENIZER, context_window=2000, **BARE)
+    assert rollout.reward == 1.0 and len(sampler.calls) == 1
+
+
 async def test_a_sample_without_its_log_probabilities_is_an_outage():
     class Careless:
         async def sample(self, prompt_ids, *, max_tokens, stop):
@@ -218,6 +230,15 @@ async def test_an_episode_that_ends_before_its_branching_turn_is_repeated():
     sampler = turns(f"FINAL({COUNT.expected_answer})")
     rollouts = await roll_out_branches(COUNT, sampler, TOKENIZER, turn=3, count=2, **BARE)
     assert [rollout.reward for rollout in rollouts] == [1.0, 1.0] and len(sampler.calls) == 1
+
+
+@pytest.mark.parametrize(
+    "cell", ["open('big', 'wb').write(b'x' * 6_000_000)", "import os\nheld = []\nwhile True: held.append(os.dup(1))"]
+)
+async def test_a_sandbox_that_the_policy_made_unfit_to_fork_is_still_scored(cell):
+    sampler = turns(cell, "FINAL(-1)")
+    rollouts = await roll_out_branches(COUNT, sampler, TOKENIZER, turn=2, count=4, disk_limit_mb=20, **BARE)
+    assert [rollout.reward for rollout in rollouts] == [0.0] * 4
 
 
 async def test_an_outage_in_one_branch_leaves_the_others_scored():

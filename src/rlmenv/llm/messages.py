@@ -1,6 +1,7 @@
 """This module puts a conversation into the form that a model accepts: alternating turns, or a local model's tokens."""
 
 import copy
+import functools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -81,6 +82,7 @@ class ChatEncoder:
         # Its own copy: the option is a switch on the tokenizer, and several threads encode at once.
         self._plain = copy.deepcopy(tokenizer)
         self._plain.split_special_tokens = True
+        self._as_text = functools.cache(lambda special: self._plain(special, add_special_tokens=False).input_ids)
         self._takes_system = self._template_takes_system()
 
     def encode(self, messages: Sequence[Message]) -> list[int]:
@@ -89,7 +91,7 @@ class ChatEncoder:
         tokens: list[int] = []
         for position, piece in enumerate(self._render(masked).split(self._mark)):
             if position % 2:
-                tokens += self._plain(self._specials[int(piece)], add_special_tokens=False, verbose=False).input_ids
+                tokens += self._as_text(self._specials[int(piece)])
             elif piece:
                 needs_start = position == 0 and not self._tokenizer.chat_template
                 tokens += self._tokenizer(piece, add_special_tokens=needs_start, verbose=False).input_ids

@@ -1,12 +1,14 @@
 """Branch a run before one of its turns, so that several runs go on from one REPL and one history."""
 
 import asyncio
+import contextlib
 import copy
 from collections.abc import Callable
 from dataclasses import replace
 
 from rlmenv.concurrency import Limiter
 from rlmenv.episode.subcalls import SubcallHandler
+from rlmenv.errors import SandboxError
 from rlmenv.rlm.loop import Progress, ReplLoop, pose_question, take_turn
 from rlmenv.rlm.run import RLMRunResult, Run, play_on
 from rlmenv.rlm.scope import Scope
@@ -20,7 +22,7 @@ class Branching:
     `split` is given the run's scope at that moment, and returns a scope for each further branch.
 
     Attributes:
-        branches: The further branches. There are none if the run ended before that turn.
+        branches: The further branches. There are none if the run ended before that turn, and fewer if a fork failed.
     """
 
     runs_code = True
@@ -34,8 +36,10 @@ class Branching:
         while progress.turns_left and episode.stop_reason is None and run.turns + 1 < self._turn:
             await take_turn(run, progress)
         if episode.stop_reason is None:
-            for scope in self._split(run.scope):
-                await self._start_branch(run, progress, scope)
+            # A cell can leave its sandbox unable to fork, as by filling its disk, and that must not void its reward.
+            with contextlib.suppress(SandboxError):
+                for scope in self._split(run.scope):
+                    await self._start_branch(run, progress, scope)
         return await ReplLoop(progress)(run)
 
     async def _start_branch(self, run: Run, progress: Progress, scope: Scope) -> None:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from rlmenv.errors import ContextWindowError, ModelUnavailableError
+from rlmenv.errors import ContextWindowError, ModelError
 from rlmenv.llm.base import LLMClient, Reply
 from rlmenv.rlm.calls import SENDING, ModelCall
 from rlmenv.trace.events import Purpose, without_attempt
@@ -58,18 +58,15 @@ class Recorder(LLMClient):
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
     ) -> Reply:
+        if model is not None:  # As under `ask` with a local model. Another name would escape the stated window.
+            raise ModelError(f"Only {self.model} is loaded, not {model!r}. Leave `model` out.")
         call = SENDING.get()
         transcript = self._transcript_of(call)
         prompt = transcript.prompt_for(messages)
         longest = min([max_tokens or self.max_tokens, *self._room_after(prompt, transcript, messages, call)])
         if longest < 1:
             raise ContextWindowError("The conversation has filled the model's window, or max_completion_length.")
-        try:
-            sample, text = await self._policy.sample(prompt, longest, stop)
-        except ContextWindowError as error:  # The prompt fits the window as we know it, so memory may have run out.
-            if transcript.kind == "root" and not transcript.sequences:  # The policy had no part in the first prompt.
-                raise ModelUnavailableError(str(error)) from error
-            raise
+        sample, text = await self._policy.sample(prompt, longest, stop)
         self._transcripts[transcript.run_id] = transcript.after(messages, prompt, sample, text)
         return reply_of(prompt, sample, text)
 

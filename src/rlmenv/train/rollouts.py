@@ -8,7 +8,7 @@ from typing import Any
 
 from rlmenv.concurrency import gather_or_cancel, in_thread
 from rlmenv.context import ContextCache
-from rlmenv.errors import ConfigError
+from rlmenv.errors import ConfigError, ContextWindowError
 from rlmenv.llm.base import LLMClient
 from rlmenv.options import Count, check
 from rlmenv.rlm.branching import Branching
@@ -26,6 +26,7 @@ from rlmenv.train.policy import Policy
 from rlmenv.train.recording import OneSequenceRecorder, Recorder
 from rlmenv.train.step_rewards import RewardChoice
 from rlmenv.train.types import KINDS, Kind, Rollout, TokenSampler, TokenSequence
+from rlmenv.types import StopReason
 
 _contexts = ContextCache(max_entries=1)  # The rollouts of a group share one copy of their context.
 
@@ -69,7 +70,7 @@ async def roll_out_branches(
     """Play the turns before `turn` once, then fork the REPL and play on `count` times. The rest is as in `roll_out`.
 
     The shared turns are the same in every branch, so they are context with a mask of 0, and their sub-calls are left
-    out. An episode that ends before `turn` is given `count` times, whole.
+    out. If the episode ends before `turn`, or cannot be forked, its first branch fills the missing places.
     """
     player = RolloutPlayer(**options)
     player.require_hidden([task])
@@ -159,6 +160,9 @@ class RolloutPlayer:
 
     def _rollout(self, task: TaskSpec, recorder: Recorder, result: RLMRunResult) -> Rollout:
         reward = result.total_reward if self._rewards.sums_steps else result.reward
+        if result.stop_reason is StopReason.CONTEXT_WINDOW and not result.iterations:
+            cause = f"The first prompt, in which the policy has no part, is too long. {result.error}"
+            return Rollout([], unscored(task.id, cause), result.usage, ContextWindowError(cause))
         if reward is None or result.score is None:
             error = result.exception or ScoreError(f"{task.id}: {result.outage or NO_SCORE}")
             return Rollout(weighted(recorder.sequences, ()), unscored(task.id, result.outage), result.usage, error)
