@@ -152,3 +152,23 @@ def test_what_would_fail_late_is_refused_before_any_model_runs(
         unused.bind(("127.0.0.1", 0))
         url = {"server": f"http://127.0.0.1:{unused.getsockname()[1]}"} if "server" in options else {}
         train(tmp_path / "model", on_progress=pytest.fail, model=str(base), warm_start_episodes=1, **options | url)
+
+
+def test_running_short_rows_apart_gives_the_same_update(tmp_path, base):
+    import torch
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    from rlmenv.train.speedups import SplittingSFTTrainer
+
+    rows = [{"input_ids": list(range(9, 9 + n)), "labels": [-100, *range(10, 9 + n)]} for n in (4, 30, 7, 25)]
+    settings = {"per_device_train_batch_size": 4, "max_steps": 1, "learning_rate": 1.0, "optim": "sgd", "bf16": False}
+    settings |= {"use_cpu": True, "report_to": "none", "dataset_kwargs": {"skip_prepare_dataset": True}}
+    weights, shapes = [], []
+    for kind in (SFTTrainer, SplittingSFTTrainer):
+        trainer = kind(str(base), SFTConfig(str(tmp_path), **settings), train_dataset=Dataset.from_list(rows))
+        trainer.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: shapes.append(ids[0].shape))
+        trainer.train()
+        weights.append(trainer.model.lm_head.weight)
+    assert shapes == [(4, 30), (2, 7), (2, 30)]
+    assert torch.allclose(*weights, atol=1e-6) and not weights[0].equal(weights_in(base)["lm_head.weight"])

@@ -14,7 +14,7 @@ from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
 from rlmenv.tasks.taskset import first_release_fingerprint
 from rlmenv.train.distillation import read_chats
 from rlmenv.train.solvers import scripted_conversations
-from rlmenv.train.types import KINDS
+from rlmenv.train.types import KINDS, Kind
 from rlmenv.types import Message
 
 _GroupSize: TypeAlias = Annotated[StrictInt, Field(ge=2, description="a whole number of at least 2")]
@@ -81,7 +81,7 @@ class TrainOptions(Checked):
     step_rewards: Flag | None = None
     warm_start_batch: Count = 4
     max_llm_calls: Count = 32
-    train_on: tuple[str, ...] = KINDS
+    train_on: tuple[Kind, ...] = KINDS
     branch_at: Count | None = None
     thinking: Flag | None = None
     lora: Flag | None = None

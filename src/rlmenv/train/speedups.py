@@ -1,6 +1,6 @@
-"""This module holds a faster form of transformers' attention, which gives the same results.
+"""This module holds faster forms of TRL's supervised loss and of transformers' attention, which give the same results.
 
-Importing it imports transformers, and registers `GROUPED_ATTENTION` there.
+Importing it imports both libraries, and registers `GROUPED_ATTENTION` with transformers.
 """
 
 from typing import Any
@@ -9,8 +9,30 @@ import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from trl.trainer.sft_trainer import SFTTrainer
 
 GROUPED_ATTENTION = "rlmenv_grouped"  # It is for padded batches on a CPU.
+
+
+class SplittingSFTTrainer(SFTTrainer):
+    """This trainer runs a batch's short rows apart from its long ones, so that sub-calls are not padded to a run.
+
+    Batches of like length would save as much, but a model forgets how to be the root during each stretch of sub-calls.
+    Several processes do not split, since each would have to make the same number of passes.
+    """
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        lengths = inputs["attention_mask"].sum(1)
+        is_short = lengths <= lengths.max() // 2
+        if return_outputs or num_items_in_batch is None or self.accelerator.num_processes > 1 or not is_short.any():
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)  # type: ignore[no-untyped-call]
+        loss: Any = 0.0
+        for rows in (is_short, ~is_short):  # Each part is divided by the whole batch's count of tokens.
+            part = {name: value[rows, : lengths[rows].max()] for name, value in inputs.items()}
+            loss = loss + super().compute_loss(model, part, False, num_items_in_batch)  # type: ignore[no-untyped-call]
+        return loss
 
 
 def _grouped_attention(

@@ -61,7 +61,8 @@ def warm_start(
 ) -> Any:
     """Make one pass of supervised training on the assistant's turns of `chats`, and give the trained model."""
     from trl.trainer.sft_config import SFTConfig
-    from trl.trainer.sft_trainer import SFTTrainer
+
+    from rlmenv.train.speedups import SplittingSFTTrainer
 
     traits, format = ModelTraits.of(model, tokenizer), ChatFormat.of(tokenizer, options.template_variables)
     rows = [row for chat in chats for row in labelled_rows(chat, format, traits.end_tokens)]
@@ -86,12 +87,11 @@ def warm_start(
         warmup_steps=0.1,
         num_train_epochs=1,
         per_device_train_batch_size=options.warm_start_batch,
-        train_sampling_strategy="group_by_length",  # Or short sub-calls would be padded to a run's length.
         max_length=None,
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     parts = {"train_dataset": dataset_of(rows), "processing_class": tokenizer, "peft_config": _adapter(options)}
-    return _fit(SFTTrainer(model, config, **parts), folder, on_step)
+    return _fit(SplittingSFTTrainer(model, config, **parts), folder, on_step)
 
 
 def grpo(
