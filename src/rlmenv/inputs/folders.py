@@ -200,7 +200,7 @@ class FolderWalk:
         self._leave_out(entry.path, problem or "pipe, socket or device")
 
     def _leave_out(self, path: str, reason: str, *, is_folder: bool = False) -> None:
-        self._notices.leave_out(relative_name(path, self._base) + "/" * is_folder, reason)
+        self._notices.left_out[relative_name(path, self._base) + "/" * is_folder] = reason
 
     def _link_problem(self, path: str) -> str | None:
         target = Path(os.path.realpath(path))

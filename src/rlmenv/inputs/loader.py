@@ -3,7 +3,7 @@
 import codecs
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -15,10 +15,11 @@ from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs.decoding import decode
 from rlmenv.inputs.folders import SECRET, has_secret_name, holds_private_key
 from rlmenv.inputs.html_text import html_to_text, looks_like_html
+from rlmenv.inputs.loaded import Inputs
 from rlmenv.inputs.notices import Notices, Notify, UnusableInput, show_size, unreadable
 from rlmenv.inputs.pdf_text import pdf_to_text
 from rlmenv.inputs.reading import HEAD_BYTES, ByteReader, is_pdf, refuse_binary
-from rlmenv.inputs.sources import Input, Source, label_of, resolve_sources
+from rlmenv.inputs.sources import Input, Source, label_of, name_of, resolve_sources
 from rlmenv.options import Count, check
 
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
@@ -65,6 +66,56 @@ def load_context(
     return texts[inputs[0].key] if is_single else texts
 
 
+def load_inputs(
+    *sources: Source | Sequence[Source],
+    encoding: str | None = None,
+    max_bytes: int = 2**30,
+    html: Literal["auto", "text", "source"] = "auto",
+    exclude: str | Iterable[str] = (),
+    skip: Iterable[str | os.PathLike[str]] = (),
+    on_notice: Callable[[str], None] | None = None,
+) -> Inputs:
+    """Load sources as `load_context` does, and also return the files themselves and an account of the rest."""
+    flat = _flatten(sources)
+    notices = Notices()
+    inputs, is_single = resolve_sources(flat, notices)
+    texts = _Loader(_codec_name(encoding), max_bytes, html, notices).load_all(inputs)
+    only_files = {
+        item.key: notices.left_out.pop(item.key) for item in inputs if notices.left_out.get(item.key, SECRET) != SECRET
+    }
+    files = {
+        item.key: os.path.realpath(str(item.origin))
+        for item in inputs
+        if item.size is not None and item.key not in notices.left_out
+    }
+    name = name_of([os.fspath(each) if isinstance(each, str | os.PathLike) else "-" for each in flat])
+    loaded = Inputs(
+        texts[inputs[0].key] if is_single else texts, name, files, only_files, notices.left_out, notices.notes
+    )
+    for line in loaded.lines():
+        (on_notice or logging.getLogger("rlmenv").warning)(line)
+    return loaded
+
+
+def list_files(path: str | os.PathLike[str]) -> Inputs:
+    """List a file, or a folder's files under the rules for what is left out, and convert nothing."""
+    notices = Notices()
+    inputs, is_single = resolve_sources([path], notices)
+    files = {item.key: os.path.realpath(str(item.origin)) for item in inputs}
+    name = name_of([os.fspath(path)])
+    return Inputs("" if is_single else {}, name, files, dict.fromkeys(files, "given as a path"), notices.left_out)
+
+
+def load_as_release_1(
+    *sources: Source | Sequence[Source],
+    encoding: str | None = None,
+    max_bytes: int = 2**30,
+    html: Literal["auto", "text", "source"] = "auto",
+) -> str | dict[str, str]:
+    """Return the context that the first release gave, for traces that hold only its hash."""
+    return load_context(*sources, encoding=encoding, max_bytes=max_bytes, html=html, on_notice=lambda notice: None)
+
+
 @dataclass(frozen=True)
 class _Loader:
     encoding: str | None
@@ -83,7 +134,7 @@ class _Loader:
                 failure = unreadable(error) if isinstance(error, OSError) else error
                 if item.named:
                     raise InputError(f"{item.label} {failure.problem}") from error.__cause__
-                self.notices.leave_out(item.key, failure.summary)
+                self.notices.left_out[item.key] = failure.summary
                 continue
             total += max(size, item.size or 0)
             if total > self.max_bytes:

@@ -1,9 +1,10 @@
 """This module words what the loader tells people: why an input is unusable, and what was left out or guessed."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 _NAMES_SHOWN = 3
+_MOST_LINES = 20
 _LONGEST_NAME = 200
 
 Notify = Callable[[str], None]
@@ -16,6 +17,10 @@ class UnusableInput(Exception):
     def __init__(self, problem: str, summary: str) -> None:
         self.problem = problem  # Follows the name of the input, and gives the fix.
         self.summary = summary  # The heading under which a notice lists inputs with this problem.
+
+
+class NotText(UnusableInput):
+    """A sound file has no text form, as an image or a database has none. Code may still open the file itself."""
 
 
 def unreadable(error: OSError) -> UnusableInput:
@@ -31,27 +36,37 @@ def too_large(max_bytes: int, *, once: str = "") -> UnusableInput:
     return UnusableInput(f"is {cause}. Pass a part of it, or raise max_bytes.", f"{cause}; raise max_bytes")
 
 
+@dataclass
 class Notices:
-    """The notices of one load, grouped by cause so that a thousand files with one cause make one line."""
+    """What one load has to tell, by each input's key."""
 
-    def __init__(self) -> None:
-        self._left_out: defaultdict[str, set[str]] = defaultdict(set)
-        self._notes: defaultdict[str, set[str]] = defaultdict(set)
+    left_out: dict[str, str] = field(default_factory=dict)  # The values are reasons.
+    notes: dict[str, list[str]] = field(default_factory=dict)  # The keys are headings.
 
-    def leave_out(self, name: str, reason: str) -> None:
-        self._left_out[reason].add(name)
-
-    def add(self, name: str, heading: str) -> None:
-        self._notes[heading].add(name)
-
-    def include(self, name: str) -> None:
-        """Take back a mention of a file that one source left out and another asked for."""
-        for names in self._left_out.values():
-            names.discard(name)
+    def add(self, key: str, heading: str) -> None:
+        keys = self.notes.setdefault(heading, [])
+        if keys[-1:] != [key]:
+            keys.append(key)
 
     def lines(self) -> list[str]:
-        groups = {f"Left out ({reason})": names for reason, names in self._left_out.items()} | self._notes
-        return [f"{heading}: {_show_some(names)}" for heading, names in groups.items() if names]
+        return reason_lines("Left out", self.left_out) + note_lines(self.notes)
+
+
+def reason_lines(fate: str, reasons: Mapping[str, str], most_names: int = _NAMES_SHOWN) -> list[str]:
+    """Return a line for each reason, so that a thousand files with one cause make one line."""
+    groups: dict[str, list[str]] = {}
+    for key, reason in reasons.items():
+        groups.setdefault(f"{fate} ({reason})", []).append(key)
+    return note_lines(groups, most_names)
+
+
+def note_lines(groups: Mapping[str, Sequence[str]], most_names: int = _NAMES_SHOWN) -> list[str]:
+    """Return a line for each heading, with its first keys. If there are many headings, the last line counts the rest."""
+    headings = list(groups)
+    lines = [f"{show_name(each)}: {_show_some(groups[each], most_names)}" for each in headings[:_MOST_LINES]]
+    if rest := {key for each in headings[_MOST_LINES:] for key in groups[each]}:
+        lines.append(f"And likewise, for other causes: {_show_some(rest, _NAMES_SHOWN)}")
+    return lines
 
 
 def show_name(name: str) -> str:
@@ -69,7 +84,7 @@ def show_size(size: int) -> str:
     return f"{size:,} bytes"
 
 
-def _show_some(names: set[str]) -> str:
-    shallowest = sorted(names, key=lambda name: (name.rstrip("/").count("/"), name))[:_NAMES_SHOWN]
+def _show_some(names: Collection[str], most: int) -> str:
+    shallowest = sorted(names, key=lambda name: (name.rstrip("/").count("/"), name))[:most]
     shown = ", ".join(map(show_name, shallowest))
-    return f"{shown} and {len(names) - _NAMES_SHOWN:,} more" if len(names) > _NAMES_SHOWN else shown
+    return f"{shown} and {len(names) - most:,} more" if len(names) > most else shown

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from rlmenv.inputs.decoding import find_encoding
-from rlmenv.inputs.notices import UnusableInput, too_large
+from rlmenv.inputs.notices import NotText, UnusableInput, too_large
 
 HEAD_BYTES = 8192
 """How much of an input's start decides its format."""
@@ -52,12 +52,12 @@ def refuse_binary(head: bytes, suffix: str = "", encoding: str | None = None) ->
         return
     for signature, kind, fix in _BINARY_FORMATS:
         if re.match(signature, head):
-            raise UnusableInput(f"is binary ({kind}). {fix}.", "binary")
+            raise NotText(f"is binary ({kind}). {fix}.", "binary")
     found = find_encoding(io.BytesIO(head), encoding)
     # Nearly any bytes are valid in an old encoding, so a guess of one says nothing about whether they are text.
     text = head.decode(found if found.startswith("utf") else encoding or "utf-8", "replace")
     if _is_binary(text.removesuffix("\ufffd")):  # The head may end inside a character.
-        raise UnusableInput(f"is binary, not text. {_EXPORT}.", "binary")
+        raise NotText(f"is binary, not text. {_EXPORT}.", "binary")
 
 
 def _is_binary(text: str) -> bool:

@@ -57,7 +57,7 @@ def resolve_sources(sources: Sequence[Source], notices: Notices) -> tuple[list[I
             if item.named or item.origin not in files:
                 files[item.origin] = item
     for item in files.values():
-        notices.include(item.key)
+        notices.left_out.pop(item.key, None)  # One source left it out, and another asked for it.
     is_single = len(located) == 1 and (not places or places[0].file is not None)
     return _with_distinct_keys([*files.values(), *streams.values()]), is_single
 
