@@ -4,9 +4,11 @@ A flag has the name of the option that it sets. One that is not given is `None` 
 default applies, or the recorded value on a resume. Its help reads that default from the library.
 """
 
+import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -14,16 +16,20 @@ import typer
 
 from rlmenv.cli.models import EMBEDDED_MODEL_TURNS, JUDGE, SUB, flag_name
 from rlmenv.cli.output import say
-from rlmenv.errors import InputError
+from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs import load_context
+from rlmenv.inputs.notices import show_size
 from rlmenv.llm.hosted import HostedClient
 from rlmenv.options import flatten_options
 from rlmenv.rlm.scope import RunOptions
+from rlmenv.tasks import parse_size
 
 Group: TypeAlias = dict[str, tuple[Any, Any]]
 """The type and the `typer.Option` of each flag, by the name of its parameter."""
 
 DEFAULTS = flatten_options(RunOptions())
+SIZE = "SIZE"
+MIB = 2**20
 
 
 def subcommand() -> typer.Typer:
@@ -34,6 +40,11 @@ def subcommand() -> typer.Typer:
 def option(text: str, default: object, *names: str, **settings: Any) -> Any:
     """Declare a flag whose help is `text`, followed by the default that applies when it is left out."""
     return _flag(f"{text} Default: {default}.", *names, **settings)
+
+
+def size_option(text: str, default: object, *, unit: int = 1, **settings: Any) -> Any:
+    """Declare a flag that takes a size such as 2GB, or a bare number. Its value counts in `unit` bytes."""
+    return option(text, default, parser=partial(_read_size, unit=unit), metavar=SIZE, **settings)
 
 
 def default_of(function: Callable[..., Any], parameter: str) -> Any:
@@ -48,6 +59,18 @@ def given(arguments: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 def _flag(text: str | None, *names: str, **settings: Any) -> Any:
     return typer.Option(*names, help=text, **settings)
+
+
+def _read_size(size: str | int, unit: int) -> int:
+    with contextlib.suppress(ValueError):
+        return int(size)
+    try:
+        in_bytes = parse_size(size)
+    except ConfigError:
+        in_bytes = 0
+    if not in_bytes or str(size).strip()[-1].isdigit():  # A bare 1.0 or 1024.0 must not turn from MiB into bytes.
+        raise typer.BadParameter("write a whole number, or a size such as 64k, 500MB or 1.5GiB.")
+    return -(-in_bytes // unit)
 
 
 def _request_flags(role: str) -> Group:
@@ -133,9 +156,30 @@ SANDBOX: Group = {
         float,
         option("Seconds for each cell.", DEFAULTS["step_timeout_s"], "--step-timeout", "--step-timeout-s"),
     ),
-    "memory_limit_mb": (int, option("Megabytes that a REPL may allocate.", DEFAULTS["memory_limit_mb"])),
+    "memory_limit_mb": (int, size_option("Megabytes that a REPL may allocate.", DEFAULTS["memory_limit_mb"], unit=MIB)),
+    "disk_limit_mb": (int, size_option("Megabytes that a REPL may write.", DEFAULTS["disk_limit_mb"], unit=MIB)),
+    "max_output_length": (int, size_option("Characters kept of a cell's output.", DEFAULTS["max_output_length"])),
     "isolation": (str, option("auto, strict or none.", DEFAULTS["isolation"])),
     "readable_paths": (list[Path], _flag("A folder that code may read.", "--allow-read")),
+}
+
+# Files in and out
+
+_MAX_BYTES = show_size(default_of(load_context, "max_bytes"))
+LOADING: Group = {
+    "encoding": (str, option("The input's text encoding.", "detected")),
+    "html": (str, option("Read HTML as text or source.", default_of(load_context, "html"))),
+    "max_bytes": (int, size_option("The largest input, decompressed.", _MAX_BYTES)),
+    "exclude": (list[str], _flag("Leave out what matches, as in .gitignore. It can be repeated.", metavar="PATTERN")),
+}
+WORK: Group = {
+    "out": (Path, option("Where the files that the run writes under output/ go.", "a temporary folder", metavar="DIR")),
+    "max_out_bytes": (int, size_option("The most that is delivered.", show_size(DEFAULTS.get("max_out_bytes", 2**28)))),
+    "cache": (Path, _flag("Keep sub-calls' replies here, across runs.", metavar="DIR")),
+    "cache_max_bytes": (
+        int,
+        size_option("The most that the cache keeps.", show_size(DEFAULTS.get("cache_max_bytes", 2**28))),
+    ),
 }
 
 # What `ask` and `eval` pass on together: to the runner as it is, and to `models.py`.

@@ -28,14 +28,11 @@ _LIMITS: flags.Group = {"max_llm_calls": (int, option("Model calls in all.", DEF
 def mcp(
     paths: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs: the REPL's `context`.")] = None,
     model: Annotated[str | None, option("The model behind llm_query.", "none", "--sub-model")] = None,
-    max_output_length: Annotated[
-        int | None, option("Characters of a cell's output.", DEFAULTS["max_output_length"])
-    ] = None,
     **shared: Any,
 ) -> None:
     """Give an agent a sandboxed Python REPL over these files, as an MCP server on standard input and output."""
     arguments = locals() | shared
-    options = with_time_for_requests(flags.given(arguments, ("max_output_length", *_LIMITS, *flags.SANDBOX)), shared)
+    options = with_time_for_requests(flags.given(arguments, (*_LIMITS, *flags.SANDBOX)), shared)
     if any(path == "-" or os.path.abspath(path) in ("/dev/stdin", "/dev/fd/0") for path in paths or ()):
         raise InputError("Standard input carries the protocol, so it cannot be the context too. Name a file.")
     if shared["base_url"] and not model:

@@ -38,7 +38,12 @@ def say(text: str) -> None:
 
 def say_error(error: BaseException) -> None:
     """Write an error to stderr as one line."""
-    say(f"rlmenv: {describe_with_notes(error)}")
+    say(f"rlmenv: {with_flag_names(describe_with_notes(error))}")
+
+
+def with_flag_names(text: str) -> str:
+    """Spell the Python keywords in one of the library's messages as the running command's flags."""
+    return text
 
 
 class _WarningLines(logging.Handler):

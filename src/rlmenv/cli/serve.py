@@ -7,7 +7,7 @@ import typer
 
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
-from rlmenv.cli.flags import DEFAULTS, default_of, option
+from rlmenv.cli.flags import DEFAULTS, MIB, default_of, option, size_option
 from rlmenv.cli.models import Flags, load_shaped_reward, subcall_client, with_time_for_requests
 from rlmenv.cli.output import say
 from rlmenv.env.repl_environment import EnvOptions
@@ -27,10 +27,13 @@ _DRAIN_TIMEOUT_S = default_of(Server, "drain_timeout_s")
 _APP_OPTIONS = (
     *("token", "no_auth", "allowed_origins", "max_sessions", "idle_timeout_s", "context_cache_mb"),
     *("tasks", "files", "allowed_models"),
-    *("max_iterations", "max_output_length", "context_preview_length", "rlm_max_depth", "rlm_max_iterations"),
+    *("max_iterations", "context_preview_length", "rlm_max_depth", "rlm_max_iterations"),
     *flags.PROMPT,
     *flags.TREE_LIMITS,
     *flags.SANDBOX,
+)
+_MAX_OUTPUT_LENGTH = size_option(
+    "Characters kept of a step's output.", DEFAULTS["max_output_length"], envvar="REPL_MAX_OUTPUT_LENGTH"
 )
 
 _NO_MODEL = "Sub-calls need a client's hf_token. For a model of its own, set HF_TOKEN or --model PROVIDER:NAME."
@@ -48,7 +51,7 @@ app = flags.subcommand()
         "The model for sub-calls and children": flags.ENDPOINT | flags.REQUESTS | flags.PROMPT | flags.SUB_PROMPT,
         **flags.JUDGE_SECTION,
         "Limits": flags.TREE_LIMITS,
-        **flags.SANDBOX_SECTION,
+        "Sandbox": flags.SANDBOX | {"max_output_length": (int, _MAX_OUTPUT_LENGTH)},
     }
 )
 def serve(
@@ -75,7 +78,7 @@ def serve(
         float, typer.Option(help="Seconds that episodes get to finish after SIGTERM.")
     ] = _DRAIN_TIMEOUT_S,
     context_cache_mb: Annotated[
-        int | None, option("Megabytes of uploads kept.", ServerOptions.context_cache_mb)
+        int | None, size_option("Megabytes of uploads kept.", ServerOptions.context_cache_mb, unit=MIB)
     ] = None,
     tasks: Annotated[
         str | None, typer.Option(help="A task file, or a family such as 'needle?size=1MB', for reset(task_id=...).")
@@ -101,13 +104,9 @@ def serve(
             envvar="REPL_MAX_ITERATIONS",
         ),
     ] = None,
-    max_output_length: Annotated[
-        int | None,
-        option("Characters kept of a step's output.", DEFAULTS["max_output_length"], envvar="REPL_MAX_OUTPUT_LENGTH"),
-    ] = None,
     context_preview_length: Annotated[
         int | None,
-        option(
+        size_option(
             "Characters of the context shown.", DEFAULTS["context_preview_length"], envvar="REPL_CONTEXT_PREVIEW_LENGTH"
         ),
     ] = None,
