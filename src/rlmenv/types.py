@@ -66,6 +66,23 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class Evidence:
+    """A passage of the input that a run cited, and that was found there.
+
+    Attributes:
+        source: Its file or key. It is `None` for a context that is one text with no name.
+        line: The line of that text on which it starts, counted from 1.
+        quote: The passage, as the input has it.
+        page: Its page or slide, in a document that has them.
+    """
+
+    source: str | None
+    line: int
+    quote: str
+    page: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class Price:
     """A model's price, in US dollars per million tokens."""
 

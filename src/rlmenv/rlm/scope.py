@@ -7,7 +7,9 @@ from dataclasses import dataclass, field, replace
 
 from rlmenv.budget import Budget, ChildQuota, Ledger
 from rlmenv.concurrency import Limiter
+from rlmenv.episode.citations import Citations
 from rlmenv.episode.repl import EpisodeOptions, HostWrapper
+from rlmenv.episode.workspace import Workspace
 from rlmenv.failures import Outages
 from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm.calls import ModelCaller
@@ -27,6 +29,9 @@ class RunOptions(Checked):
     max_children_per_batch: CountOrZero | None = None
     result_truncation_limit: CountOrZero | None = None
     per_child_timeout_s: Amount | None = None
+    max_out_bytes: Count = 2**28
+    cache: str | None = None
+    cache_max_bytes: Count = 2**30
     budget: Budget = field(default_factory=Budget)
     episode: EpisodeOptions = field(default_factory=EpisodeOptions)
 
@@ -59,6 +64,8 @@ class Scope:
         backend_calls: The numbers for calls that a user's backend makes, which belong to no cell.
         known_usage: The usage to report at some steps, by their ids, in place of the ledger's.
         played_turns: The turns whose actions have been taken before, and must be again.
+        citations: What the run and its descendants have cited.
+        workspace: The tree's `input/` and `output/`, if it works for a person.
     """
 
     options: RunOptions
@@ -77,6 +84,8 @@ class Scope:
     backend_calls: Iterator[int] = field(default_factory=lambda: itertools.count(1))
     known_usage: Mapping[str, Usage] = field(default_factory=dict)
     played_turns: Container[str] = ()
+    citations: Citations | None = None
+    workspace: Workspace | None = None
 
     @classmethod
     def root(
@@ -124,7 +133,8 @@ class Scope:
     def child(self, id: str, parent: str, model: Model) -> "Scope":
         """Give the scope of a child that `model` runs."""
         seed = None if self.seed is None else int.from_bytes(hashlib.sha256(f"{self.seed} {id}".encode()).digest()[:6])
-        return replace(self, id=id, parent=parent, depth=self.depth + 1, model=model, sub_model=model, seed=seed)
+        child = replace(self, id=id, parent=parent, depth=self.depth + 1, model=model, sub_model=model, seed=seed)
+        return replace(child, citations=self.citations and self.citations.child())
 
     def with_ledger(self, ledger: Ledger) -> "Scope":
         """Give a copy that charges its calls to another ledger."""
@@ -133,7 +143,8 @@ class Scope:
     def branch(self) -> "Scope":
         """Give a copy that has spent as much so far, and spends on its own from here."""
         children = ChildQuota(self.children.limit, self.children.started)
-        branch = replace(self, children=children, outages=replace(self.outages))
+        citations = self.citations and self.citations.branch()
+        branch = replace(self, children=children, outages=replace(self.outages), citations=citations)
         return branch.with_ledger(self.ledger.branch())
 
     def next_backend_id(self) -> str:

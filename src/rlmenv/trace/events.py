@@ -13,7 +13,7 @@ from enum import StrEnum
 from typing import Any, TypeAlias
 
 from rlmenv.errors import FailureKind
-from rlmenv.types import Message, StopReason, Usage
+from rlmenv.types import Evidence, Message, StopReason, Usage
 
 PREVIEW_CHARACTERS = 80
 """The length of the previews of a child's task and of its answer."""
@@ -80,6 +80,8 @@ class RunFinished(Event):
     failure: FailureKind | None = None
     total_reward: float | None = None
     judge_usage: Usage = field(default_factory=Usage)
+    evidence: tuple[Evidence, ...] = ()
+    files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -134,7 +136,7 @@ class StepFinished(Event):
     """One action was scored: the cell `id`, an answer stated in prose, or the end of a run that gave none.
 
     `stated` is the answer in prose, `submitted` is any answer as it was given, and `answer` is one that was accepted.
-    `iteration` and `usage` are those that the rubric saw.
+    `iteration` and `usage` are those that the rubric saw. `evidence` is what the step and its children newly cited.
     """
 
     stated: str | None = None
@@ -148,6 +150,7 @@ class StepFinished(Event):
     failure: FailureKind | None = None
     iteration: int | None = None
     usage: Usage | None = None
+    evidence: tuple[Evidence, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
