@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from rlmenv.errors import ConfigError
 from rlmenv.options import AmountOrZero, check
+from rlmenv.places import describe_place
 
 Message: TypeAlias = dict[str, str]
 """One chat message: `{"role": "system" | "user" | "assistant", "content": text}`."""
@@ -74,12 +75,19 @@ class Evidence:
         line: The line of that text on which it starts, counted from 1.
         quote: The passage, as the input has it.
         page: Its page or slide, in a document that has them.
+        sheet: Its sheet, in a workbook.
     """
 
     source: str | None
     line: int
     quote: str
     page: int | None = None
+    sheet: str | None = None
+
+    @property
+    def place(self) -> str:
+        """This is where the passage stands, on one line, such as `report.pdf, page 3, line 41`."""
+        return describe_place(self.source, self.line, self.page, self.sheet)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,13 +4,13 @@ import heapq
 import math
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from rlmenv.episode.guest.values import texts_in
+from rlmenv.places import UNSPACED, describe_place, places_in, texts_in
 
-_UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han are written without spaces.
-_WORD = rf"[{_UNSPACED}]+|[^\W_{_UNSPACED}]+"
+_WORD = rf"[{UNSPACED}]+|[^\W_{UNSPACED}]+"
 _COMMON_WORDS = (
     "a an and are as at be been by can did do does for from had has have he her him his how i if in is it its me my "
     "of on or s she so that the their them there these they this to was we were what when where which who whom "
@@ -23,15 +23,39 @@ _SATURATION = 0.6
 Window = tuple[int, int]  # A text's number, and a position in it counted in half windows.
 
 
+class Passage(str):
+    """A passage is text that knows where it starts. `text` is the passage without the `[origin]` before it."""
+
+    text: str
+    source: str | None
+    line: int
+    page: int | None
+    sheet: str | None
+
+    @property
+    def place(self) -> str:
+        """This is where the passage starts, such as `report.pdf, page 3, line 41`."""
+        return describe_place(self.source, self.line, self.page, self.sheet)
+
+
 class Passages(list[str]):
     """A list that prints as paragraphs, which a model reads better than escaped strings."""
 
+    located = False
+
     def __repr__(self) -> str:
-        return "\n\n".join(map(str, self)) or "(No passage has any of those words.)"
+        shown = (f"[{each.place}] {each.text}" if self.located and isinstance(each, Passage) else each for each in self)
+        return "\n\n".join(map(str, shown)) or "(No passage has any of those words.)"
 
 
-def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
-    """Return the `top_k` best passages of about `size` characters. In a collection, each names its origin."""
+def find_passages(
+    source: Any, query: str, top_k: int, size: int, *, name: str | None = None, located: bool = False
+) -> list[str]:
+    """Return the `top_k` best passages of about `size` characters. In a collection, each names its origin.
+
+    `name` is the source of a lone text. With `located`, the list prints each passage after its place. A trace from
+    before there were places must print as it did then, since a replay compares output.
+    """
     if not isinstance(query, str):
         raise TypeError(f"The query is a str of words to look for, not a {type(query).__name__}.")
     if top_k < 1 or size < 20:
@@ -51,7 +75,9 @@ def find_passages(source: Any, query: str, top_k: int, size: int) -> list[str]:
     for _, number, start, end in sorted(ranked):
         if len(chosen) < top_k and not any(n == number and start < e and s < end for n, s, e in chosen):
             chosen.append((number, start, end))
-    return Passages(_passage(*texts[number], start, end, half) for number, start, end in chosen)
+    found = Passages(_passages(texts, [(n, *_widen(texts[n][1], start, end, half)) for n, start, end in chosen], name))
+    found.located = located
+    return found
 
 
 def keywords(query: str) -> list[str]:
@@ -64,13 +90,13 @@ def _terms(query: str) -> list[str]:
     """Return a regular expression for each keyword."""
     terms = []
     for word in keywords(query):
-        if re.match(f"[{_UNSPACED}]", word):
+        if re.match(f"[{UNSPACED}]", word):
             terms += [word[index : index + 2] for index in range(max(1, len(word) - 1))]
             continue
         stem = re.sub(r"(?<=[a-z]{3})(?:ing|ed|ies|es|s|e|y)$", "", word) if word.isalpha() else word
         ending = "(?:ing|ed|ied|ies|es|s|e|y|d)?" if word.isalpha() and len(stem) > 2 else ""
         # The literal comes first because the regex engine scans for a literal prefix far faster.
-        terms.append(rf"{stem}(?<![^\W_{_UNSPACED}]{stem}){ending}(?![^\W_{_UNSPACED}])")
+        terms.append(rf"{stem}(?<![^\W_{UNSPACED}]{stem}){ending}(?![^\W_{UNSPACED}])")
     return list(dict.fromkeys(terms))
 
 
@@ -110,8 +136,11 @@ def _closeness(passage: str, terms: list[str], rarity: dict[str, float]) -> floa
     )
 
 
-def _passage(origin: str, text: str, start: int, end: int, reach: int) -> str:
-    """Widen the window by at most `reach` on each side to whole sentences, or else lines, or else words."""
+def _widen(text: str, start: int, end: int, reach: int) -> tuple[int, str]:
+    """Widen the window by at most `reach` on each side to whole sentences, or else lines, or else words.
+
+    The result is the position at which the passage starts, and its text.
+    """
     before, after = text[max(0, start - reach) : start], text[end : end + reach]
     breaks = (r"[.!?\u3002][\"'\u201d\u2019]?\s|\n\s*\n", r"\n", r"\s")
     if start > reach:
@@ -120,5 +149,19 @@ def _passage(origin: str, text: str, start: int, end: int, reach: int) -> str:
     if end + reach < len(text):
         first = next(filter(None, (re.search(pattern, after) for pattern in breaks)), None)
         after = after[: first.end()] if first else after[:20]
-    passage = (before + text[start:end] + after).strip()
-    return f"[{origin}] {passage}" if origin else passage
+    passage = (before + text[start:end] + after).rstrip()
+    return start - len(before) + len(passage) - len(passage.lstrip()), passage.lstrip()
+
+
+def _passages(texts: list[tuple[str, str]], found: list[tuple[int, int, str]], name: str | None) -> Iterator[Passage]:
+    """Make a `Passage` of each text's number, position and words."""
+    starts = defaultdict(list)
+    for number, start, _ in found:
+        starts[number].append(start)
+    places = {number: places_in(texts[number][1], starts[number]) for number in starts}
+    for number, start, words in found:
+        origin = texts[number][0]
+        passage = Passage(f"[{origin}] {words}" if origin else words)
+        passage.text, passage.source = words, origin or name
+        passage.line, passage.page, passage.sheet = places[number][start]
+        yield passage
