@@ -63,7 +63,8 @@ def test_other_commands_take_their_model_only_from_their_own_table(parsed):
         *("extra_body = {provider = 1}", "judge_extra_body = {a = 1}", 'price = "0,0"', "context_window = 9"),
         *('system_prompt = "notes.txt"', 'rubric = "x.py:y"', 'schema = "notes.txt"', 'trace = "t"', 'resume = "t"'),
         *('isolation = "none"', 'isolation = "auto"', 'allow_read = ["/"]', "step_timeout = 31"),
-        "max_bytes = 2000000000",
+        *("max_bytes = 2000000000", 'max_bytes = "2GB"', 'disk_limit_mb = "2GB"', "max_output_length = 9000"),
+        *('cache = "planted"', "cache_max_bytes = 1", 'max_out_bytes = "1GB"'),
         *("memory_limit_mb = 9999", "max_llm_calls = 2001", "max_cost_usd = 2", "sub_max_tokens = 101"),
     ],
 )
@@ -82,6 +83,52 @@ def test_the_working_folder_can_lower_limits_and_can_be_trusted(parsed):
     assert flags.items() >= (limits | {"host": "127.0.0.1", "port": 8000}).items() and "token" not in flags
     assert "Refused from rlmenv.toml: serve.host, serve.no_auth, serve.token, serve.port. " in said
     assert parsed("serve", "--config", "rlmenv.toml")[0].items() >= {"token": "known", "port": 1}.items()
+
+
+def test_only_the_user_chooses_where_files_go_and_the_tops_folder_is_an_evaluations(parsed):
+    write('out = "results"\ncache = "replies"\ndisk_limit_mb = "2GiB"', '[ask]\nout = "elsewhere"')
+    flags, said = parsed("ask")
+    assert flags == {"cache": users_file().parent / "replies", "disk_limit_mb": 2048}
+    assert "Refused from rlmenv.toml: ask.out. " in said
+    assert parsed("ask", "--config", "rlmenv.toml")[0]["out"] == Path("elsewhere")
+    assert parsed("eval", "needle")[0]["out"] == Path("results")
+
+
+def test_the_working_folder_can_exclude_more_and_never_less(parsed):
+    write('exclude = "private/"', 'exclude = ["*.log", "!private/"]')
+    assert list(parsed("ask")[0]["exclude"]) == ["*.log", "!private/", "private/"]
+
+
+def test_a_replay_does_not_take_the_length_of_output_from_the_top(parsed):
+    write("max_output_length = 100\ndisk_limit_mb = 5")
+    assert parsed("replay", "t")[0] == {"trace": "t", "disk_limit_mb": 5}
+
+
+@pytest.mark.parametrize(
+    ("name", "size", "value"),
+    [
+        *(("max_bytes", "2GB", 2 * 10**9), ("max_bytes", "1.5 GiB", 3 * 2**29), ("max_bytes", "500mb", 5 * 10**8)),
+        *(("max_output_length", "64k", 64_000), ("max_output_length", "4096", 4096)),
+        *(("memory_limit_mb", "512", 512), ("memory_limit_mb", "512.0", 512), ("memory_limit_mb", "2GiB", 2048)),
+        *(("memory_limit_mb", "2GB", 1908), ("disk_limit_mb", "64k", 1)),
+    ],
+)
+def test_a_size_is_read_in_the_flags_unit(parsed, name, size, value):
+    assert parsed("ask", f"--{name.replace('_', '-')}", size)[0] == {name: value}
+
+
+def test_a_size_can_come_from_a_variable(parsed, monkeypatch):
+    monkeypatch.setenv("REPL_MAX_OUTPUT_LENGTH", "64k")
+    monkeypatch.setenv("REPL_CONTEXT_PREVIEW_LENGTH", "2KiB")
+    wanted = {"max_output_length": 64_000, "context_preview_length": 2048, "context_cache_mb": 1024}
+    assert parsed("serve", "--context-cache-mb", "1GiB")[0].items() >= wanted.items()
+
+
+def test_a_size_in_a_file_is_text_or_a_number(parsed):
+    write('max_bytes = "1.5 GiB"\n[eval]\ntruncate_to = 4096\nsize = 2000\n[train]\ntest_size = "2k"')
+    assert parsed("ask")[0] == {"max_bytes": 3 * 2**29}
+    assert parsed("eval", "needle")[0].items() >= {"truncate_to": 4096, "sizes": "2000"}.items()
+    assert parsed("train", "--out", "o")[0]["test_size"] == "2k"
 
 
 def test_a_relative_configuration_folder_is_not_the_users(command, monkeypatch, tmp_path):
@@ -131,6 +178,8 @@ def test_a_file_from_windows_reads_like_a_clean_one(parsed, encoding):
         ("port = 1", "In rlmenv.toml, port: it does not belong here. Put it under [serve]."),
         ('top_p = "0.5"', "In rlmenv.toml, top_p: the value should be a valid number."),
         ("max_tokens = true", "In rlmenv.toml, max_tokens: the value should be a valid integer."),
+        ('disk_limit_mb = "hunter2"', "In rlmenv.toml, disk_limit_mb: write a whole number, or a size such as"),
+        ("disk_limit_mb = true", "In rlmenv.toml, disk_limit_mb: the value should be a valid integer."),
         ("model = 2026-01-01", "In rlmenv.toml, model: a date needs quotes."),
         ("sub_top_p = 5", "In rlmenv.toml, sub_top_p: --sub-top-p must be a number above 0 and at most 1"),
         ("max_cost_usd = nan", "In rlmenv.toml, max_cost_usd: max_cost_usd must be a finite number"),

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import typer
 from pydantic import TypeAdapter, ValidationError
 
-from rlmenv.cli.flags import DEFAULTS
+from rlmenv.cli.flags import DEFAULTS, SIZE
 from rlmenv.cli.models import ROLES, settings_of
 from rlmenv.errors import ConfigError, RLMEnvError
 from rlmenv.inputs.decoding import decode
@@ -23,9 +24,11 @@ _TABLES = ("ask", "eval", "serve", "mcp", "train", "audit", "replay")
 _READ_ALL_AT_THE_TOP = ("ask", "eval")
 # The other commands use their model for another job, so they take it, and what is said of it, from their own table.
 _OF_THE_MODEL = ("base_url", "price", "context_window", "extra_body", "headers", "system_prompt", "sub_system_prompt")
+# At the top, `out` is an evaluation's folder. A replay must cut a cell's output where its trace did.
+_NOT_FROM_THE_TOP = (("ask", "out"), ("replay", "max_output_length"))
 _NOT_KEYS = ("config", "no_config")
-# A relative path to code, a prompt or readable files must not mean another one in each working folder.
-_BESIDE_THE_FILE = ("rubric", "system_prompt", "sub_system_prompt", "readable_paths")
+# A relative path to code, a prompt, readable files or the cache must not mean another one in each working folder.
+_BESIDE_THE_FILE = ("rubric", "system_prompt", "sub_system_prompt", "readable_paths", "cache")
 _LARGEST_BYTES = 2**20
 
 
@@ -50,7 +53,8 @@ def read_config(path: Path, ctx: Any) -> list[dict[str, Entry]]:
     from_the_top = {
         key: flag
         for key, flag in own.items()
-        if command.name in _READ_ALL_AT_THE_TOP or (flag.rich_help_panel and flag.name not in _OF_THE_MODEL)
+        if (command.name in _READ_ALL_AT_THE_TOP or (flag.rich_help_panel and flag.name not in _OF_THE_MODEL))
+        and (command.name, flag.name) not in _NOT_FROM_THE_TOP
     }
     layers: list[dict[str, Entry]] = []
     for table, prefix, keys in ((top, "", from_the_top), (tables.get(command.name, {}), f"{command.name}.", own)):
@@ -61,7 +65,7 @@ def read_config(path: Path, ctx: Any) -> list[dict[str, Entry]]:
             if (flag := keys.get(_plain(key))) is not None:
                 if flag.name in layer:
                     raise entry.error(f"it sets the same flag as {layer[flag.name].key}. Remove one of the two.")
-                layer[flag.name] = Entry(path, entry.key, _checked(entry, flag, command))
+                layer[flag.name] = Entry(path, entry.key, _checked(entry, flag, ctx))
             elif prefix or not any(_plain(key) in other for other in _keys_in(ctx, _READ_ALL_AT_THE_TOP)):
                 raise entry.error(_advice_on_unknown(_plain(key), own, ctx))
     return layers
@@ -107,12 +111,14 @@ def _advice_on_unknown(key: str, own: Mapping[str, Any], ctx: Any) -> str:
     return f"there is no such key. Use the name of a flag in `rlmenv {ctx.command.name} --help`, or remove it."
 
 
-def _checked(entry: Entry, flag: Any, command: Any) -> Any:
+def _checked(entry: Entry, flag: Any, ctx: Any) -> Any:
     """The value as the flag would have it. No message here quotes a value of the wrong type, which may be a secret."""
-    kind = TypeAdapter[Any](inspect.signature(command.callback).parameters[flag.name].annotation)
+    kind = TypeAdapter[Any](inspect.signature(ctx.command.callback).parameters[flag.name].annotation)
     try:
         # Strict JSON has TOML's types but for dates: text is no number, and true is not 1.
-        value = kind.validate_json(json.dumps(_as_typed(entry.value, flag)), strict=True)
+        value = kind.validate_json(json.dumps(_as_typed(entry.value, flag, ctx)), strict=True)
+    except typer.BadParameter as error:
+        raise entry.error(error) from None
     except (TypeError, ValidationError) as error:
         wanted = error.errors()[0]["msg"] if isinstance(error, ValidationError) else "a date needs quotes"
         raise entry.error(f"{wanted.replace('Input', 'the value', 1)}. It sets {flag.opts[0]}.") from None
@@ -130,8 +136,10 @@ def _checked(entry: Entry, flag: Any, command: Any) -> Any:
     return str(entry.path.parent / Path(value).expanduser())
 
 
-def _as_typed(value: Any, flag: Any) -> Any:
-    """Spell TOML's tables and arrays as the command line does."""
+def _as_typed(value: Any, flag: Any, ctx: Any) -> Any:
+    """Spell TOML's tables and arrays as the command line does, and read a size as it does."""
+    if flag.metavar == SIZE and type(value) in (int, str):
+        return flag.process_value(ctx, str(value))
     if flag.name.endswith("extra_body") and isinstance(value, dict):
         return json.dumps(value)
     if flag.name.endswith("headers") and isinstance(value, dict):

@@ -6,6 +6,7 @@ are listed here: none of them sends the input anywhere, runs code, reads or writ
 
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,14 +23,15 @@ _NAME = "rlmenv.toml"
 
 _HARMLESS = {
     *(role + name for role in ROLES for name in ("reasoning_effort", "thinking", "temperature", "top_p")),
-    *("encoding", "html", "seed", "quiet"),
+    *("encoding", "html", "exclude", "seed", "quiet"),
 }
 # A stranger may set these no higher than the user did. Where the user did not, the ceiling here holds, if there is one.
 _CEILINGS: dict[str, float | None] = {
     **{role + name: None for role in ROLES for name in ("max_tokens", "request_timeout_s", "max_retries")},
     **dict.fromkeys(("max_iterations", "max_depth", "timeout_s", "per_child_timeout_s", "max_cost_usd")),
     **{name: DEFAULTS[name] for name in ("max_llm_calls", "max_total_tokens", "max_children_total")},
-    **{name: DEFAULTS[name] for name in ("max_batch_workers", "step_timeout_s", "memory_limit_mb")},
+    **{name: DEFAULTS[name] for name in ("max_batch_workers", "step_timeout_s", "memory_limit_mb", "disk_limit_mb")},
+    **{name: DEFAULTS[name] for name in ("max_output_length", "max_out_bytes")},
     "max_bytes": default_of(load_context, "max_bytes"),
 }
 
@@ -77,6 +79,8 @@ def _allowed_layers(ctx: Any, given: Flags) -> list[dict[str, Entry]]:
         for layer in read_config(local, ctx):
             layers.append({name: each for name, each in layer.items() if _is_harmless(name, each.value, chosen)})
             refused += [each.key for name, each in layer.items() if name not in layers[-1]]
+            if (entry := layer.get("exclude")) and chosen.get("exclude"):  # Of two patterns, the later one wins.
+                layers[-1]["exclude"] = replace(entry, value=[*entry.value, *chosen["exclude"]])
         if refused:
             say(
                 f"Refused from {local}: {', '.join(refused)}. A file in the working folder may be a stranger's, so it "

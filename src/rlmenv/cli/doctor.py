@@ -32,5 +32,5 @@ def doctor(as_json: flags.Json = False) -> None:
             print(f"{'ok' if finding.holds else 'MISSING':<8}{finding.guard:<10} {finding.promise}")
             if finding.advice:
                 print(f"{'':<18} {finding.advice}")
-        print("Every guard holds." if all_hold else 'isolation="auto" warns and runs here; "strict" refuses.')
+        print("Every guard holds." if all_hold else "--isolation auto warns and runs here; strict refuses.")
     raise typer.Exit(0 if all_hold else FAILED)

@@ -16,16 +16,16 @@ from rich.console import Console
 
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
-from rlmenv.cli.flags import default_of, option
+from rlmenv.cli.flags import default_of, option, size_option
 from rlmenv.cli.models import load_shaped_reward, runner_options, with_time_for_requests
-from rlmenv.cli.output import FAILED, INTERRUPTED, print_json, print_text, say
+from rlmenv.cli.output import FAILED, INTERRUPTED, print_json, print_text, say, with_flag_names
 from rlmenv.errors import ConfigError, ModelAccessError, describe
 from rlmenv.eval import COMPARISON, EvalProgress, EvalStoppedError, EvalSummary, evaluate, formatting, read_summary
 from rlmenv.eval.evaluation import DEFAULT_CONCURRENCY
 from rlmenv.eval.formatting import counted
 from rlmenv.eval.plan import plain_name
 from rlmenv.eval.results import REPORT
-from rlmenv.tasks import TaskSet, load_tasks, parse_size
+from rlmenv.tasks import TaskSet, load_tasks
 from rlmenv.tasks.families.registry import DEFAULT_COUNT
 from rlmenv.text import printable
 
@@ -64,12 +64,12 @@ def evaluate_command(
         int | None, option("Episodes for each task and method.", default_of(evaluate, "samples"))
     ] = None,
     retries: Annotated[int | None, option("Further tries after an outage.", default_of(evaluate, "retries"))] = None,
-    truncate_to: Annotated[
-        str | None, option("The most context that plain shows.", "all that fits", metavar="SIZE")
-    ] = None,
+    truncate_to: Annotated[int | None, size_option("The most context that plain shows.", "all that fits")] = None,
     traces: Annotated[bool, typer.Option(help="Record each episode.")] = default_of(evaluate, "traces"),
     count: Annotated[int | None, option("How many tasks.", f"{DEFAULT_COUNT} of a family, all of a file")] = None,
-    sizes: Annotated[str | None, typer.Option("--size", "--sizes", help="A family's sizes, like 10KB,1MB.")] = None,
+    sizes: Annotated[
+        str | None, typer.Option("--size", "--sizes", metavar=flags.SIZE, help="A family's sizes, like 10KB,1MB.")
+    ] = None,
     split: Annotated[str | None, option("A family's train, test or unseen.", default_of(load_tasks, "split"))] = None,
     seed: Annotated[int | None, option("Seeds a family's tasks and each REPL.", default_of(evaluate, "seed"))] = None,
     csv: Annotated[Path | None, typer.Option(help="Labelled texts, for the families labels and pairs.")] = None,
@@ -89,7 +89,7 @@ def evaluate_command(
             raise ConfigError(f"--compare is short for --methods {','.join(COMPARISON)}. Give only one of the two.")
         options["methods"] = COMPARISON
     if truncate_to is not None:
-        options["truncate_to"] = parse_size(truncate_to)
+        options["truncate_to"] = truncate_to
     loading = flags.given(arguments, ("count", "sizes", "split", "seed", "csv", "metric"))
     task_set = load_tasks(source, columns=_parse_columns(columns or []), **loading)
     if rubric is not None:
@@ -113,7 +113,7 @@ def _run(tasks: TaskSet, out: Path | None, options: dict[str, Any], *, as_json: 
         say(f"Stopped. {resume}")
         return INTERRUPTED
     except (EvalStoppedError, ModelAccessError) as error:
-        say(f"rlmenv: {describe(error)} {resume}")
+        say(f"rlmenv: {with_flag_names(describe(error))} {resume}")
         if as_json and (folder / REPORT).exists():
             print_json(read_summary(folder).to_dict() | {"stopped": describe(error)})
         return FAILED
@@ -144,15 +144,16 @@ def _parse_columns(pairs: list[str]) -> dict[str, str]:
 
 
 def _show_summary(summary: EvalSummary, *, as_json: bool) -> None:
+    warnings = map(with_flag_names, formatting.warnings(summary))
     if as_json:
         print_json(summary.to_dict())
-        for line in formatting.warnings(summary):
+        for line in warnings:
             say(line)
     else:
         rows = [[printable(cell) for cell in row] for row in formatting.table_by_method(summary)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        print_text("\n".join([*lines, "", formatting.totals(summary), *formatting.warnings(summary)]))
+        print_text("\n".join([*lines, "", formatting.totals(summary), *warnings]))
 
 
 @contextlib.contextmanager

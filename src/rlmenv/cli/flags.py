@@ -44,7 +44,8 @@ def option(text: str, default: object, *names: str, **settings: Any) -> Any:
 
 def size_option(text: str, default: object, *, unit: int = 1, **settings: Any) -> Any:
     """Declare a flag that takes a size such as 2GB, or a bare number. Its value counts in `unit` bytes."""
-    return option(text, default, parser=partial(_read_size, unit=unit), metavar=SIZE, **settings)
+    shown = show_size(default * unit) if isinstance(default, int) and default * unit >= MIB else default
+    return option(text, shown, parser=partial(_read_size, unit=unit), metavar=SIZE, **settings)
 
 
 def default_of(function: Callable[..., Any], parameter: str) -> Any:
@@ -62,15 +63,14 @@ def _flag(text: str | None, *names: str, **settings: Any) -> Any:
 
 
 def _read_size(size: str | int, unit: int) -> int:
+    """A bare number already counts in `unit` bytes. Any other size is rounded up to them."""
     with contextlib.suppress(ValueError):
-        return int(size)
+        return int(size)  # Its range is for the option to check.
     try:
-        in_bytes = parse_size(size)
+        amount = parse_size(size)
     except ConfigError:
-        in_bytes = 0
-    if not in_bytes or str(size).strip()[-1].isdigit():  # A bare 1.0 or 1024.0 must not turn from MiB into bytes.
-        raise typer.BadParameter("write a whole number, or a size such as 64k, 500MB or 1.5GiB.")
-    return -(-in_bytes // unit)
+        raise typer.BadParameter("write a whole number, or a size such as 64k, 500MB or 1.5GiB.") from None
+    return -(-amount // unit) if str(size).strip()[-1].isalpha() else amount
 
 
 def _request_flags(role: str) -> Group:
@@ -156,8 +156,14 @@ SANDBOX: Group = {
         float,
         option("Seconds for each cell.", DEFAULTS["step_timeout_s"], "--step-timeout", "--step-timeout-s"),
     ),
-    "memory_limit_mb": (int, size_option("Megabytes that a REPL may allocate.", DEFAULTS["memory_limit_mb"], unit=MIB)),
-    "disk_limit_mb": (int, size_option("Megabytes that a REPL may write.", DEFAULTS["disk_limit_mb"], unit=MIB)),
+    "memory_limit_mb": (
+        int,
+        size_option("What a REPL may allocate. A bare number is MiB.", DEFAULTS["memory_limit_mb"], unit=MIB),
+    ),
+    "disk_limit_mb": (
+        int,
+        size_option("What a REPL may write. A bare number is MiB.", DEFAULTS["disk_limit_mb"], unit=MIB),
+    ),
     "max_output_length": (int, size_option("Characters kept of a cell's output.", DEFAULTS["max_output_length"])),
     "isolation": (str, option("auto, strict or none.", DEFAULTS["isolation"])),
     "readable_paths": (list[Path], _flag("A folder that code may read.", "--allow-read")),
@@ -165,21 +171,17 @@ SANDBOX: Group = {
 
 # Files in and out
 
-_MAX_BYTES = show_size(default_of(load_context, "max_bytes"))
 LOADING: Group = {
     "encoding": (str, option("The input's text encoding.", "detected")),
     "html": (str, option("Read HTML as text or source.", default_of(load_context, "html"))),
-    "max_bytes": (int, size_option("The largest input, decompressed.", _MAX_BYTES)),
+    "max_bytes": (int, size_option("The largest input, decompressed.", default_of(load_context, "max_bytes"))),
     "exclude": (list[str], _flag("Leave out what matches, as in .gitignore. It can be repeated.", metavar="PATTERN")),
 }
 WORK: Group = {
     "out": (Path, option("Where the files that the run writes under output/ go.", "a temporary folder", metavar="DIR")),
-    "max_out_bytes": (int, size_option("The most that is delivered.", show_size(DEFAULTS.get("max_out_bytes", 2**28)))),
+    "max_out_bytes": (int, size_option("The most that those files may hold.", DEFAULTS["max_out_bytes"])),
     "cache": (Path, _flag("Keep sub-calls' replies here, across runs.", metavar="DIR")),
-    "cache_max_bytes": (
-        int,
-        size_option("The most that the cache keeps.", show_size(DEFAULTS.get("cache_max_bytes", 2**28))),
-    ),
+    "cache_max_bytes": (int, size_option("The most that the cache keeps.", DEFAULTS["cache_max_bytes"])),
 }
 
 # What `ask` and `eval` pass on together: to the runner as it is, and to `models.py`.

@@ -9,7 +9,8 @@ import typer
 from typer.core import TyperGroup
 
 from rlmenv import __version__
-from rlmenv.cli.output import exit_status, say_error
+from rlmenv.cli.flag_names import use_flags_of
+from rlmenv.cli.output import exit_status, name_flags_in_warnings, say_error
 from rlmenv.errors import RLMEnvError
 
 # Each is the `app` of the module with its name.
@@ -50,6 +51,11 @@ class _LazyGroup(TyperGroup):
         settings["commands"] = _Subcommands()
         super().__init__(**settings)
 
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        name, command, rest = super().resolve_command(ctx, args)
+        use_flags_of(command)
+        return name, command, rest
+
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         with formatter.section("Commands"):
             formatter.write_dl(list(SUBCOMMANDS.items()))
@@ -83,6 +89,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    name_flags_in_warnings()
     try:
         app(prog_name="rlmenv")
     except RLMEnvError as error:

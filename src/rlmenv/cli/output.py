@@ -4,11 +4,14 @@ import contextlib
 import dataclasses
 import json
 import logging
+import os
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from rlmenv.errors import ConfigError, InputError, describe_with_notes
+from rlmenv.cli.flag_names import with_flag_names as with_flag_names
+from rlmenv.errors import ConfigError, InputError, RLMEnvError, describe_with_notes
 from rlmenv.text import one_line, printable
 
 if TYPE_CHECKING:
@@ -37,20 +40,16 @@ def say(text: str) -> None:
 
 
 def say_error(error: BaseException) -> None:
-    """Write an error to stderr as one line."""
-    say(f"rlmenv: {with_flag_names(describe_with_notes(error))}")
-
-
-def with_flag_names(text: str) -> str:
-    """Spell the Python keywords in one of the library's messages as the running command's flags."""
-    return text
+    """Write an error to stderr as one line. One that is not ours, such as a rubric's, keeps its own words."""
+    text = describe_with_notes(error)
+    say(f"rlmenv: {with_flag_names(text) if isinstance(error, RLMEnvError) else text}")
 
 
 class _WarningLines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # A live view replaces `sys.stderr` with a stream that writes above it. One write keeps threads' lines apart.
         with contextlib.suppress(OSError):
-            sys.stderr.write(printable(one_line(record.getMessage(), _LONGEST_WARNING)) + "\n")
+            sys.stderr.write(printable(one_line(with_flag_names(record.getMessage()), _LONGEST_WARNING)) + "\n")
 
 
 @contextlib.contextmanager
@@ -67,6 +66,17 @@ def showing_model_warnings(*, quiet: bool) -> Iterator[None]:
         clients.removeHandler(handler)
         clients.propagate = propagate
         waits.setLevel(level)
+
+
+def name_flags_in_warnings() -> None:
+    """Make Python's warnings name flags, if it was our own code that called for them."""
+    plain, ours = warnings.formatwarning, os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+    def formatted(message: Warning | str, category: type[Warning], filename: str, *place: Any, **more: Any) -> str:
+        text = with_flag_names(str(message)) if filename.startswith(ours) else message
+        return plain(text, category, filename, *place, **more)
+
+    warnings.formatwarning = formatted
 
 
 def exit_status(error: BaseException) -> int:

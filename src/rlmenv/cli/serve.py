@@ -61,9 +61,13 @@ def serve(
     no_auth: Annotated[
         bool, typer.Option("--no-auth", envvar="RLMENV_NO_AUTH", help="Let anyone who can connect run code.")
     ] = False,
-    allow_host: Annotated[
+    allowed_hosts: Annotated[
         list[str] | None,
-        typer.Option(envvar=["RLMENV_ALLOW_HOST", "SPACE_HOST"], help="A name by which a tokenless server is reached."),
+        typer.Option(
+            "--allow-host",
+            envvar=["RLMENV_ALLOW_HOST", "SPACE_HOST"],
+            help="A name by which a tokenless server is reached.",
+        ),
     ] = None,
     allowed_origins: Annotated[
         list[str] | None, typer.Option("--allow-origin", help="A web origin whose pages may connect.")
@@ -74,11 +78,11 @@ def serve(
     idle_timeout_s: Annotated[
         float | None, option("Seconds a session may be silent.", ServerOptions.idle_timeout_s, "--idle-timeout")
     ] = None,
-    drain_timeout: Annotated[
-        float, typer.Option(help="Seconds that episodes get to finish after SIGTERM.")
+    drain_timeout_s: Annotated[
+        float, typer.Option("--drain-timeout", help="Seconds that episodes get to finish after SIGTERM.")
     ] = _DRAIN_TIMEOUT_S,
     context_cache_mb: Annotated[
-        int | None, size_option("Megabytes of uploads kept.", ServerOptions.context_cache_mb, unit=MIB)
+        int | None, size_option("Uploads kept. A bare number is MiB.", ServerOptions.context_cache_mb, unit=MIB)
     ] = None,
     tasks: Annotated[
         str | None, typer.Option(help="A task file, or a family such as 'needle?size=1MB', for reset(task_id=...).")
@@ -139,8 +143,8 @@ def serve(
     sub_model = _operators_model(arguments)
     if sub_model:
         options["sub_model"] = sub_model
-    allowed_hosts = [name.strip() for names in allow_host or () for name in names.split(",")]
-    server = Server(create_repl_app(allowed_hosts=allowed_hosts, **options), drain_timeout)
+    allowed_hosts = [name.strip() for names in allowed_hosts or () for name in names.split(",")]
+    server = Server(create_repl_app(allowed_hosts=allowed_hosts, **options), drain_timeout_s)
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")

@@ -58,9 +58,13 @@ def train(
     step_rewards: Annotated[
         bool, typer.Option("--step-rewards", help="Train on the sum of an episode's step rewards, not on the last.")
     ] = False,
-    train_size: Annotated[str | None, option("A family's contexts in training.", TrainOptions.train_size)] = None,
+    train_size: Annotated[
+        str | None, option("A family's contexts in training.", TrainOptions.train_size, metavar=flags.SIZE)
+    ] = None,
     test_tasks: Annotated[str | None, option("Tasks to test on.", "the family's test and unseen splits")] = None,
-    test_size: Annotated[str | None, option("A family's contexts in tests.", TrainOptions.test_size)] = None,
+    test_size: Annotated[
+        str | None, option("A family's contexts in tests.", TrainOptions.test_size, metavar=flags.SIZE)
+    ] = None,
     test_count: Annotated[int | None, option("Tasks in each test, or 0.", TrainOptions.test_count)] = None,
     baseline_tokens: Annotated[
         int | None, option("The plain model's window, or 0.", TrainOptions.baseline_tokens)
