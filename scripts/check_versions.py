@@ -48,14 +48,14 @@ FIRST_MCP_2 = "mcp==2.0.0"  # verifiers needs exactly this one.
 MCP_TESTS = ["tests/server/agent_tools"]
 
 OLDEST_PYTHON = "3.11"  # The oldest packages have no wheels for the newest Python.
-LIGHT_EXTRAS = ["bedrock", "math", "parquet", "pdf", "vertex"]
+LIGHT_EXTRAS = ["bedrock", "math", "office", "parquet", "pdf", "vertex"]
 # These are the tests that lean most on a dependency, for the time that they take.
 OLDEST_TESTS = [
     "tests/cli/test_main.py",  # typer, rich
     "tests/context/test_cache.py",  # cachetools
     "tests/episode/test_answer_types.py",  # pydantic, jsonschema, referencing, regex
     "tests/eval/test_report.py",  # jinja2, markupsafe, matplotlib
-    "tests/inputs",  # charset-normalizer, pathspec, pypdf
+    "tests/inputs",  # charset-normalizer, pathspec, and the libraries that read documents
     "tests/llm/test_catalog.py",  # genai-prices
     "tests/llm/test_hosted_apis.py",  # openai, anthropic, aiohttp, httpx2
     "tests/llm/test_providers.py",  # Azure, Bedrock and Vertex through those SDKs

@@ -1,9 +1,11 @@
-"""This module says what a reader is given beside a document's bytes."""
+"""This module holds what every reader shares: the loader's rules, and the errors that any format can meet."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rlmenv.inputs.notices import Notify
+from rlmenv.errors import describe
+from rlmenv.inputs.notices import Notify, UnusableInput, show_name, too_large
 
 
 @dataclass(frozen=True)
@@ -14,3 +16,50 @@ class Reading:
     encoding: str | None  # The one that the caller gave.
     notify: Notify
     attachment: Callable[[str, bytes], str]  # Converts an attachment by name and content, or raises `UnusableInput`.
+
+
+def join_blocks(blocks: Iterable[str], max_bytes: int) -> str:
+    """Return the blocks that have text, with a blank line between them. None is made once they are too large."""
+    kept = []
+    size = -1
+    for block in blocks:
+        if block.strip():
+            kept.append(block.strip("\n").encode(errors="replace") + b"\n")  # This replaces any lone surrogate.
+            size += len(kept[-1]) + 1
+            if size > max_bytes:
+                raise too_large(max_bytes, once="converted to text")
+    return b"\n".join(kept).decode()
+
+
+def attached(name: str, data: bytes, reading: Reading) -> str:
+    """Return the text of a file inside a document, or a line that says why it has none."""
+    try:
+        return reading.attachment(name, data)
+    except UnusableInput as error:
+        reading.notify(f"An attachment was not read ({error.summary})")
+        return f"[not read: {error.summary}]"
+
+
+def install_command(extra: str) -> str:
+    """Return the command that installs an extra, worded for a message."""
+    return f'`pip install ".[{extra}]"` in the rlmenv folder'
+
+
+@contextmanager
+def explaining_failure(kind: str, extra: str = "") -> Iterator[None]:
+    """Turn a library's absence or failure into `UnusableInput`. `kind` is a name such as "PDF"."""
+    try:
+        yield
+    except UnusableInput:
+        raise
+    except Exception as error:  # On a damaged file, these libraries raise all kinds.
+        if extra and isinstance(error, ImportError):
+            library, install = str(error.name).partition(".")[0], install_command(extra)
+            raise UnusableInput(
+                f"is a {kind}, and reading one needs {library}. Run {install}.",
+                f"{kind} needs {library}: run {install}",
+            ) from None
+        cause = show_name(describe(error))
+        raise UnusableInput(
+            f"is a damaged {kind} ({cause}). Download or export it again.", f"damaged {kind}"
+        ) from error
