@@ -1,6 +1,7 @@
 import pytest
 
 from rlmenv import InputError, load_context
+from rlmenv.inputs import load_inputs
 
 
 @pytest.fixture
@@ -25,6 +26,11 @@ def notices():
 @pytest.fixture
 def load(notices):
     return lambda *sources, **options: load_context(*sources, on_notice=notices.append, **options)
+
+
+@pytest.fixture
+def inputs(notices):
+    return lambda *sources, **options: load_inputs(*sources, on_notice=notices.append, **options)
 
 
 @pytest.fixture

@@ -6,9 +6,7 @@ from itertools import product
 
 import pytest
 
-# In two pieces, so that secret scanners pass over this file.
-KEY_HEADER = "-----BEGIN RSA " + "PRIVATE KEY-----"
-KEY = f"{KEY_HEADER}\nbm90IGEga2V5\n"
+from tests.inputs.packing import KEY, KEY_HEADER
 
 
 def test_a_repository_loads_without_its_clutter(write, load, notices):

@@ -142,7 +142,7 @@ def _report_bad_bytes(text: str, encoding: str, notify: Notify) -> None:
     if bad_count > 4 and bad_count > 0.1 * len(text):
         line = text.count("\n", 0, text.index("\ufffd")) + 1
         raise UnusableInput(
-            f"is not {name} (see line {line:,}). Give its encoding, such as cp1251, shift_jis or gb18030.",
+            f'is not {name} (see line {line:,}). Give its encoding, as in encoding="cp1251" (or shift_jis or gb18030).',
             f"not {name}; give the encoding",
         )
     notify(f"Bytes that are not valid {name} became U+FFFD (if the encoding is another, give it)")

@@ -1,49 +1,23 @@
-"""This module finds the files in a folder or glob, and leaves out secrets, links and what git ignores."""
+"""This module finds the files in a folder or glob, and leaves out secrets, links and what is ignored."""
 
 import fnmatch
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from rlmenv.errors import ConfigError
 from rlmenv.inputs.decoding import decode
 from rlmenv.inputs.notices import Notices, UnusableInput, unreadable
-
-SECRET = "may hold secrets"
+from rlmenv.inputs.secret_files import SECRET, has_secret_name
 
 _VERSION_CONTROL = frozenset({".git", ".hg", ".svn", ".jj"})
 _PROJECT_FILES = frozenset({".gitignore", "pyproject.toml", "setup.py", "package.json", "Cargo.toml", "go.mod"})
 _LARGEST_IGNORE_FILE = 1 << 22
 # git knows these classes, as in `[[:digit:]]`, and pathspec does not.
 _CLASSES = {"alnum": "a-zA-Z0-9", "alpha": "a-zA-Z", "digit": "0-9", "lower": "a-z", "upper": "A-Z", "space": " \t"}
-
-# Files that usually hold credentials must not reach a model merely because they lie in a folder.
-_SECRET_NAMES = (
-    *(".env", ".env[._-]*", "*.env", ".envrc", ".flaskenv", ".dev.vars"),
-    *(".netrc", "_netrc", ".npmrc", ".pypirc", ".pgpass", ".my.cnf", ".htpasswd", ".git-credentials", ".dockercfg"),
-    *(".ssh", ".aws", ".gnupg", ".kube", "kubeconfig", ".vault-token", ".secrets", "*.tfstate", "*.tfvars"),
-    *("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519", "*.key", "*.ppk", "*.p12", "*.pfx", "*.jks", "*.keystore"),
-    *(f"{stem}.{suffix}" for stem in ("secrets", "credentials") for suffix in ("json", "toml", "yaml", "yml", "ini")),
-    "client_secret*.json",
-)
-_SECRET_NAME = re.compile("|".join(map(fnmatch.translate, _SECRET_NAMES)))
-_TEMPLATE_NAME = re.compile(r"(?:^|[._-])(?:example|sample|template|dist)(?:\.env)?$")
-_COPY_SUFFIXES = re.compile(r"(?:\.gz|\.bak|\.backup|\.old|\.orig|~)+$")
-# The body must follow, so that code which only mentions the header stays in.
-_PRIVATE_KEY = re.compile(r"-----BEGIN [A-Z ]*PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[A-Za-z0-9+/]{3}|Proc-Type:)")
-
-
-def has_secret_name(name: str) -> bool:
-    """Return whether a file or folder of this name usually holds credentials."""
-    name = _COPY_SUFFIXES.sub("", name.lower())
-    return bool(_SECRET_NAME.match(name)) and not _TEMPLATE_NAME.search(name)
-
-
-def holds_private_key(text: str) -> bool:
-    """Return whether a private key is near the start, as in a PEM bundle or a cloud service account."""
-    return _PRIVATE_KEY.search(text, 0, 16384) is not None
 
 
 @dataclass(frozen=True)
@@ -127,10 +101,46 @@ class _IgnoreRules:
         return next((rule.ignores for rule in self.rules if rule.applies_to(path, is_folder=is_folder)), False)
 
 
+class Exclusions:
+    """The caller's own rules: patterns in the form of `.gitignore` for keys, and folders that no walk enters."""
+
+    REASON = "excluded"
+
+    def __init__(self, patterns: Iterable[str] = (), folders: Iterable[str | os.PathLike[str]] = ()) -> None:
+        self._folders = {os.path.realpath(os.path.expanduser(folder)) for folder in folders}
+        self._rules: list[tuple[str, _IgnoreRule]] = []
+        for pattern in patterns:
+            # Unlike a line of a file, a pattern is never a comment, and a shell's completion may start it with `./`.
+            rule = _parse_rule(re.sub(r"^(!?)\./", r"\1/", re.sub("^#", r"\\#", pattern)), "")
+            if rule is None:
+                raise ConfigError(f"exclude takes patterns as in .gitignore, such as *.log or old/, not {pattern!r}.")
+            self._rules.append((pattern, rule))
+        self.unmatched = dict.fromkeys(pattern for pattern, rule in self._rules if rule.ignores)
+
+    def match(self, key: str) -> str | None:
+        """Return `key` if it is excluded, or the key of the excluded folder above it. A folder's key ends in "/"."""
+        path = ""
+        for part in re.findall("[^/]+/?", key) if self._rules else ():
+            path += part
+            is_excluded = False
+            for pattern, rule in self._rules:
+                if rule.applies_to(path.removesuffix("/"), is_folder=path.endswith("/")):
+                    is_excluded = rule.ignores
+                    self.unmatched.pop(pattern, None)
+            if is_excluded:
+                return path
+        return None
+
+    def skips(self, folder: str) -> bool:
+        """Return whether a walk must stay out of this folder."""
+        return bool(self._folders) and os.path.realpath(folder) in self._folders
+
+
 @dataclass(frozen=True)
 class FoundFile:
     """A file that a walk found and did not leave out."""
 
+    key: str
     path: str
     size: int
     in_project: bool  # It is part of a code project, where HTML is source code.
@@ -145,17 +155,20 @@ class _Visit:
 
 
 class FolderWalk:
-    """A walk through one folder. The names in its notices are relative to `base`."""
+    """A walk through one folder. Each key is `prefix`, and then a path from `base`."""
 
-    def __init__(self, root: str, base: str, notices: Notices) -> None:
+    def __init__(self, root: str, base: str, notices: Notices, exclusions: Exclusions, prefix: str = "") -> None:
         self._root = root
         self._real_root = Path(os.path.realpath(root))
         self._base = base
         self._notices = notices
+        self._exclusions = exclusions
+        self._prefix = prefix
 
-    def files(self, pattern: Sequence[str] = ()) -> Iterator[FoundFile]:
+    def files(self, pattern: Sequence[str] = (), *, inherits_rules: bool = True) -> Iterator[FoundFile]:
         """Yield the files that match the parts of a glob, or all of them if there are no parts."""
-        pending = [_Visit(self._root, tuple(pattern), _IgnoreRules.above(self._root))]
+        rules = _IgnoreRules.above(self._root) if inherits_rules else _IgnoreRules()
+        pending = [_Visit(self._root, tuple(pattern), rules)]
         while pending:
             for result in self._visit(pending.pop()):
                 if isinstance(result, FoundFile):
@@ -178,7 +191,11 @@ class FolderWalk:
                 if rest and not is_folder and not os.path.isdir(entry.path):
                     continue
                 is_ignored = rules.ignores(entry.path, is_folder=is_folder)
-                if entry.name in _VERSION_CONTROL:
+                if excluded := self._exclusions.match(self._key(entry.path) + "/" * is_folder):
+                    self._notices.left_out[excluded] = Exclusions.REASON
+                elif is_folder and self._exclusions.skips(entry.path):
+                    self._leave_out(entry.path, "the run's own output or cache", is_folder=True)
+                elif entry.name in _VERSION_CONTROL:
                     self._leave_out(entry.path, "version control", is_folder=is_folder)
                 elif has_secret_name(entry.name):
                     self._leave_out(entry.path, SECRET, is_folder=is_folder)
@@ -193,14 +210,17 @@ class FolderWalk:
         try:
             problem = self._link_problem(entry.path) if entry.is_symlink() else None
             if problem is None and entry.is_file():
-                yield FoundFile(entry.path, entry.stat().st_size, in_project)
+                yield FoundFile(self._key(entry.path), entry.path, entry.stat().st_size, in_project)
                 return
         except OSError as error:
             problem = unreadable(error).summary
         self._leave_out(entry.path, problem or "pipe, socket or device")
 
     def _leave_out(self, path: str, reason: str, *, is_folder: bool = False) -> None:
-        self._notices.left_out[relative_name(path, self._base) + "/" * is_folder] = reason
+        self._notices.left_out[self._key(path) + "/" * is_folder] = reason
+
+    def _key(self, path: str) -> str:
+        return self._prefix + relative_name(path, self._base)
 
     def _link_problem(self, path: str) -> str | None:
         target = Path(os.path.realpath(path))
@@ -210,8 +230,11 @@ class FolderWalk:
             return "link that leads out of the folder"
         if target.is_dir():
             return "link to a folder"
-        if any(part in _VERSION_CONTROL or has_secret_name(part) for part in target.relative_to(self._real_root).parts):
+        parts = target.relative_to(self._real_root).parts
+        if any(part in _VERSION_CONTROL or has_secret_name(part) for part in parts):
             return SECRET
+        if self._exclusions.match(self._key(os.path.join(self._root, *parts))):
+            return Exclusions.REASON
         return None
 
 

@@ -4,7 +4,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,13 @@ class ScratchFolder:
         self._count += 1
         return os.path.join(self._path, str(self._count))
 
+    def keep_only(self, paths: Iterable[str]) -> None:
+        """Remove every other file, so that no copy of a secret stays behind."""
+        kept = set(paths)
+        for folder, _, names in os.walk(self._path) if self._path else ():
+            for path in {os.path.join(folder, name) for name in names} - kept:
+                os.unlink(path)
+
 
 @dataclass(frozen=True, repr=False)
 class Inputs:
@@ -40,6 +47,7 @@ class Inputs:
         only_files: The reason for each key of `files` that is not in the context.
         left_out: The reason for each key that is in neither. The key of a folder ends in "/".
         notes: The keys that each guess or loss applies to, by its heading.
+        key: The key of the one file or stream, such as "stdin", if the context is not a mapping.
         scratch: Holds the files that came from an archive or a pipe. They last while this object or a copy does.
     """
 
@@ -49,6 +57,7 @@ class Inputs:
     only_files: Mapping[str, str] = field(default_factory=dict)
     left_out: Mapping[str, str] = field(default_factory=dict)
     notes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    key: str | None = None
     scratch: ScratchFolder | None = field(default=None, compare=False)
 
     def __repr__(self) -> str:
@@ -75,4 +84,5 @@ class Inputs:
     def _loaded(self) -> list[str]:
         if isinstance(self.context, Mapping):
             return [str(key) for key in self.context]
-        return [self.name] if self.name and self.name not in self.only_files else []
+        key = self.key or self.name
+        return [key] if key and key not in self.only_files else []

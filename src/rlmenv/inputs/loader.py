@@ -1,203 +1,165 @@
-"""This module holds `load_context`, which reads each input and converts it to text."""
+"""This module holds the functions that load files, folders, globs and pipes."""
 
 import codecs
 import logging
 import os
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, StrictStr
 
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.inputs.decoding import decode
-from rlmenv.inputs.folders import SECRET, has_secret_name, holds_private_key
-from rlmenv.inputs.html_text import html_to_text, looks_like_html
+from rlmenv.inputs.archives import Allowance
+from rlmenv.inputs.folders import Exclusions, relative_name
+from rlmenv.inputs.load import Load, Rules
 from rlmenv.inputs.loaded import Inputs
-from rlmenv.inputs.notices import Notices, Notify, UnusableInput, show_size, unreadable
-from rlmenv.inputs.pdf_text import pdf_to_text
-from rlmenv.inputs.reading import HEAD_BYTES, ByteReader, is_pdf, refuse_binary
-from rlmenv.inputs.sources import Input, Source, label_of, name_of, resolve_sources
+from rlmenv.inputs.secret_files import SECRET
+from rlmenv.inputs.sources import Source, label_of, name_of, resolve_sources
 from rlmenv.options import Count, check
 
-_HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+_MAX_BYTES = 2**30
 _HtmlMode = Annotated[Literal["auto", "text", "source"], Field(description='"auto", "text" or "source"')]
+_Patterns = Annotated[list[StrictStr], Field(description="a pattern or a list of patterns")]
 
 
 def load_context(
     *sources: Source | Sequence[Source],
     encoding: str | None = None,
-    max_bytes: int = 2**30,
+    max_bytes: int = _MAX_BYTES,
     html: Literal["auto", "text", "source"] = "auto",
+    exclude: str | Iterable[str] = (),
     on_notice: Callable[[str], None] | None = None,
 ) -> str | dict[str, str]:
-    """Load files, folders, globs, pipes, binary streams or "-" (standard input) as a context.
+    """Load files, folders, archives, globs, pipes, binary streams or "-" (standard input) as a context.
 
-    One file or stream gives a string. Anything else gives a mapping, sorted, from relative POSIX path to text.
+    One file or stream gives a string. An archive or anything else gives a sorted mapping from POSIX path to text.
 
     Args:
         *sources: Any number of them, or one list.
         encoding: For text without a byte-order mark. By default it is found from the content.
-        max_bytes: The most that all inputs may hold together, after decompression.
+        max_bytes: The most that all inputs may hold together, after decompression and unpacking.
         html: "text" keeps what a reader sees, and "source" the markup. "auto" is "source" for files that a folder
             or glob finds in a code project, and "text" for the rest.
+        exclude: Patterns as in `.gitignore`. They are matched against the keys, those of named files too.
         on_notice: Gets a few lines on what was left out or guessed. By default they are logged as warnings.
 
     Raises:
         InputError: A source that was named is unusable, there is no text at all, or there is too much.
     """
-    check("max_bytes", max_bytes, Count)
-    check("html", html, _HtmlMode)
-    flat = _flatten(sources)
-    notices = Notices()
-    loader = _Loader(_codec_name(encoding), max_bytes, html, notices)
-    inputs, is_single = resolve_sources(flat, notices)
-    texts = loader.load_all(inputs)
-
-    if all(not text or text.isspace() for text in texts.values()):
-        subject = label_of(flat[0]) if len(flat) == 1 else "The input"
-        if not is_single and notices.lines():
-            raise InputError(f"{subject} holds no text to load. {'; '.join(notices.lines())}. Name a file to load it.")
-        raise InputError(f"{subject} is empty. Check the path, or the command that wrote it.")
-    for line in notices.lines():
-        (on_notice or logging.getLogger("rlmenv").warning)(line)
-    return texts[inputs[0].key] if is_single else texts
+    rules = replace(_rules(encoding, max_bytes, html, exclude), keeps_files=False)
+    context: str | dict[str, str] = _load_and_tell(sources, rules, on_notice).context
+    return context
 
 
 def load_inputs(
     *sources: Source | Sequence[Source],
     encoding: str | None = None,
-    max_bytes: int = 2**30,
+    max_bytes: int = _MAX_BYTES,
     html: Literal["auto", "text", "source"] = "auto",
     exclude: str | Iterable[str] = (),
     skip: Iterable[str | os.PathLike[str]] = (),
     on_notice: Callable[[str], None] | None = None,
 ) -> Inputs:
-    """Load sources as `load_context` does, and also return the files themselves and an account of the rest."""
-    flat = _flatten(sources)
-    notices = Notices()
-    inputs, is_single = resolve_sources(flat, notices)
-    texts = _Loader(_codec_name(encoding), max_bytes, html, notices).load_all(inputs)
-    only_files = {
-        item.key: notices.left_out.pop(item.key) for item in inputs if notices.left_out.get(item.key, SECRET) != SECRET
-    }
-    files = {
-        item.key: os.path.realpath(str(item.origin))
-        for item in inputs
-        if item.size is not None and item.key not in notices.left_out
-    }
-    name = name_of([os.fspath(each) if isinstance(each, str | os.PathLike) else "-" for each in flat])
-    loaded = Inputs(
-        texts[inputs[0].key] if is_single else texts, name, files, only_files, notices.left_out, notices.notes
-    )
-    for line in loaded.lines():
-        (on_notice or logging.getLogger("rlmenv").warning)(line)
-    return loaded
+    """Load sources as `load_context` does, and also return the files themselves and an account of the rest.
+
+    A sound file with no text form, such as an image or a database, is no error here. It is only a file.
+
+    Args:
+        *sources: Any number of them, or one list.
+        encoding: As for `load_context`, as are `max_bytes`, `html`, `exclude` and `on_notice`.
+        skip: Folders to leave out where a walk meets them, such as the one that a run writes to.
+
+    Raises:
+        InputError: A source that was named is unusable, there is nothing at all, or there is too much.
+    """
+    return _load_and_tell(sources, _rules(encoding, max_bytes, html, exclude, skip), on_notice)
 
 
 def list_files(path: str | os.PathLike[str]) -> Inputs:
-    """List a file, or a folder's files under the rules for what is left out, and convert nothing."""
-    notices = Notices()
-    inputs, is_single = resolve_sources([path], notices)
-    files = {item.key: os.path.realpath(str(item.origin)) for item in inputs}
-    name = name_of([os.fspath(path)])
-    return Inputs("" if is_single else {}, name, files, dict.fromkeys(files, "given as a path"), notices.left_out)
+    """List a file as it is, or a folder's files under the rules for what is left out. Nothing is converted."""
+    path = os.path.join(os.curdir, path) if os.fspath(path) == "-" else os.path.expanduser(path)
+    if os.path.isfile(path):
+        key = relative_name(os.path.basename(path), "")
+        listed = Inputs("", key, {key: os.path.realpath(path)}, key=key)
+    elif os.path.exists(path) and not os.path.isdir(path):
+        raise InputError(f"{label_of(path)} is a pipe or a device. Save it to a file, or pass its bytes.")
+    else:
+        listed = _load([path], Rules(_MAX_BYTES, wants_text=False))
+        withheld = dict.fromkeys(sorted(listed.context.keys() - listed.files.keys()), SECRET)
+        listed = replace(listed, context={}, left_out={**listed.left_out, **withheld}, notes={})
+    return replace(listed, only_files=dict.fromkeys(listed.files, "given as a path"))
 
 
 def load_as_release_1(
     *sources: Source | Sequence[Source],
     encoding: str | None = None,
-    max_bytes: int = 2**30,
+    max_bytes: int = _MAX_BYTES,
     html: Literal["auto", "text", "source"] = "auto",
 ) -> str | dict[str, str]:
     """Return the context that the first release gave, for traces that hold only its hash."""
-    return load_context(*sources, encoding=encoding, max_bytes=max_bytes, html=html, on_notice=lambda notice: None)
+    rules = replace(_rules(encoding, max_bytes, html), keeps_files=False, as_release_1=True)
+    context: str | dict[str, str] = _load_and_tell(sources, rules, lambda notice: None).context
+    return context
 
 
-@dataclass(frozen=True)
-class _Loader:
-    encoding: str | None
-    max_bytes: int
-    html: str
-    notices: Notices
+def _rules(
+    encoding: str | None,
+    max_bytes: int,
+    html: str,
+    exclude: str | Iterable[str] = (),
+    skip: Iterable[str | os.PathLike[str]] = (),
+) -> Rules:
+    check("max_bytes", max_bytes, Count)
+    check("html", html, _HtmlMode)
+    patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+    if patterns:
+        check("exclude", patterns, _Patterns)
+    folders = [skip] if isinstance(skip, str | os.PathLike) else skip
+    return Rules(max_bytes, _codec_name(encoding), html, Exclusions(patterns, folders))
 
-    def load_all(self, inputs: list[Input]) -> dict[str, str]:
-        self._refuse_early_if_too_large(inputs)
-        texts = {}
-        total = 0
-        for item in inputs:
-            try:
-                text, size = self._load(item)
-            except (UnusableInput, OSError) as error:
-                failure = unreadable(error) if isinstance(error, OSError) else error
-                if item.named:
-                    raise InputError(f"{item.label} {failure.problem}") from error.__cause__
-                self.notices.left_out[item.key] = failure.summary
-                continue
-            total += max(size, item.size or 0)
-            if total > self.max_bytes:
-                raise self._too_much(inputs)
-            if item.named and len(inputs) > 1 and (has_secret_name(_name(item)) or holds_private_key(text)):
-                self.notices.add(item.key, f"Loaded because it was named, but {SECRET}")  # Perhaps by a shell's `*`.
-            texts[item.key] = text
-        return texts
 
-    def _load(self, item: Input) -> tuple[str, int]:
-        """Return the text of one input, and the size that counts toward the limit."""
-        notify = partial(self.notices.add, item.key)
-        suffix = _suffix(item)
-        data, size = self._read(item, suffix)
-        if is_pdf(data[:HEAD_BYTES], suffix):
-            text = pdf_to_text(data, self.max_bytes, notify)
-            return text, max(size, len(text))
+def _load_and_tell(
+    sources: Sequence[Source | Sequence[Source]], rules: Rules, on_notice: Callable[[str], None] | None
+) -> Inputs:
+    flat = _flatten(sources)
+    loaded = _load(flat, rules)
+    texts = [loaded.context] if loaded.key else loaded.context.values()
+    if not loaded.only_files and all(not text or text.isspace() for text in texts):
+        subject = label_of(flat[0]) if len(flat) == 1 else "The input"
+        if not loaded.key and loaded.lines():
+            fix = "Exclude less" if Exclusions.REASON in loaded.left_out.values() else "Name a file to load it"
+            raise InputError(f"{subject} holds no text to load. {'; '.join(loaded.lines())}. {fix}.")
+        raise InputError(f"{subject} is empty. Check the path, or the command that wrote it.")
+    for line in loaded.lines():
+        (on_notice or logging.getLogger("rlmenv").warning)(line)
+    return loaded
 
-        text = decode(data, self.encoding, notify)
-        if not item.named and holds_private_key(text):
-            raise UnusableInput("holds a private key.", SECRET)
-        if suffix == ".pdf" and text:
-            notify("Named .pdf but not a PDF, so read as text (a failed download?)")
-        if suffix in _HTML_SUFFIXES or (not suffix[1:].isalpha() and looks_like_html(text)):
-            text = self._convert_html(text, item, notify)
-        return text, size
 
-    def _read(self, item: Input, suffix: str) -> tuple[bytes, int]:
-        reader = ByteReader(self.max_bytes, suffix, self.encoding)
-        if not isinstance(item.origin, str):
-            return reader.read(item.origin)
-        with open(item.origin, "rb") as file:
-            return reader.read(file, item.size)
+def _load(sources: list[Source], rules: Rules) -> Inputs:
+    load = Load(rules, Allowance(rules.max_bytes))
+    inputs, load.is_single = resolve_sources(sources, load.notices, rules.exclusions)
+    try:
+        load.read(inputs)
+    finally:
+        load.scratch.keep_only(load.files.values())
+    for key in sorted(load.withheld & load.texts.keys()) if rules.keeps_files else ():
+        load.notices.add(key, "Its text is loaded but the file is withheld, since a part of it was left out")
+    for pattern in rules.exclusions.unmatched:
+        load.notices.add(pattern, "Patterns that matched nothing (they start inside the folder that is loaded)")
 
-    def _convert_html(self, source: str, item: Input, notify: Notify) -> str:
-        if self.html == "source" or not source.strip():
-            return source
-        if self.html == "auto" and item.in_project:
-            notify('HTML in a code project was kept as source (html="text" converts it)')
-            return source
-        if text := html_to_text(source):
-            return text
-        notify("HTML with no readable text was kept as source")
-        return source
-
-    def _refuse_early_if_too_large(self, inputs: list[Input]) -> None:
-        """Refuse from the sizes on disk. Files that will be left out, such as a model's weights, do not count."""
-        candidates = [item for item in inputs if item.size and item.size <= self.max_bytes]
-        if sum(item.size or 0 for item in candidates) <= self.max_bytes:
-            return
-        total = 0
-        for item in candidates:
-            with suppress(UnusableInput, OSError), open(str(item.origin), "rb") as file:
-                refuse_binary(file.read(HEAD_BYTES), _suffix(item), self.encoding)
-                total += item.size or 0
-            if total > self.max_bytes:
-                raise self._too_much(inputs)
-
-    def _too_much(self, inputs: list[Input]) -> InputError:
-        return InputError(
-            f"The {len(inputs):,} files together are larger than the limit of {show_size(self.max_bytes)}. "
-            "Pass fewer of them, or raise max_bytes."
-        )
+    single = inputs[0].key if load.is_single else None
+    paths = [os.fspath(each) if isinstance(each, str | os.PathLike) else "-" for each in sources]
+    return Inputs(
+        context=load.texts.get(single, "") if single else dict(sorted(load.texts.items())),
+        name=single if single in load.files else name_of(paths),
+        files=dict(sorted(load.files.items())),
+        only_files=load.only_files,
+        left_out=load.notices.left_out,
+        notes=load.notices.notes,
+        key=single,
+        scratch=load.scratch,
+    )
 
 
 def _flatten(sources: Sequence[Source | Sequence[Source]]) -> list[Source]:
@@ -217,11 +179,3 @@ def _codec_name(encoding: str | None) -> str | None:
     except (LookupError, TypeError, ValueError):
         raise ConfigError(f"encoding must name a text encoding, such as utf-8 or cp1252, not {encoding!r}.") from None
     return codecs.lookup(encoding).name.removesuffix("-sig")
-
-
-def _name(item: Input) -> str:
-    return item.key.rpartition("/")[2]
-
-
-def _suffix(item: Input) -> str:
-    return os.path.splitext(_name(item).lower().removesuffix(".gz"))[1]

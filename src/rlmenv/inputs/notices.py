@@ -48,6 +48,11 @@ class Notices:
         if keys[-1:] != [key]:
             keys.append(key)
 
+    def merge(self, other: "Notices") -> None:
+        self.left_out |= other.left_out
+        for heading, keys in other.notes.items():
+            self.notes.setdefault(heading, []).extend(keys)
+
     def lines(self) -> list[str]:
         return reason_lines("Left out", self.left_out) + note_lines(self.notes)
 
@@ -61,7 +66,7 @@ def reason_lines(fate: str, reasons: Mapping[str, str], most_names: int = _NAMES
 
 
 def note_lines(groups: Mapping[str, Sequence[str]], most_names: int = _NAMES_SHOWN) -> list[str]:
-    """Return a line for each heading, with its first keys. If there are many headings, the last line counts the rest."""
+    """Return a line for each heading, with its first keys. Past twenty headings, one line sums up the rest."""
     headings = list(groups)
     lines = [f"{show_name(each)}: {_show_some(groups[each], most_names)}" for each in headings[:_MOST_LINES]]
     if rest := {key for each in headings[_MOST_LINES:] for key in groups[each]}:

@@ -5,6 +5,8 @@ import gzip
 import io
 import re
 import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -14,21 +16,65 @@ from rlmenv.inputs.notices import NotText, UnusableInput, too_large
 HEAD_BYTES = 8192
 """How much of an input's start decides its format."""
 
+TAR = re.compile(rb"(?s).{257}ustar(\x00| +\x00)")
+
 _CHUNK_BYTES = 1 << 16
 _MOST_GZIP_LAYERS = 3
 _EXPORT = "Export it as text, CSV, HTML or PDF"
+_ROWS = "Export its rows as CSV or JSON Lines"
+_OCR = "Extract its text with an OCR tool"
+# No text starts like these.
 _BINARY_FORMATS = (
-    (rb"PK\x03\x04", "a zip archive or an Office document", "Unpack it, or export it as text, CSV or PDF"),
-    (rb"\xd0\xcf\x11\xe0", "an Office document", _EXPORT),
-    (rb"(?s).{257}ustar(\x00| +\x00)", "a tar archive", "Unpack it and pass the folder"),
-    (rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "compressed, but not with gzip", "Decompress it first"),
-    (rb"\x89PNG|\xff\xd8\xff", "an image", "Extract its text with an OCR tool"),
-    (rb"SQLite format 3\x00|PAR1\x15", "a database or Parquet file", "Export its rows as CSV or JSON Lines"),
+    (rb"PK\x03\x04", "a zip-based file", _EXPORT),
+    (rb"\xd0\xcf\x11\xe0", "an old or encrypted Office document", _EXPORT),
+    (TAR.pattern, "a tar archive", "Unpack it and pass the folder"),
+    (rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "a compressed file", "Decompress it, or use gzip"),
+    (rb"\x89PNG|\xff\xd8\xff", "an image", _OCR),
+    (rb"SQLite format 3\x00", "an SQLite database", _ROWS),
+    (rb"PAR1\x15", "a Parquet file", _ROWS),
+)
+# These only name a file that has been found to be binary, since a text could start like some of them.
+_OTHER_FORMATS = (
+    (rb"(?s)GIF8[79]a|RIFF.{4}WEBP|II\*\x00|MM\x00\*|BM.{4}\x00{4}|.{4}ftyp(?:hei[cx]|avif)", "an image", _OCR),
+    (rb"(?s)ID3|OggS|fLaC|RIFF.{4}(?:WAVE|AVI )|.{4}ftyp|\x1a\x45\xdf\xa3", "an audio or video file", "Transcribe it"),
+    (rb"\x93NUMPY", "a NumPy array", _ROWS),
+    (rb"\x89HDF", "an HDF5 file", _ROWS),
+    (rb"ARROW1", "an Arrow file", _ROWS),
+    (rb"PAR1", "a Parquet file", _ROWS),
 )
 # Terminal logs hold bells, backspaces and escapes, and some tables are split by \x1c to \x1f.
 _CONTROLS = re.compile(r"[\x00-\x06\x0e-\x1a]")
 
 _Stream = IO[bytes] | gzip.GzipFile
+
+
+class Binary(NotText):
+    """An input's bytes are not text. The summary names its format, if that is known."""
+
+
+def read_head(stream: _Stream) -> bytes:
+    """Read the start of an input, however little each read gives."""
+    head = b""
+    while len(head) < HEAD_BYTES and (chunk := _read_chunk(stream, HEAD_BYTES - len(head))):
+        head += chunk
+    return head
+
+
+def copy_stream(head: bytes, stream: IO[bytes], file: IO[bytes], max_bytes: int) -> int:
+    """Write `head` and the rest of its stream to a file, and return their size."""
+    size = file.write(head)
+    while size <= max_bytes and (chunk := _read_chunk(stream, _CHUNK_BYTES)):
+        size += file.write(chunk)
+    if size > max_bytes:
+        raise too_large(max_bytes)
+    return size
+
+
+def gunzipped_head(head: bytes) -> bytes:
+    """Return the start of what is under one layer of gzip. Without sound gzip, that is `head` itself."""
+    with suppress(zlib.error):
+        return zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES) if is_gzip(head) else head
+    return head  # Reading it reports the damage.
 
 
 def is_gzip(head: bytes) -> bool:
@@ -42,22 +88,23 @@ def is_pdf(head: bytes, suffix: str = "") -> bool:
 
 
 def refuse_binary(head: bytes, suffix: str = "", encoding: str | None = None) -> None:
-    """Raise `UnusableInput` if an input that starts with `head` cannot become text."""
-    if is_gzip(head):
-        try:
-            head = zlib.decompressobj(wbits=31).decompress(head, HEAD_BYTES)
-        except zlib.error:
-            return  # Reading it reports the damage.
+    """Raise `Binary` if an input that starts with `head` is neither text nor a PDF."""
+    head = gunzipped_head(head)
     if is_gzip(head) or is_pdf(head, suffix):
         return
-    for signature, kind, fix in _BINARY_FORMATS:
-        if re.match(signature, head):
-            raise NotText(f"is binary ({kind}). {fix}.", "binary")
+    _refuse_formats(head, _BINARY_FORMATS)
     found = find_encoding(io.BytesIO(head), encoding)
     # Nearly any bytes are valid in an old encoding, so a guess of one says nothing about whether they are text.
     text = head.decode(found if found.startswith("utf") else encoding or "utf-8", "replace")
     if _is_binary(text.removesuffix("\ufffd")):  # The head may end inside a character.
-        raise NotText(f"is binary, not text. {_EXPORT}.", "binary")
+        _refuse_formats(head, _OTHER_FORMATS)
+        raise Binary(f"is binary, not text. {_EXPORT}.", "binary")
+
+
+def _refuse_formats(head: bytes, formats: Sequence[tuple[bytes, str, str]]) -> None:
+    for signature, kind, fix in formats:
+        if re.match(signature, head):
+            raise Binary(f"is binary ({kind}). {fix}.", kind.partition(" ")[2])
 
 
 def _is_binary(text: str) -> bool:
@@ -75,12 +122,12 @@ class ByteReader:
     """A reader of one input that never holds much more than `max_bytes` of it."""
 
     max_bytes: int
-    suffix: str  # Of the input's name, without ".gz".
     encoding: str | None  # The one that the caller gave.
+    check_head: Callable[[bytes], None]  # Raises if the rest is not worth reading.
 
-    def read(self, stream: IO[bytes], file_size: int | None = None) -> tuple[bytes, int]:
-        """Return the content and the size that counts toward the limit. `file_size` is that of a regular file."""
-        data, size = self._read_layer(stream, file_size)
+    def read(self, stream: IO[bytes], head: bytes, file_size: int | None = None) -> tuple[bytes, int]:
+        """Read on from `head`, and return the content and its size for the limit. A regular file has a `file_size`."""
+        data, size = self._read_layer(stream, head, file_size)
         for _ in range(_MOST_GZIP_LAYERS):  # A download or a log rotation may have applied gzip twice.
             if is_gzip(data):
                 data, size = self._decompress(data)
@@ -92,7 +139,8 @@ class ByteReader:
 
     def _decompress(self, data: bytes) -> tuple[bytes, int]:
         try:
-            return self._read_layer(gzip.GzipFile(fileobj=io.BytesIO(data)), once="decompressed")
+            stream = gzip.GzipFile(fileobj=io.BytesIO(data))
+            return self._read_layer(stream, read_head(stream), once="decompressed")
         except EOFError:
             raise UnusableInput("is a truncated gzip file. Copy or download it again.", "truncated gzip") from None
         except (gzip.BadGzipFile, zlib.error) as error:
@@ -100,11 +148,10 @@ class ByteReader:
                 f"is a corrupt gzip file ({error}). Copy or download it again.", "corrupt gzip"
             ) from None
 
-    def _read_layer(self, stream: _Stream, file_size: int | None = None, *, once: str = "") -> tuple[bytes, int]:
-        start = b""
-        while len(start) < HEAD_BYTES and (chunk := _read_chunk(stream, HEAD_BYTES - len(start))):
-            start += chunk
-        refuse_binary(start, self.suffix, self.encoding)
+    def _read_layer(
+        self, stream: _Stream, start: bytes, file_size: int | None = None, *, once: str = ""
+    ) -> tuple[bytes, int]:
+        self.check_head(start)
         if file_size and file_size > self.max_bytes:
             raise too_large(self.max_bytes)
         dropped = 0

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import IO, BinaryIO
 
 from rlmenv.errors import InputError
-from rlmenv.inputs.folders import FolderWalk, relative_name
+from rlmenv.inputs.archives import has_archive_name
+from rlmenv.inputs.folders import Exclusions, FolderWalk, FoundFile, relative_name
 from rlmenv.inputs.notices import Notices, show_name, unreadable
 
 Source = str | os.PathLike[str] | BinaryIO
@@ -33,6 +34,23 @@ class Input:
     size: int | None = None  # Known for regular files only.
     named: bool = True  # Otherwise it was found in a folder or by a glob.
     in_project: bool = False
+    depth: int = 0  # How many archives or mails lie around it.
+    counted: int = 0  # How much of it has counted toward the size limit already, with its archive or mail.
+
+    @classmethod
+    def of(cls, file: FoundFile) -> "Input":
+        """Return the input for a file that a walk found."""
+        return cls(file.key, file.key, file.path, file.size, named=False, in_project=file.in_project)
+
+    @property
+    def name(self) -> str:
+        """The name is the last part of the key."""
+        return self.key.rpartition("/")[2]
+
+    @property
+    def suffix(self) -> str:
+        """The suffix is in lower case, and is the one before any `.gz`."""
+        return os.path.splitext(self.name.lower().removesuffix(".gz"))[1]
 
 
 @dataclass(frozen=True)
@@ -45,7 +63,7 @@ class _PathSource:
     pattern: tuple[str, ...] = ()
 
 
-def resolve_sources(sources: Sequence[Source], notices: Notices) -> tuple[list[Input], bool]:
+def resolve_sources(sources: Sequence[Source], notices: Notices, exclusions: Exclusions) -> tuple[list[Input], bool]:
     """Return the inputs, sorted by key, and whether the context is a single string."""
     located = [_locate(source) for source in sources]
     places = [place for place in located if isinstance(place, _PathSource)]
@@ -53,12 +71,15 @@ def resolve_sources(sources: Sequence[Source], notices: Notices) -> tuple[list[I
     files: dict[str | IO[bytes], Input] = {}
     base = os.path.commonpath([place.folder for place in places]) if places else ""
     for place in places:
-        for item in _files_at(place, base, notices):
-            if item.named or item.origin not in files:
+        for item in _files_at(place, base, notices, exclusions):
+            is_root = item.named and len(located) == 1 and has_archive_name(item.key)  # Its name is in no key.
+            if item.named and not is_root and (excluded := exclusions.match(item.key)):
+                notices.left_out[excluded] = Exclusions.REASON
+            elif item.named or item.origin not in files:
                 files[item.origin] = item
     for item in files.values():
         notices.left_out.pop(item.key, None)  # One source left it out, and another asked for it.
-    is_single = len(located) == 1 and (not places or places[0].file is not None)
+    is_single = len(located) == 1 and (not places or (places[0].file is not None and bool(files)))
     return _with_distinct_keys([*files.values(), *streams.values()]), is_single
 
 
@@ -123,7 +144,7 @@ def _glob_source(path: str, label: str) -> _PathSource:
     return _PathSource(label, _absolute(str(Path(*parts[:fixed]))), pattern=parts[fixed:])
 
 
-def _files_at(place: _PathSource, base: str, notices: Notices) -> Iterator[Input]:
+def _files_at(place: _PathSource, base: str, notices: Notices, exclusions: Exclusions) -> Iterator[Input]:
     if place.file:
         yield replace(place.file, key=relative_name(str(place.file.origin), base))
         return
@@ -131,13 +152,11 @@ def _files_at(place: _PathSource, base: str, notices: Notices) -> Iterator[Input
         os.scandir(place.folder).close()
     except OSError as error:
         raise InputError(f"{place.label} {unreadable(error).problem}") from None
-    found = list(FolderWalk(place.folder, base, notices).files(place.pattern))
+    found = list(FolderWalk(place.folder, base, notices, exclusions).files(place.pattern))
     if place.pattern and not found:
         advice = "; ".join(notices.lines()) or "Check the path or pattern; ** reaches into subfolders"
         raise InputError(f"{place.label} does not exist and matches no file to load. {advice}.")
-    for file in found:
-        key = relative_name(file.path, base)
-        yield Input(key, key, file.path, file.size, named=False, in_project=file.in_project)
+    yield from map(Input.of, found)
 
 
 def _with_distinct_keys(inputs: list[Input]) -> list[Input]:
