@@ -4,12 +4,14 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from rlmenv.episode.answer_types import AnswerType
+from rlmenv.episode.guest.labelling import labels_in
 from rlmenv.episode.subcalls import PaidResults, Subcall, SubcallHandler, ToolCall, TruncatedReply
 from rlmenv.episode.tools import Tool, raise_in_cell
 from rlmenv.errors import FailureKind, SubcallError
@@ -99,6 +101,8 @@ class _QueryMessage(BaseModel, strict=True, defer_build=True):
     output_schema: dict[str, Any] | None
     recursive: bool
     batched: bool
+    labels: list[str] = []
+    counts: list[int] = []
 
 
 class _ToolMessage(BaseModel, strict=True, defer_build=True):
@@ -184,6 +188,9 @@ class CellRequests:
             Subcall(f"{self._cell}.s{number}", self._cell, prompt, query.model, query.recursive, context, answer_type)
             for number, (prompt, context) in enumerate(pairs, self._subcalls + 1)
         ]
+        if query.counts:
+            checks = (partial(_has_a_label, query.labels, count) for count in query.counts)
+            calls = [replace(call, is_usable=check) for call, check in zip(calls, checks, strict=True)]
         self._subcalls += len(calls)
         return calls
 
@@ -197,6 +204,10 @@ class CellRequests:
             return _out_of_time(self._tool_limit_s)
         self._tool_time_s += called.duration_s
         return called.outcome
+
+
+def _has_a_label(labels: list[str], count: int, reply: str) -> bool:
+    return bool(labels_in(labels, count, reply))
 
 
 def _out_of_time(limit_s: float) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 import hashlib
 import json
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, Protocol, TypeVar
 
 from rlmenv.context import as_text
@@ -23,6 +23,7 @@ class Subcall:
         model: The model that the cell named, if it named one.
         recursive: Whether it asks for a child run, which gets `context` unless that is `None`.
         key: Its `content_key`, if a trace is to record that.
+        is_usable: What says whether the helper that asked can use a reply. A cache keeps no other.
     """
 
     id: str
@@ -33,6 +34,7 @@ class Subcall:
     context: Any = None
     answer_type: AnswerType | None = None
     key: str | None = None
+    is_usable: Callable[[str], bool] | None = field(default=None, compare=False)
 
     def as_plain_prompt(self, *, with_context: bool = True) -> str:
         """Give the whole request as one text, for a model that has no REPL."""

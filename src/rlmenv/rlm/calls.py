@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Any
 
 from rlmenv.budget import Claim, Ledger
 from rlmenv.concurrency import Limiter
@@ -23,8 +24,9 @@ from rlmenv.llm.base import Reply, billed_for
 from rlmenv.llm.hosted import HostedClient, room_for_reply
 from rlmenv.llm.reasoning import ThinkingReader
 from rlmenv.llm.user_errors import diagnosing
+from rlmenv.rlm.cache import ReplyCache
 from rlmenv.rlm.models import Model
-from rlmenv.trace.events import CallFinished, CallStarted, EventSink, Purpose, lineage
+from rlmenv.trace.events import CallFinished, CallStarted, EventSink, Purpose, lineage, without_attempt
 from rlmenv.types import Message, Price, Usage
 
 _LEAST_REPLY_TOKENS = 128
@@ -81,6 +83,8 @@ class Estimates:
 
     def learn(self, model: Model, reply: Reply) -> None:
         """Take account of one reply."""
+        if reply.cost_usd == 0 and not (reply.input_tokens or reply.output_tokens):
+            return  # A trace records a cached reply so, and that shows nothing of the model.
         key = _key(model)
         self._longest[key] = max(self.longest_reply(model), reply.output_tokens)
         if reply.cost_usd is not None and model.price is None:
@@ -115,9 +119,28 @@ class ModelCaller:
     emit: EventSink
     estimates: Estimates = field(default_factory=Estimates)
     thinking: dict[tuple[int, str], ThinkingReader] = field(default_factory=lambda: defaultdict(ThinkingReader))
+    cache: ReplyCache | None = None
 
     async def call(self, call: ModelCall) -> Reply:
         """Get the model's reply, without its thinking."""
+        return await (self._pay(call) if self.cache is None else self._find_or_pay(self.cache, call))
+
+    async def _find_or_pay(self, cache: ReplyCache, call: ModelCall) -> Reply:
+        await cache.prepare()
+        is_plain = call.purpose is Purpose.SUBCALL
+        if (sample := cache.open.get(without_attempt(call.id) if is_plain else call.parent)) is None:
+            return await self._pay(call)  # The root's turns belong to no sub-call.
+        # A plain call's attempts share one key, so that the reply of the right type replaces those before it.
+        key = cache.key(sample, call.model.name, () if is_plain else call.messages, call.stop)
+        is_retry = is_plain and len(call.messages) > 1
+        if is_retry or (reply := await cache.get(sample, key)) is None:
+            reply = sample.fresh[key] = await self._pay(call)
+            return reply
+        self.report_start(call)
+        self._report_end(call, Usage(), 0.0, text=reply.text, cached=True)
+        return reply
+
+    async def _pay(self, call: ModelCall) -> Reply:
         if call.spare_calls:
             self.ledger.require_calls(1 + call.spare_calls)
         await call.model.client.prepare()
@@ -198,20 +221,15 @@ class ModelCaller:
                 self.estimates.slowest_s = max(self.estimates.slowest_s, duration_s)
                 self.ledger.charge(used, lineage(call.id))
                 self.ledger.release(reservation)
-                self.emit(
-                    CallFinished(
-                        id=call.id,
-                        parent=call.parent,
-                        purpose=call.purpose,
-                        usage=used,
-                        duration_s=duration_s,
-                        text=reply.text,
-                        reasoning=reply.reasoning,
-                        truncated=reply.truncated,
-                        error=problem,
-                        failure=failure,
-                    )
-                )
+                said = {"text": reply.text, "reasoning": reply.reasoning, "truncated": reply.truncated}
+                self._report_end(call, used, duration_s, **said, error=problem, failure=failure)
+
+    def _report_end(self, call: ModelCall, used: Usage, duration_s: float, **outcome: Any) -> None:
+        self.emit(
+            CallFinished(
+                id=call.id, parent=call.parent, purpose=call.purpose, usage=used, duration_s=duration_s, **outcome
+            )
+        )
 
     def report_start(self, call: ModelCall) -> None:
         """Emit the event for a call that is about to be sent, with the part of its prompt that is new."""

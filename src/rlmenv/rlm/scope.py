@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import os
 from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -10,11 +11,14 @@ from rlmenv.concurrency import Limiter
 from rlmenv.episode.citations import Citations
 from rlmenv.episode.repl import EpisodeOptions, HostWrapper
 from rlmenv.episode.workspace import Workspace
+from rlmenv.errors import ConfigError
 from rlmenv.failures import Outages
 from rlmenv.options import Amount, Checked, Count, CountOrZero
+from rlmenv.rlm.cache import ReplyCache
+from rlmenv.rlm.cache_store import CacheStore
 from rlmenv.rlm.calls import ModelCaller
 from rlmenv.rlm.models import Model
-from rlmenv.trace.events import EventSink, discard
+from rlmenv.trace.events import Event, EventSink, RunFinished, discard
 from rlmenv.types import Usage
 
 
@@ -34,6 +38,13 @@ class RunOptions(Checked):
     cache_max_bytes: Count = 2**30
     budget: Budget = field(default_factory=Budget)
     episode: EpisodeOptions = field(default_factory=EpisodeOptions)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cache is not None:
+            if not isinstance(self.cache, str | os.PathLike) or not os.fspath(self.cache):
+                raise ConfigError(f"cache must be the path of a folder, not {self.cache!r}.")
+            object.__setattr__(self, "cache", os.fsdecode(self.cache))
 
     @property
     def max_cells(self) -> int:
@@ -101,8 +112,17 @@ class Scope:
         stops_at_outage: bool = False,
     ) -> "Scope":
         """Begin a tree, with its whole budget."""
-        budget = options.budget
-        caller = ModelCaller(Ledger(budget), Limiter(budget.max_batch_workers), options.episode.call_timeout_s, emit)
+        budget, cache = options.budget, None
+        if options.cache is not None:
+            if stops_at_outage:  # The run is played for its reward.
+                raise ConfigError(
+                    "Evaluation and training need each reply to be sampled and paid for, so they take no cache. "
+                    "Leave out cache (--cache)."
+                )
+            cache = ReplyCache(CacheStore(options.cache, options.cache_max_bytes), (sub_model or model).client)
+            emit = _finishing(cache, id, emit)
+        in_flight = Limiter(budget.max_batch_workers)
+        caller = ModelCaller(Ledger(budget), in_flight, options.episode.call_timeout_s, emit, cache=cache)
         return cls(
             options,
             model,
@@ -150,3 +170,12 @@ class Scope:
     def next_backend_id(self) -> str:
         """Give the id for a backend's next call."""
         return f"{self.id}.b{next(self.backend_calls)}"
+
+
+def _finishing(cache: ReplyCache, root: str, sink: EventSink) -> EventSink:
+    def emit(event: Event) -> None:
+        if isinstance(event, RunFinished) and event.id == root:
+            cache.finish()
+        sink(event)
+
+    return emit

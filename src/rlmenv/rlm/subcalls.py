@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self, TypeAlias
 
 from rlmenv.concurrency import Limiter, gather_or_cancel, in_thread
@@ -35,6 +36,7 @@ from rlmenv.trace.events import PREVIEW_CHARACTERS, Purpose
 from rlmenv.types import Message
 
 RunChild: TypeAlias = Callable[[Scope, Task], Awaitable[RLMRunResult]]
+_Ask: TypeAlias = Callable[[Subcall, Model], Awaitable[Any]]
 
 _TYPED_ATTEMPTS = 3
 _DOWN = (FailureKind.MODEL_ACCESS, FailureKind.MODEL_UNAVAILABLE)
@@ -142,9 +144,10 @@ class SubcallDispatcher:
         if self._run_child is None:
             return self._through(self._plain or self._recursive, batched)
         if call.recursive and self._scope.may_recurse:
-            return _Answerer(self._ask_child, starts_children=True)
-        # The model takes single prompts even where there is a callback, because it can meter them.
-        return self._through(self._plain, batched) if self._plain and batched else _Answerer(self._ask_model)
+            return _Answerer(partial(self._with_cache, self._ask_child), starts_children=True)
+        if self._plain and batched:  # The model takes single prompts even so, because it can meter them.
+            return self._through(self._plain, batched)
+        return _Answerer(partial(self._with_cache, self._ask_model))
 
     def _through(self, callbacks: Callbacks, batched: bool, *, starts_children: bool = False) -> _Answerer:
         callback = (callbacks.batch or callbacks.single) if batched else (callbacks.single or callbacks.batch)
@@ -208,9 +211,19 @@ class SubcallDispatcher:
         never_worked = failure.kind in _DOWN and not self._scope.caller.estimates.has_answered(model)
         return model is self._scope.sub_model and (never_worked or failure.kind is FailureKind.CONFIG)
 
-    async def _ask_model(self, calls: Sequence[Subcall], model: Model) -> list[Any]:
+    async def _with_cache(self, ask: _Ask, calls: Sequence[Subcall], model: Model) -> list[Any]:
+        """Have one call answered. If there is a cache, it keeps the replies of a call that succeeds."""
+        [call], cache = calls, self._scope.caller.cache
+        if cache is None:
+            return [await ask(call, model)]
+        with cache.sample(call.id, call.key or call.content_key()) as sample:
+            result = await ask(call, model)
+            if sample.fresh and await _has_succeeded(call, result):
+                await cache.keep(sample)
+        return [result]
+
+    async def _ask_model(self, call: Subcall, model: Model) -> Any:
         """Send one prompt to the model. A reply of the wrong type is sent back with the reason."""
-        [call] = calls
         messages: list[Message] = [{"role": "user", "content": call.as_plain_prompt()}]
         for attempt in range(1, _TYPED_ATTEMPTS + 1):
             call_id = call.id if attempt == 1 else f"{call.id}.a{attempt}"
@@ -222,13 +235,14 @@ class SubcallDispatcher:
                 break
             retry = [{"role": "assistant", "content": reply.text}, {"role": "user", "content": str(value)}]
             messages = messages + retry
-        return [value]
+        return value
 
-    async def _ask_child(self, calls: Sequence[Subcall], model: Model) -> list[Any]:
+    async def _ask_child(self, call: Subcall, model: Model) -> Any:
         """Play one prompt as a child run."""
-        [call], scope = calls, self._scope
+        scope = self._scope
         if call.id not in scope.children.started:  # A child counts once, however often it is played.
-            scope.ledger.require_subcall()
+            if scope.caller.cache is None:  # With one, the child may need no call at all.
+                scope.ledger.require_subcall()
             scope.children.take(call.id)
         has_context = call.context is not None
         task = Task(
@@ -240,8 +254,8 @@ class SubcallDispatcher:
         assert self._run_child is not None
         result = await self._run_child(scope.child(call.id, call.parent, model), task)
         if result.final_answer is not None:
-            return [result.output]
-        return [result.exception or SubcallError(result.error or "The child gave no answer.", kind=result.failure)]
+            return result.output
+        return result.exception or SubcallError(result.error or "The child gave no answer.", kind=result.failure)
 
     async def _ask_callback(self, callback: Callback, calls: Sequence[Subcall], takes_batch: bool) -> list[Any]:
         """Send one prompt, or a batch, to a user's function."""
@@ -273,6 +287,16 @@ class SubcallDispatcher:
             raise ModelTimeoutError(f"{callback.option} did not reply in {limit_s:g} s (call_timeout_s).") from None
         finally:
             WAITING_CELL.reset(waiting)
+
+
+async def _has_succeeded(call: Subcall, result: Any) -> bool:
+    if isinstance(result, Exception | SubcallError):
+        return False
+    if call.answer_type is not None:
+        return True
+    # A child that passes on a failed sub-call's result has only its text.
+    is_answer = bool(result.strip()) and not (call.recursive and result.startswith(SubcallError("")))
+    return is_answer and (call.is_usable is None or await in_thread(call.is_usable, result))
 
 
 def _no_reply(name: str, reply: Reply) -> ModelError:

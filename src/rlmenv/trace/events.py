@@ -99,7 +99,10 @@ class CallStarted(Event):
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CallFinished(Event):
-    """A model call ended, with `text` or with `error`. `truncated` says that the token limit cut it off."""
+    """A model call ended, with `text` or with `error`. `truncated` says that the token limit cut it off.
+
+    `cached` says that the cache gave the reply. Nothing was then sent, and `usage` is zero.
+    """
 
     purpose: Purpose
     usage: Usage
@@ -109,6 +112,7 @@ class CallFinished(Event):
     truncated: bool = False
     error: str | None = None
     failure: FailureKind | None = None
+    cached: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -4,6 +4,7 @@ import builtins
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from rlmenv.episode.guest.labelling import LabelPrompts
 from rlmenv.episode.guest.values import texts_in, to_json, to_schema
 from rlmenv.errors import SubcallError
 
@@ -83,6 +84,7 @@ class HostCalls:
                 "output_schema": None if output_type is None else to_schema(output_type),
                 "recursive": recursive,
                 "batched": batched,
+                **(prompts.wanted if isinstance(prompts, LabelPrompts) else {}),
             }
         )
         return [SubcallError(outcome["error"]) if "error" in outcome else outcome["value"] for outcome in outcomes]
@@ -98,7 +100,7 @@ class HostCalls:
 def _as_list(name: str, items: Iterable[Any]) -> list[Any]:
     if isinstance(items, str | dict):
         raise TypeError(f"{name} is a list with one entry for each call, not a {type(items).__name__}.")
-    return list(items)
+    return items if isinstance(items, LabelPrompts) else list(items)
 
 
 def _rebuild_error(name: str, base: str, message: str) -> Exception:

@@ -6,9 +6,17 @@ from typing import Any
 
 from rlmenv.errors import SubcallError
 
-_CALLS_BEFORE_PACKING = 200
+_TEXTS_PER_GROWTH = 100
 _MOST_TEXTS_PER_CALL = 50
 _MOST_PACKED_CHARACTERS = 8000
+
+
+class LabelPrompts(list[str]):
+    """These prompts ask for one of `labels` for each of `counts` texts, so the host can tell a useless reply."""
+
+    def __init__(self, prompts: list[str], labels: list[str], counts: list[int]) -> None:
+        super().__init__(prompts)
+        self.wanted = {"labels": labels, "counts": counts}
 
 
 class Labeller:
@@ -25,16 +33,14 @@ class Labeller:
         texts, labels = _checked(texts, labels, per_call)
         found = self._unfinished.setdefault((instruction, *labels), {})
         wanted = [text for text in dict.fromkeys(texts) if text not in found]
-        # One text in a call is the most accurate, so they share calls only as far as their number demands.
-        groups = _groups(wanted, per_call or min(_MOST_TEXTS_PER_CALL, -(-len(wanted) // _CALLS_BEFORE_PACKING)))
+        groups = _groups(wanted, per_call)
+        prompts = LabelPrompts([_prompt(each, labels, instruction) for each in groups], labels, list(map(len, groups)))
         failures: dict[str, str] = {}
-        for group, reply in zip(
-            groups, self._ask([_prompt(each, labels, instruction) for each in groups]), strict=True
-        ):
+        for group, reply in zip(groups, self._ask(prompts), strict=True):
             if isinstance(reply, SubcallError):
                 failures |= dict.fromkeys(group, reply)
             else:
-                found |= _labels_in(reply, group, labels)
+                found |= {group[index]: label for index, label in labels_in(labels, len(group), reply).items()}
         if unclear := [text for text in wanted if text not in found and text not in failures]:
             again = self._ask([_prompt([text], labels, instruction) for text in unclear], output_type={"enum": labels})
             for text, reply in zip(unclear, again, strict=True):
@@ -62,10 +68,15 @@ def _checked(texts: Iterable[str], labels: Iterable[str], per_call: int | None) 
     return texts, labels
 
 
-def _groups(texts: list[str], per_call: int) -> list[list[str]]:
+def _groups(texts: list[str], per_call: int | None) -> list[list[str]]:
+    """One text in a call is the most accurate, so the first 200 go alone and later ones share more and more.
+
+    A group depends only on the texts before it. So a cache still has every group but the last when texts are appended.
+    """
     groups: list[list[str]] = []
-    for text in texts:
-        if groups and len(groups[-1]) < per_call and sum(map(len, groups[-1])) + len(text) <= _MOST_PACKED_CHARACTERS:
+    for position, text in enumerate(texts):
+        most = per_call or min(_MOST_TEXTS_PER_CALL, position // _TEXTS_PER_GROWTH)
+        if groups and len(groups[-1]) < most and sum(map(len, groups[-1])) + len(text) <= _MOST_PACKED_CHARACTERS:
             groups[-1].append(text)
         else:
             groups.append([text])
@@ -83,20 +94,20 @@ def _prompt(group: list[str], labels: list[str], instruction: str) -> str:
     return f"{instruction}\n{body} Reply with one line for each text, which has its number and its label.".lstrip()
 
 
-def _labels_in(reply: str, group: list[str], labels: list[str]) -> dict[str, str]:
-    """Give the texts for which a reply has a label and nothing else. "Not spam" must never count as "spam"."""
-    if len(group) == 1:
+def labels_in(labels: list[str], count: int, reply: str) -> dict[int, str]:
+    """Give a reply's labels for `count` texts, by index. A line has nothing else: "not spam" is never "spam"."""
+    if count == 1:
         lines = {1: reply.strip().partition("\n")[0]}  # Small models go on to give their reasons.
     else:
         numbered = re.findall(r"^\W*(\d{1,9})[.):]?\**\s(.*)", reply, re.MULTILINE)
         lines = {int(number): line for number, line in numbered}
-        if len(lines) < len(numbered) or not lines.keys() <= set(range(1, len(group) + 1)):
+        if len(lines) < len(numbered) or not all(1 <= number <= count for number in lines):
             return {}
     found = {}
     for number, line in lines.items():
         named = [label for label in labels if _plain(label) == _plain(line)]
         if len(named) == 1:
-            found[group[number - 1]] = named[0]
+            found[number - 1] = named[0]
     return found
 
 
