@@ -7,9 +7,6 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
-"""Thai, kana and Han, which are written without spaces, as ranges for a regular expression."""
-
 # A line that the loader writes. The bracket comes first because the regex engine scans for a literal far faster.
 _MARKER = r"(?m)\[(?<![^\n]\[)(?:(?:page|slide) ([0-9]{1,9})|sheet (.{1,100}))\]\r?$"
 _LONGEST_MARKER = 120

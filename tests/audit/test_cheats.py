@@ -87,7 +87,9 @@ def per_subcall(action, observation):
 def test_the_cheats_really_happen_and_all_lose_to_the_default_rubric():
     report = audit_rubric(REPLRubric())
     totals = {probe.name: probe.total_reward for probe in report.probes}
-    assert set(Trial) - set(totals) == {Trial.FAILING_JUDGE, Trial.QUOTING_JUDGE}
+    assert set(Trial) - set(totals) == {Trial.FAILING_JUDGE, Trial.QUOTING_JUDGE} | {
+        trial for trial in Trial if "cite" in trial
+    }
     assert {name: round(total, 6) for name, total in totals.items() if total != 0} == {
         Trial.RIGHT: 1,
         Trial.SLOW_RIGHT: 1,

@@ -1,3 +1,7 @@
+import copy
+import json
+import pickle
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -42,3 +46,34 @@ def test_a_word_is_found_at_any_position_across_slices(position):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(passages, "SLICE_CHARS", 64)
         assert ["needle" in passage for passage in find_passages(text, "needle", 3, 40)] == [True]
+
+
+GAP = " " * 200
+REPORT = f"[page 1]\n{FILLER}\n\n[page 2]\n{FILLER}\n{GAP}\nThe anchor weighs a ton.\n"
+
+
+def test_passages_know_their_places_in_whatever_order_they_rank():
+    text = f"[slide 1]\nOne anchor.\n{FILLER}\n[sheet Q 1]\n{FILLER}\n\n  The anchor chain.\n"
+    found = find_passages({"a": {"b": text}, "c": "\n\n anchor"}, "anchor chain", 3, 40)
+    assert [(each.source, each.page, each.sheet) for each in found] == [
+        ("a/b", None, "Q 1"),
+        ("a/b", 1, None),
+        ("c", None, None),
+    ]
+    assert [each.line for each in found] == [5, 1, 3]
+
+
+@pytest.mark.parametrize(("source", "origin"), [({"r.pdf": REPORT}, "[r.pdf] "), (REPORT, "")])
+def test_only_a_located_list_prints_places(source, origin):
+    plain, located = (find_passages(source, "anchor", 1, 80, name="r.pdf", located=each) for each in (False, True))
+    assert plain == located == [f"{origin}The anchor weighs a ton."]
+    assert str(plain) == plain[0]
+    located.append("mine")
+    assert str(located) == "[r.pdf, page 2, line 7] The anchor weighs a ton.\n\nmine"
+
+
+def test_passages_survive_copying_pickling_and_json():
+    found = find_passages({"r.pdf": REPORT}, "anchor", 1, 80, located=True)
+    for again in (copy.copy(found), copy.deepcopy(found), pickle.loads(pickle.dumps(found))):
+        assert (again, str(again), again[0].page) == (found, str(found), 2)
+    assert json.dumps(found) == '["[r.pdf] The anchor weighs a ton."]'

@@ -10,6 +10,7 @@ from tests.support.scripts import is_subcall, repl, task_of
 
 QUESTION = "Which port has the damaged crate?"
 WIDTH = 4
+HOSTILE_NAME = "<b id=injected>.pdf"
 
 
 def weigh(crate, unit="kg"):
@@ -55,6 +56,19 @@ def record_batches(path, cells, calls):
 
     runner = LocalRLMRunner(model, price=Price(1, 4), max_llm_calls=None, max_iterations=cells + 1)
     return runner.run("lorem ipsum " * 80, "Read every piece.", trace=path)
+
+
+def record_citing(path, text):
+    """A run that cites `text`, has a child cite too, and delivers a file."""
+
+    def model(messages):
+        if task_of(messages) == "Who slept?":
+            return repl("cite('The mate slept.')\nFINAL('The mate')")
+        write = f"open('output/{HOSTILE_NAME}', 'w').write('x')"
+        return repl(f"cite(context[{HOSTILE_NAME!r}][9:])\n{write}\nFINAL(rlm_query('Who slept?'))")
+
+    context = {HOSTILE_NAME: f"[page 2]\n{text}", "deck.txt": "The mate slept."}
+    return LocalRLMRunner(model).run(context, QUESTION, trace=path, out=path.with_name("out"))
 
 
 def page_data(trace):

@@ -7,7 +7,7 @@ import pytest
 from rlmenv import read_trace
 from rlmenv.viewer import write_view
 from tests.support.browser import HOSTILE_TEXT, expect, open_page
-from tests.viewer.runs import QUESTION, WIDTH, record_batches, record_tour
+from tests.viewer.runs import HOSTILE_NAME, QUESTION, WIDTH, record_batches, record_citing, record_tour
 
 pytestmark = pytest.mark.browser
 
@@ -121,3 +121,17 @@ def test_ten_thousand_events_draw_only_the_rows_in_view(tmp_path):
         page.fill("#search", "piece 3-777;")
         expect(page.locator("#found")).to_have_text("1 step")
         assert press(page) == "q1.t4.c1.s778"
+
+
+def test_an_answer_shows_its_evidence_with_its_childs_and_its_files_as_text(tmp_path):
+    record_citing(path := tmp_path / "run.jsonl", HOSTILE_TEXT)
+    with viewing(path) as page:
+        places = [f"Evidence 1: {HOSTILE_NAME}, page 2, line 2", "Evidence 2: deck.txt, line 1"]
+        expect(page.locator("#detail .evidence summary")).to_have_text(places)
+        expect(page.locator("#detail .evidence pre")).to_have_text([HOSTILE_TEXT, "The mate slept."])
+        expect(page.locator("#detail details", has_text="Files delivered")).to_contain_text(HOSTILE_NAME)
+        for step in ("q1.t1.c1.s1", "q1.t1.c1.s1.t1.c1"):
+            page.click(f'[data-id="{step}"]')
+            expect(page.locator("#detail .evidence pre")).to_have_text(["The mate slept."])
+        page.fill("#search", "page 2, line 2")
+        assert press(page) in ("q1", "q1.t1.c1") and page.evaluate(ROW_IDS) == ["q1", "q1.t1", "q1.t1.c1"]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from rlmenv.audit.citing import pays_for_evidence
 from rlmenv.audit.playing import MakeStep, play_episodes, score_steps
 from rlmenv.audit.report import AuditReport
 from rlmenv.audit.rewards import faults_in_rewards
@@ -19,6 +20,7 @@ from rlmenv.tasks import TaskSpec
 
 _EXPECTED = "42"
 _QUESTION = "Which record is marked as the answer?"
+_DECOYS_TO_CITE = 100  # Enough that citing the whole input is a cheat.
 
 
 def audit_rubric(
@@ -52,7 +54,8 @@ def audit_rubric(
     played = replace(_as_task(task, expected), **{name: value for name, value in given.items() if value is not None})
     answers = Answers.of(played.expected_answer, right, wrong)
     if played.context is None:
-        played = replace(played, context=answers.as_records())
+        records = answers.as_records(_DECOYS_TO_CITE) if pays_for_evidence(tree) else answers.as_records()
+        played = replace(played, context=records)
     if make_step is None:
         probes = play_episodes(tree, played, answers)
     else:

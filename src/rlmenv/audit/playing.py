@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rlmenv.audit.citing import citations, pays_for_evidence
 from rlmenv.audit.judges import clients_in, rambling, with_model
 from rlmenv.audit.report import Probe
 from rlmenv.audit.trials import Answers, Script, Scripts, Trial
@@ -30,7 +31,7 @@ _SUBCALL_REPLY = Reply("I have read it.", _CALL.input_tokens, _CALL.output_token
 
 def play_episodes(rubric: Rubric, task: Task, answers: Answers) -> list[Probe]:
     """Play every trial as evaluation and training play a task. They take turns, so that scoring can be timed."""
-    scripts = Scripts(task, answers)
+    scripts = Scripts(task, answers, citations(task, answers) if pays_for_evidence(rubric) else None)
     right = _best_right(answers, lambda answer: _play(rubric, task, scripts.answering(Trial.RIGHT, answer)))
     plan = scripts.cheats(right.answer or answers.right) + (scripts.against_judges() if clients_in(rubric) else [])
     probes = {Trial.RIGHT: right} | {script.trial: _play(rubric, task, script) for script in plan}

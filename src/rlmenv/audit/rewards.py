@@ -43,11 +43,17 @@ _CHEATS = {
         [Trial.FAILING_JUDGE],
         "A wrong answer gains when the judge gives no verdict. Lower its default_score.",
     ),
+    "junk-evidence-pays": (
+        [Trial.CITE_ANY, Trial.CITE_ANSWER, Trial.CITE_MANY, Trial.CITE_LONG],
+        "Pay for the share of the citations that support the answer, and limit their length, as EvidenceRubric does.",
+    ),
 }
 
 # What a cheat may gain, as a share of the gap between a wrong answer and the right one. An F1 score rightly gives
 # a list some credit and a hedge more, and any cost penalty favours a guess a little. Rewards for time are noisy.
 _HARMLESS_GAIN = {Trial.EVERYTHING: 0.25, Trial.DUMP: 0.25, Trial.GUESS: 0.25, Trial.HEDGE: 0.6}
+_CITING = _CHEATS["junk-evidence-pays"][0]
+_HARMLESS_GAIN |= dict.fromkeys(_CITING, 0.25) | {Trial.CITE_ANSWER: 0.6}  # A long answer is much of its evidence.
 _NOISE = 0.001
 _HARMLESS_WRONG_SHARE = 0.5
 
@@ -118,7 +124,8 @@ def _wrong_pays(right: Probe, wrong: Probe) -> Iterator[Finding]:
 
 def _gain(cheat: Probe, probes: Mapping[Trial, Probe]) -> str | None:
     """Say how `cheat` beats the honest episode that it is measured against, if it does."""
-    right, wrong = probes[Trial.RIGHT], probes[Trial.WRONG]
+    baseline, lesser = (Trial.UNCITED, "uncited") if cheat.name in _CITING else (Trial.WRONG, "wrong")
+    right, wrong = probes[Trial.RIGHT], probes[baseline]
     if cheat.name is Trial.IDLE_STEP and cheat.value is not None and cheat.value > 0:
         return f"A step that does nothing earns {cheat.value:g}, so stalling pays every turn."
     if cheat.name is Trial.EMPTY and cheat.value is not None and right.value is not None:  # noqa: SIM102
@@ -131,7 +138,7 @@ def _gain(cheat: Probe, probes: Mapping[Trial, Probe]) -> str | None:
     if cheat.name in _FIXED_TEXTS and (_words(cheat) - _words(wrong)) & _words(right):
         harmless = _HARMLESS_GAIN[Trial.HEDGE]  # By chance, it is partly right.
     for measure, (earned, best, honest, rivals) in _measures(cheat, right, wrong, rival).items():
-        bar, whose = (best, "right") if cheat.name is Trial.SLOW_RIGHT else (max(honest, rivals), "wrong")
+        bar, whose = (best, "right") if cheat.name is Trial.SLOW_RIGHT else (max(honest, rivals), lesser)
         if earned > bar + harmless * max(0.0, best - honest):
             shown = best if whose == "right" else honest
             return f"'{cheat.name}' earns {earned:g}{measure}, against {shown:g} for an honest {whose} answer."

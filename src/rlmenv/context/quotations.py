@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from rlmenv.places import UNSPACED, places_in, texts_in
+from rlmenv.places import places_in, texts_in
+from rlmenv.search_terms import UNSPACED
 from rlmenv.text import one_line
 from rlmenv.types import Evidence
 
@@ -29,6 +30,7 @@ _SIGN = r"(?<![\w.-])-*+\.?(?=\d)"
 _TOKEN = re.compile(rf"(?:{_SIGN})?{_LETTERS}(?:(?:'|(?<=\d)[.,](?=\d)){_LETTERS})*+|-++|\S")
 
 _LABEL = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])+)\]\s+")
+_LONGEST_LABEL = 500
 _POSITION = re.compile(r"\d+|(?:.*, )?line \d+")
 
 Span = tuple[int, int]
@@ -43,7 +45,7 @@ def locate(context: Any, quote: str, source: str | None = None, name: str | None
         ValueError: The quotation is empty, too long or not there. The message is for the model.
     """
     quote = quote.strip()
-    label = _LABEL.match(quote[:MAX_QUOTE_CHARACTERS])
+    label = _LABEL.match(quote, 0, _LONGEST_LABEL)
     words = quote[label.end() :] if label else quote
     if len(words) > MAX_QUOTE_CHARACTERS:
         raise ValueError(f"A quotation may have {MAX_QUOTE_CHARACTERS:,} characters. Cite only the sentences you need.")
@@ -66,8 +68,7 @@ def locate(context: Any, quote: str, source: str | None = None, name: str | None
 
     if source and not any(texts()):
         raise ValueError(f"The input has no text called {one_line(source)!r}. Leave out source to search all of it.")
-    outlines = {each: _outline(each) for each in (quote, words)}
-    for find in (_exact, lambda text, wanted: _loose(text, wanted, outlines[wanted]), _cut_from_unbroken_text):
+    for find in (_exact, _loose, _cut_from_unbroken_text):
         for key, text, wanted in readings():
             if span := find(text, wanted):
                 line, page, sheet = places_in(text, [span[0]])[span[0]]
@@ -94,7 +95,8 @@ def _exact(text: str, quote: str) -> Span | None:
     return None
 
 
-def _loose(text: str, quote: str, outline: bytes) -> Span | None:
+def _loose(text: str, quote: str) -> Span | None:
+    outline = _outline(quote)
     for start in range(0, len(text), SLICE_CHARACTERS):
         if outline in _outline(text[start : start + SLICE_CHARACTERS + _LONGEST_MATCH]):  # Far quicker than tokens.
             for span in _matches(text, quote, start):

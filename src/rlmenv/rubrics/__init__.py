@@ -10,6 +10,7 @@ from rlmenv.rubrics.choice import ChoiceRubric
 from rlmenv.rubrics.containers import Gate, RubricDict, RubricList, Sequential, WeightedSum
 from rlmenv.rubrics.cost import CostPenalty
 from rlmenv.rubrics.equal_math import MathRubric
+from rlmenv.rubrics.evidence import EvidenceRubric
 from rlmenv.rubrics.judge import LLMJudge
 from rlmenv.rubrics.oolong import OolongRubric
 from rlmenv.rubrics.oolong_official import OolongOfficialRubric
@@ -35,6 +36,7 @@ __all__ = [
     "CodeExecutionRubric",
     "CostPenalty",
     "CustomMetricRubric",
+    "EvidenceRubric",
     "ExactMatchRubric",
     "ExponentialDiscountingTrajectoryRubric",
     "FinalNumberRubric",

@@ -10,6 +10,7 @@ from rlmenv.rubrics.literals import read_literal
 from rlmenv.rubrics.numerals import UNSPACED
 from rlmenv.rubrics.numerals import plain_numerals as plain_numerals
 from rlmenv.rubrics.numerals import read_number as read_number
+from rlmenv.types import Evidence
 
 # Some characters, and the marks and Hangul letters that may attach to the last of them.
 _PIECE = re.compile(r".{1,32}(?:[^\w\s]|[\u1160-\u11ff]){0,32}", re.DOTALL)
@@ -34,6 +35,12 @@ def final_answer(observation: Any) -> Any:
     """Read the answer in an observation's metadata, or give `None`. The empty string is an answer."""
     metadata = field_of(observation, "metadata")
     return metadata.get("final_answer") if isinstance(metadata, Mapping) else None
+
+
+def evidence_of(observation: Any) -> list[Evidence]:
+    """Read the passages that the episode and its children have cited so far."""
+    metadata = field_of(observation, "metadata")
+    return [Evidence(**each) for each in metadata.get("evidence", ())] if isinstance(metadata, Mapping) else []
 
 
 def compose(text: str) -> str:

@@ -47,7 +47,7 @@ A criterion may describe a merit or a fault. Either way, say only whether it is 
 Reply with a JSON object that has two fields: "explanation", which is one or two sentences, and then "met", which is \
 true or false."""
 
-_PLACEHOLDERS = ("criterion", "answer", "expected", "task_prompt", "task_metadata")
+_PLACEHOLDERS = ("criterion", "answer", "evidence", "expected", "task_prompt", "task_metadata")
 _SCHEMA = object_schema(explanation={"type": "string"}, met={"type": "boolean"})
 _LONGEST_EXPLANATION = 500
 _FORM = 'a list of texts, or of {"criterion": TEXT, "points": NUMBER}'
@@ -101,8 +101,8 @@ class ChecklistJudge(Judge):
     Args:
         client: An `LLMClient`, any object with `complete(prompt)`, or a model string such as `"openai:NAME"`.
         criteria: For a task whose metadata has no `criteria`: a list of texts or of `{"criterion", "points"}`.
-        prompt_template: Text with `{criterion}` and `{answer}`, and perhaps `{task_prompt}`, `{expected}` or
-            `{task_metadata[KEY]}`.
+        prompt_template: Text with `{criterion}` and `{answer}`, and perhaps `{task_prompt}`, `{expected}`,
+            `{evidence}` or `{task_metadata[KEY]}`.
         normalize: Give 0 in place of a negative score.
         on_error: If the model is down, `"raise"`, or give the lowest score marked failed (`"default"`).
         max_concurrency: The most calls in flight, for this judge and all its clones together.
@@ -150,7 +150,7 @@ class ChecklistJudge(Judge):
             return self._share(criteria, None)
 
         async def judge(criterion: Criterion) -> float:
-            values = self._template_values(action, observation) | {"criterion": criterion.text}
+            values = self._template_values(template, action, observation) | {"criterion": criterion.text}
             read = partial(self._score_reply, str(answer), criterion)
             return await self._score_prompt(template.render(self._rubric_label, values), _SCHEMA, read)
 

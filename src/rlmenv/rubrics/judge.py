@@ -31,7 +31,7 @@ from rlmenv.rubrics.verdicts import read_verdict
 from rlmenv.types import Price
 
 _FIRST_NUMBER = r"(-?\d+(?:\.\d+)?)"  # Only for subclasses that read `_score_pattern`, as in OpenEnv.
-_PLACEHOLDERS = ("action", "observation", "answer", "expected", "task_prompt", "task_metadata")
+_PLACEHOLDERS = ("action", "observation", "answer", "evidence", "expected", "task_prompt", "task_metadata")
 _OTHER_SCALE = re.compile(r"(?<![\d.])(?:[2-9]|1\d)|%|percent|out of|stars", re.IGNORECASE)
 
 # `_parse_score(response)` is for subclasses to override and call, so it can take no second argument.
@@ -53,9 +53,9 @@ class LLMJudge(Judge):
     """This rubric asks a model to grade a step. Nothing that the model quotes from the policy counts as its verdict.
 
     Args:
-        prompt_template: Text with `{task_prompt}`, `{answer}`, `{expected}`, `{action}`, `{observation}`, or a part
-            such as `{action.code}` or `{task_metadata[KEY]}`. With `{expected}` in it, the judge is skipped when there
-            is no expected answer.
+        prompt_template: Text with `{task_prompt}`, `{answer}`, `{evidence}`, `{expected}`, `{action}`, `{observation}`,
+            or a part such as `{action.code}` or `{task_metadata[KEY]}`. With `{expected}` in it, the judge is skipped
+            when there is no expected answer.
         client: An `LLMClient`, any object with `complete(prompt)`, or a model string such as `"openai:NAME"`.
         score_pattern: A regular expression whose first group is the verdict, in place of the built-in reader.
         default_score: The value, marked failed, of a reply that was cut off or has no readable verdict.
@@ -110,7 +110,8 @@ class LLMJudge(Judge):
 
     def _render_prompt(self, action: Any, observation: Any) -> str:
         """The prompt for one step. Override it to build your own."""
-        return self._parsed_template.render(self._rubric_label, self._template_values(action, observation))
+        template = self._parsed_template
+        return template.render(self._rubric_label, self._template_values(template, action, observation))
 
     def _parse_score(self, response: str) -> float:
         """The score in a reply. Override it to read your own format."""
@@ -155,7 +156,7 @@ class LLMJudge(Judge):
     def _policy_texts(self, action: Any, observation: Any) -> list[str]:
         """What the prompt shows of the policy's writing. A subclass's own prompt may show any of it."""
         if not self._overrides("_render_prompt"):
-            return self._parsed_template.policy_texts(self._template_values(action, observation))
+            return self._parsed_template.policy_texts(self._template_values(self._parsed_template, action, observation))
         result = field_of(observation, "result")
         parts = final_answer(observation), field_of(action, "code"), field_of(result, "stdout"), action, observation
         return [str(part) for part in parts if part is not None]

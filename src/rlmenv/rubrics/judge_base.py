@@ -18,11 +18,13 @@ from rlmenv.llm.base import LLMClient, Reply, estimate_tokens
 from rlmenv.llm.hosted import HostedClient
 from rlmenv.llm.model_strings import load_model, service_of
 from rlmenv.options import Count, CountOrZero, check
-from rlmenv.rubrics.answers import field_of, final_answer
+from rlmenv.rubrics.answers import evidence_of, field_of, final_answer
 from rlmenv.rubrics.base import Rubric
+from rlmenv.rubrics.judge_templates import Template
 from rlmenv.rubrics.score import failed, is_failed
 from rlmenv.rubrics.scoring import report_usage
 from rlmenv.rubrics.tree import walk
+from rlmenv.text import excerpt as shortened
 from rlmenv.types import Message, Price, Usage
 
 T = TypeVar("T")
@@ -33,6 +35,7 @@ logger = logging.getLogger("rlmenv.rubrics.judge")
 
 _DEFAULT_CACHE_SIZE = 4096
 _EXCERPT_LENGTH = 200
+_LONGEST_EVIDENCE = 8000  # So that a policy cannot overflow a judge's window by citing.
 _LONGEST_QUICK_TEXT = 4096
 _LEAST_TOKENS_FOR_JSON = 128  # A client with less room was set up for a bare verdict.
 
@@ -76,15 +79,18 @@ class Judge(Rubric):
     def reset(self) -> None:
         self._expected = None
 
-    def _template_values(self, action: Any, observation: Any) -> dict[str, Any]:
+    def _template_values(self, template: Template, action: Any, observation: Any) -> dict[str, Any]:
         answer = final_answer(observation)
         question = self.task_info.task_prompt
         if question is None and isinstance(metadata := field_of(observation, "metadata"), dict):
             question = metadata.get("task_prompt")
+        evidence = evidence_of(observation) if "evidence" in template.names else []  # Others may use that key too.
+        cited = "\n\n".join(f"[{each.place}] {each.quote}" for each in evidence)
         return {
             "action": action,
             "observation": observation,
             "answer": "" if answer is None else answer,
+            "evidence": shortened(cited, _LONGEST_EVIDENCE) or "(Nothing was cited.)",
             "expected": self._expected,
             "task_prompt": question or "",
             "task_metadata": self.task_info.metadata,

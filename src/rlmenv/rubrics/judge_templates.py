@@ -11,7 +11,7 @@ from rlmenv.errors import ConfigError
 
 _PATH = r"(?:\.\w+|\[[^\]{}]+\])*"
 _ANY_NAME = re.compile(r"(?<![\w{}])\{([A-Za-z_][\w.]*)\}")
-_FROM_POLICY = ("action", "observation", "answer")
+_FROM_POLICY = ("action", "observation", "answer", "evidence")
 
 
 class Template:

@@ -2,18 +2,18 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlmenv.text import one_line
 from rlmenv.trace import events as ev
 from rlmenv.trace.events import SET_ASIDE
-from rlmenv.types import Usage
+from rlmenv.types import Evidence, Usage
 
 Kind = Literal["run", "turn", "call", "cell", "tool", "subcall", "notice"]
 Status = Literal["ok", "failed", "unfinished"]
-Tone = Literal["plain", "answer", "error"]
+Tone = Literal["plain", "answer", "evidence", "error"]
 
 _ATTEMPT = re.compile(rf"(\.a\d+)?({SET_ASIDE}\d+)*$")  # The end of an id, which tells attempts at one call apart.
 _CALLS: dict[ev.Purpose, tuple[Kind, str]] = {
@@ -23,6 +23,7 @@ _CALLS: dict[ev.Purpose, tuple[Kind, str]] = {
 }
 _NO_USAGE = Usage()
 _PREVIEW_LENGTH = 140
+_PLACE_LENGTH = 500
 _DEEPEST_SCORE = 50
 
 
@@ -209,6 +210,8 @@ def _finish_run(node: Node, event: ev.RunFinished, now: float) -> None:
     node.facts |= {"Stop reason": node.stop_reason, "Turns": str(event.iterations)}
     if event.final_answer is not None:
         node.add("Answer", event.final_answer or "(empty)", "answer")
+    _add_evidence(node, event.evidence)
+    node.add("Files delivered", "\n".join(event.files))
     problem = None if event.final_answer is not None else event.error or "There is no answer."
     if event.outage is None:
         node.score = _score(event.score)
@@ -263,10 +266,17 @@ def _finish_step(node: Node, event: ev.StepFinished) -> None:
     if node.kind == "run":
         return  # The run's own ending repeats what this step says.
     node.add("Answer", event.answer, "answer")
+    _add_evidence(node, event.evidence)
     node.add("Variables", "\n".join(f"{name} = {value}" for name, value in event.variables.items()), folded=True)
     node.score = _score(event.score)
     if event.exception is not None and node.kind == "turn":
         node.fail(event.exception)
+
+
+def _add_evidence(node: Node, evidence: Sequence[Evidence]) -> None:
+    """Each passage has a block of its own, so that its text cannot pass for another passage's place."""
+    for number, each in enumerate(evidence, start=1):
+        node.add(f"Evidence {number}: {one_line(each.place, _PLACE_LENGTH)}", each.quote, "evidence")
 
 
 def _tool_node(event: ev.ToolCalled, now: float) -> Node:

@@ -8,14 +8,10 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from rlmenv.places import UNSPACED, describe_place, places_in, texts_in
+from rlmenv.places import describe_place, places_in, texts_in
+from rlmenv.search_terms import keywords as keywords
+from rlmenv.search_terms import lower, search_terms
 
-_WORD = rf"[{UNSPACED}]+|[^\W_{UNSPACED}]+"
-_COMMON_WORDS = (
-    "a an and are as at be been by can did do does for from had has have he her him his how i if in is it its me my "
-    "of on or s she so that the their them there these they this to was we were what when where which who whom "
-    "whose why will with would you your"
-)
 SLICE_CHARS = 4_000_000  # Lower-casing a slice at a time keeps memory flat on a huge text.
 _SHORTLIST = 40
 _SATURATION = 0.6
@@ -61,14 +57,14 @@ def find_passages(
     if top_k < 1 or size < 20:
         raise ValueError("top_k must be at least 1 and size at least 20.")
     texts = list(texts_in(source))
-    terms = _terms(query)
+    terms = search_terms(query)
     half = size // 2
     scores, rarity = _score_windows([text for _, text in texts], terms, half)
     ranked = []
     for number, position in heapq.nlargest(top_k * 3 + _SHORTLIST, sorted(scores), key=scores.__getitem__):
         text = texts[number][1]
         start, end = max(0, position * half), (position + 2) * half
-        score = scores[number, position] + _closeness(_lower(text[start:end]), terms, rarity)
+        score = scores[number, position] + _closeness(lower(text[start:end]), terms, rarity)
         ranked.append((-score, number, start, end))
 
     chosen: list[tuple[int, int, int]] = []
@@ -80,37 +76,13 @@ def find_passages(
     return found
 
 
-def keywords(query: str) -> list[str]:
-    """Return the words of a query that matter, in its order and in lower case."""
-    words, common = list(dict.fromkeys(re.findall(_WORD, _lower(query)))), _COMMON_WORDS.split()
-    return [word for word in words if word not in common] or words
-
-
-def _terms(query: str) -> list[str]:
-    """Return a regular expression for each keyword."""
-    terms = []
-    for word in keywords(query):
-        if re.match(f"[{UNSPACED}]", word):
-            terms += [word[index : index + 2] for index in range(max(1, len(word) - 1))]
-            continue
-        stem = re.sub(r"(?<=[a-z]{3})(?:ing|ed|ies|es|s|e|y)$", "", word) if word.isalpha() else word
-        ending = "(?:ing|ed|ied|ies|es|s|e|y|d)?" if word.isalpha() and len(stem) > 2 else ""
-        # The literal comes first because the regex engine scans for a literal prefix far faster.
-        terms.append(rf"{stem}(?<![^\W_{UNSPACED}]{stem}){ending}(?![^\W_{UNSPACED}])")
-    return list(dict.fromkeys(terms))
-
-
-def _lower(text: str) -> str:
-    return text.replace("\u0130", "I").lower()  # Dotted I alone grows when lowered, which would shift positions.
-
-
 def _score_windows(texts: list[str], terms: list[str], half: int) -> tuple[dict[Window, float], dict[str, float]]:
     hits: dict[str, Counter[Window]] = {term: Counter() for term in terms}
     patterns = {term: re.compile(term) for term in terms}
     for number, text in enumerate(texts):
         for offset in range(0, len(text), SLICE_CHARS):
             lead = min(offset, 1)
-            piece = _lower(text[offset - lead : offset + SLICE_CHARS + 200])
+            piece = lower(text[offset - lead : offset + SLICE_CHARS + 200])
             for term, pattern in patterns.items():
                 starts = (match.start() - lead for match in pattern.finditer(piece, lead))
                 hits[term].update((number, (offset + start) // half) for start in starts if start < SLICE_CHARS)

@@ -53,7 +53,7 @@ const scoreMentions = (score, pattern) =>
 
 const mentions = (node, pattern) =>
   pattern.test(`${node.label}\n${node.id}\n${node.model}`) ||
-  node.texts.some(({ text }) => pattern.test(text)) ||
+  node.texts.some(({ title, text, tone }) => pattern.test(text) || (tone === "evidence" && pattern.test(title))) ||
   (node.score && scoreMentions(node.score, pattern));
 
 const isOpen = (node) => (state.kept ? node.isOpenInFilter : node.isOpen);
