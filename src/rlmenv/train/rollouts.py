@@ -160,8 +160,7 @@ class RolloutPlayer:
 
     def _rollout(self, task: TaskSpec, recorder: Recorder, result: RLMRunResult) -> Rollout:
         reward = result.total_reward if self._rewards.sums_steps else result.reward
-        if result.stop_reason is StopReason.CONTEXT_WINDOW and not result.iterations:
-            cause = f"The first prompt, in which the policy has no part, is too long. {result.error}"
+        if cause := why_unplayable(result):
             return Rollout([], unscored(task.id, cause), result.usage, ContextWindowError(cause))
         if reward is None or result.score is None:
             error = result.exception or ScoreError(f"{task.id}: {result.outage or NO_SCORE}")
@@ -169,6 +168,13 @@ class RolloutPlayer:
         scores = {name: part.value for name, part in result.score.walk()}
         outcome = Outcome(reward, scores, result.final_answer is not None, result.iterations)
         return Rollout(weighted(recorder.sequences, self._train_on), outcome, result.usage)
+
+
+def why_unplayable(result: RLMRunResult) -> str | None:
+    """Say why the policy never had a turn, if its first prompt did not fit. Such an episode must get no reward."""
+    if result.stop_reason is StopReason.CONTEXT_WINDOW and not result.iterations:
+        return f"The first prompt, in which the policy has no part, is too long. {result.error}"
+    return None
 
 
 def weighted(sequences: Sequence[TokenSequence], train_on: Collection[Kind]) -> list[TokenSequence]:

@@ -30,6 +30,7 @@ from rlmenv.runner.conversation import Setup, play_for_reward
 from rlmenv.runner.runner import make_setup
 from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
+from rlmenv.train.rollouts import why_unplayable
 from rlmenv.types import Message
 
 PLUGIN_ID = "rlmenv-verifiers"
@@ -142,8 +143,8 @@ class RLMHarness(vf.Harness[RLMHarnessConfig]):
             result = await play_for_reward(
                 setup, task.as_task(context), seed=secrets.randbits(48), timeout_s=self.config.timeout_s
             )
-        if result.reward is None:
-            reason = result.outage or result.error or "The task has no expected answer."
+        if (unplayable := why_unplayable(result)) or result.reward is None:
+            reason = unplayable or result.outage or result.error or "The task has no expected answer."
             raise EpisodeError(f"The rollout has no reward. {setup.credentials().clean_error(reason)}")
         trace.info[RESULT_KEY] = _summary(result)
         trace.root_reply = result.final_answer or ""  # Otherwise verifiers could take a sub-call's reply for it.
