@@ -23,14 +23,16 @@ from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.xml.functions import fromstring, iterparse
 
+from rlmenv.inputs.documents.drawings import drawn_lines
 from rlmenv.inputs.documents.marks import Marks, aside, comment, join_runs, marked, marks_of, one_line
-from rlmenv.inputs.documents.office import drawn_lines, is_on, name_of
+from rlmenv.inputs.documents.office import is_on, name_of
 from rlmenv.inputs.documents.reading import Reading
 from rlmenv.inputs.documents.tables import Table
 
 _LAST_COLUMN = 16384
 _LITERAL = re.compile(r'"[^"]*"|\[[^]]*]|[\\_*].')  # The parts of a number format that stand for no digit.
-_CURRENCY = re.compile(r"\[\$([^]-]+)|(?<!\[)([$£¥₠-₿])")
+_UNIT = re.compile(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*]|[_*].|([$£¥₠-₿])')
+_EAST_ASIAN_DATES = {*range(27, 37), *range(50, 59)}  # These built-in formats are unknown to openpyxl.
 
 
 def blocks(file: IO[bytes], reading: Reading) -> Iterator[str]:
@@ -52,7 +54,8 @@ def _add_cells(table: Table, book: Any, sheet: Any, path: str, reading: Reading)
     def style(number: int) -> tuple[Callable[[float], str], Marks]:
         cell = ReadOnlyCell(sheet, 1, 1, None, style_id=number)
         marks = _font_marks(cell.font) | marks_of(hidden=cell.number_format == ";;;")
-        return _number_writer(cell.number_format, book.wb.epoch), marks
+        number_format = "yyyy-mm-dd" if cell.style_array.numFmtId in _EAST_ASIAN_DATES else cell.number_format
+        return _number_writer(number_format, book.wb.epoch), marks
 
     # Some libraries store 0 for each formula, and ask Excel to calculate them all when it opens the file.
     zeros_are_stale = b'fullCalcOnLoad="1"' in book.archive.read(book.parser.workbook_part_name)
@@ -125,11 +128,16 @@ def _number_writer(number_format: str, epoch: datetime) -> Callable[[float], str
         return lambda number: _date(number, epoch, is_timedelta_format(first))
     if "%" in digits:
         return lambda number: f"{number * 100:.15g}%"
-    if currency := _CURRENCY.search(first):
-        return lambda number: f"{_plain(number)} {currency[1] or currency[2]}"
     if re.fullmatch(r"[0 ()/-]+", digits) and digits.count("0") > 1:  # It is a code, such as 00000 or 000-00-0000.
         return lambda number: _code(int(number), first) if number >= 0 and number % 1 == 0 else _plain(number)
+    unit, *others = (_unit(each) for each in number_format.split(";")[:2])  # The second is for negative numbers.
+    if unit and others in ([], [unit]) and re.search(r"[0#][^0#,]*$", digits):  # A last comma means thousands.
+        return lambda number: f"{_plain(number)} {unit}"
     return _plain
+
+
+def _unit(number_format: str) -> str:
+    return "".join("".join(parts) for parts in _UNIT.findall(number_format)).strip(" \xa0()+-")
 
 
 def _plain(number: float) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Any
 
 from bs4 import BeautifulSoup, Tag
@@ -16,10 +17,10 @@ _DEEPEST = 100  # markdownify takes four frames of the stack for each level.
 # Emphasis and links are not converted, since their markup would come between the words that a search looks for.
 _CONVERTED = (
     {"blockquote", "br", "caption", "dd", "div", "dl", "dt", "h1", "h2", "h3", "h4", "h5", "h6", "hr", "img", "li"}
-    | {"ol", "p", "pre", "q", "script", "style", "table", "td", "template", "th", "tr", "ul"}
+    | {"iframe", "ol", "p", "pre", "q", "script", "style", "table", "td", "template", "th", "tr", "ul"}
 )  # fmt: skip
 _BLOCKS = (
-    {"address", "article", "aside", "body", "center", "details", "dialog", "fieldset", "figcaption", "figure"}
+    {"address", "article", "aside", "body", "button", "center", "details", "dialog", "fieldset", "figcaption", "figure"}
     | {"footer", "form", "header", "legend", "main", "nav", "option", "section", "summary", "text", "textarea", "title"}
 )  # fmt: skip
 _TAG_MARKS = {"del": "struck", "s": "struck", "strike": "struck", "ins": "inserted", "sup": "raised", "sub": "lowered"}
@@ -27,13 +28,15 @@ _STYLE_MARKS = re.compile(
     r"""(?ix) (?<![\w-]) (?: (?P<hidden> display\s*:\s*none | visibility\s*:\s*hidden ) | (?P<struck> line-through )
     | vertical-align\s*:\s* (?: (?P<raised> super ) | (?P<lowered> sub ) ) )"""
 )
+# A cell, row or item ends the last one in its container. lxml misses that if a tag was left open in the last one.
+_ENDED_BY = {"td": ("td", "th"), "th": ("td", "th"), "tr": ("tr",), "li": ("li",)}
 _TABLE_PARTS = ("td", "th", "tr", "thead", "tbody", "tfoot")
 
 
 def convert(source: str, max_bytes: int) -> str:
     """Return the readable text of a page, or "" if it has none."""
     # The doctype keeps Beautiful Soup from warning that a text looks like XML or a URL.
-    page = _Page("<!doctype html>" + source.encode(errors="replace").decode(), "lxml")
+    page = _Page("<!doctype html>" + source.encode(errors="replace").decode(), "lxml", element_classes={Tag: _Tag})
     text = _Converter(page, max_bytes).convert_soup(page)
     return join_blocks(["\n".join(line.rstrip() for line in text.split("\n"))], max_bytes)
 
@@ -41,20 +44,38 @@ def convert(source: str, max_bytes: int) -> str:
 class _Page(BeautifulSoup):
     """A `_Page` is a parsed page of bounded depth, in which the blocks that markdownify does not know are `div`s."""
 
+    def reset(self) -> None:
+        super().reset()
+        self._started: list[Tag | None] = []  # lxml reports the end of each, even of one that was closed here.
+
     def handle_starttag(self, name: str, *args: Any, **options: Any) -> Tag | None:
         if len(self.tagStack) > _DEEPEST:  # Old pages leave a tag open on each line.
-            self.endData()
-            while len(self.tagStack) > _DEEPEST // 2:
-                self.popTag()
-        return super().handle_starttag("div" if name in _BLOCKS else name, *args, **options)
+            self._close(self.tagStack[_DEEPEST // 2])
+        if ended := _ENDED_BY.get(name):
+            containers = ("ol", "ul", "table") if name == "li" else ("table",)
+            inside = takewhile(lambda tag: tag.name not in containers, reversed(self.tagStack))
+            self._close(next((tag for tag in inside if tag.name in ended), None))
+        self._started.append(super().handle_starttag("div" if name in _BLOCKS else name, *args, **options))
+        return self._started[-1]
 
     def handle_endtag(self, name: str, nsprefix: str | None = None) -> None:
-        super().handle_endtag("div" if name in _BLOCKS else name, nsprefix)
+        self._close(self._started.pop() if self._started else None)
+
+    def _close(self, tag: Tag | None) -> None:
+        self.endData()
+        while any(each is tag for each in reversed(self.tagStack)):
+            self.popTag()
 
 
-class _Converter(MarkdownConverter):  # type: ignore[misc]
+class _Tag(Tag):
+    def find_parent(self, name: Any = None, *args: Any, **options: Any) -> Tag | None:
+        """Find a parent by name only. markdownify does so for every tag, and the general search is far slower."""
+        return next((parent for parent in self.parents if parent.name == name), None)
+
+
+class _Converter(MarkdownConverter):
     def __init__(self, page: _Page, max_bytes: int) -> None:
-        super().__init__(convert=_CONVERTED, heading_style="atx", wrap=True, wrap_width=None)
+        super().__init__(convert=list(_CONVERTED), heading_style="atx", wrap=True, wrap_width=None)
         self._max_bytes = max_bytes
         self._class_marks = dict(_class_marks("".join(style.get_text() for style in page.find_all("style"))))
         self._after_space = True
@@ -71,7 +92,8 @@ class _Converter(MarkdownConverter):  # type: ignore[misc]
     def process_tag(self, node: Tag, parent_tags: set[str]) -> str:
         if node.name in ("code", "kbd", "samp"):
             node.name = "span"  # Or markdownify would not call `escape` for their text.
-        text: str = super().process_tag(node, parent_tags - {"_inline"})  # A table decides what stays on one line.
+        # Without "_inline", a cell keeps its lines until its table is laid out.
+        text: str = super().process_tag(node, parent_tags - {"_inline"})  # type: ignore[misc]
         return text if node.name in _TABLE_PARTS else marked(text, self._marks(node))
 
     def _marks(self, node: Tag) -> Marks:
@@ -91,6 +113,8 @@ class _Converter(MarkdownConverter):  # type: ignore[misc]
 
     def convert_template(self, el: Tag, text: str, parent_tags: set[str]) -> str:
         return ""
+
+    convert_iframe = convert_template
 
     def convert_li(self, el: Tag, text: str, parent_tags: set[str]) -> str:
         """Number an item by counting on, where markdownify would count all the earlier items again."""

@@ -13,26 +13,31 @@ from typing import Any
 from rlmenv.inputs.decoding import decode
 from rlmenv.inputs.documents import html_to_text
 from rlmenv.inputs.documents.marks import one_line
-from rlmenv.inputs.documents.reading import Reading, attached, explaining_failure, join_blocks
+from rlmenv.inputs.documents.reading import Reading, explaining_failure, join_blocks, text_or_reason
 
 _BODIES = ("text/plain", "text/html")
 _HEADERS = ("From", "Reply-To", "To", "Cc", "Bcc", "Date", "Subject")
 # Some writers do not escape a line of a body that starts with "From ", so the separator must hold a time too.
 _SEPARATOR = re.compile(rb"(?m)^From [^\n]{0,200}\d\d:\d\d[^\n]*\n(?=[!-9;-~]+:)")
-_POLICY = policy.default.clone(header_factory=HeaderRegistry())
+_REGISTRY = HeaderRegistry()
 for _name in _HEADERS:  # As plain text, a malformed address or date is shown as it was written.
-    _POLICY.header_factory.map_to_type(_name, UnstructuredHeader)
+    _REGISTRY.map_to_type(_name, UnstructuredHeader)  # type: ignore[arg-type]
+_POLICY = policy.default.clone(header_factory=_REGISTRY)
 
 
 def read(data: bytes, reading: Reading) -> str:
     """Return the text of a message, or of each in a mailbox after a line such as `[message 2]`."""
-    data = data.removeprefix(b"\xef\xbb\xbf").lstrip()
-    sources = [each for each in _SEPARATOR.split(data) if each] if data.startswith(b"From ") else [data]
-    with explaining_failure("mail file"):
-        texts = (_message(message_from_bytes(each, policy=_POLICY), reading) for each in sources)
-        if len(sources) > 1:
-            texts = (f"[message {number}]\n{text}" for number, text in enumerate(texts, start=1))
-        return join_blocks(texts, reading.max_bytes)
+    data = data.removeprefix(codecs.BOM_UTF8).lstrip()
+    sources = [each for each in _SEPARATOR.split(data) if each] if data.startswith(b"From ") else []
+    if len(sources) < 2:
+        return _parse(data, reading)
+    texts = (text_or_reason(reading, _parse, source, reading) for source in sources)
+    return join_blocks((f"[message {number}]\n{text}" for number, text in enumerate(texts, start=1)), reading.max_bytes)
+
+
+def _parse(source: bytes, reading: Reading) -> str:
+    with explaining_failure("mail message"):
+        return _message(message_from_bytes(source, policy=_POLICY), reading)
 
 
 def _message(message: Message, reading: Reading) -> str:
@@ -42,7 +47,9 @@ def _message(message: Message, reading: Reading) -> str:
 
 def _content(part: Any, reading: Reading) -> Iterator[str]:
     kind, name = part.get_content_type(), one_line(part.get_filename() or "")
-    if part.is_multipart() and part.get_content_maintype() == "message":
+    if kind == "message/delivery-status":  # It is blocks of headers that say why a message came back.
+        yield from ("\n".join(f"{key}: {value}" for key, value in each.items()) for each in part.get_payload())
+    elif part.is_multipart() and part.get_content_maintype() == "message":
         yield from (f"[attached message]\n{_message(each, reading)}" for each in part.get_payload())
     elif part.is_multipart():
         parts = part.get_payload()
@@ -60,7 +67,7 @@ def _content(part: Any, reading: Reading) -> Iterator[str]:
         yield f"[image: {name or kind}]"  # The logo in each signature is not worth a notice.
     else:
         name = name or f"unnamed{mimetypes.guess_extension(kind) or ''}"
-        yield f"[attachment {name}]\n{attached(name, part.get_payload(decode=True), reading)}"
+        yield f"[attachment {name}]\n{text_or_reason(reading, reading.attachment, name, part.get_payload(decode=True))}"
 
 
 def _charset(part: Message) -> str | None:

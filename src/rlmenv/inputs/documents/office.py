@@ -4,11 +4,9 @@ import io
 import shutil
 import warnings
 import zipfile
-from collections.abc import Iterator
 from importlib import import_module
 from typing import Any
 
-from rlmenv.inputs.documents.marks import join_runs, marks_of
 from rlmenv.inputs.documents.reading import Reading, explaining_failure, join_blocks
 from rlmenv.inputs.notices import NotText, UnusableInput, too_large
 
@@ -31,7 +29,9 @@ def read(data: bytes, reading: Reading) -> str:
             return refuse(data, reading)
     module, kind = _FORMATS[folders[0]]
     with explaining_failure(kind, "office"), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # openpyxl warns of each feature that it would lose if it saved the file.
+        warnings.filterwarnings(
+            "ignore", module="openpyxl"
+        )  # It warns of each feature that it would lose if it saved the file.
         text = join_blocks(import_module(f"{__package__}.{module}").blocks(unpacked, reading), reading.max_bytes)
     if not text:
         raise NotText(
@@ -82,27 +82,3 @@ def attribute(element: Element, name: str = "val") -> str | None:
 def is_on(value: str | None) -> bool:
     """Return whether an attribute is there and true."""
     return value in ("1", "true", "on")
-
-
-def drawn_lines(element: Element) -> Iterator[str]:
-    """Yield the paragraphs under an element in DrawingML, which is the markup of slides, shapes and diagrams."""
-    numbers: dict[int, int] = {}  # The last number at each level of a list.
-    for paragraph in element.iterfind(".//{*}p"):
-        runs = []
-        for run in paragraph:
-            look = next((each.attrib for each in run.iterfind("{*}rPr")), {})
-            baseline = float(look.get("baseline", "0").removesuffix("%"))
-            struck = look.get("strike", "noStrike") != "noStrike"
-            text = "\n" if name_of(run) == "br" else " ".join(each.text or "" for each in run.iterfind(".//{*}t"))
-            if run.get("type") != "slidenum":
-                runs.append((text, marks_of(struck=struck, raised=baseline > 0, lowered=baseline < 0)))
-        if not (text := join_runs(runs)).strip():
-            continue
-        level = min(int(attribute(paragraph.find("{*}pPr"), "lvl") or 0), 8)
-        numbering = paragraph.find("{*}pPr/{*}buAutoNum")
-        numbers = {each: number for each, number in numbers.items() if each < level + (numbering is not None)}
-        marker = "- " if level or paragraph.find("{*}pPr/{*}buChar") is not None else ""
-        if numbering is not None:
-            numbers[level] = numbers.get(level, int(numbering.get("startAt", 1)) - 1) + 1
-            marker = f"{numbers[level]}. "
-        yield "  " * level + marker + text

@@ -20,7 +20,7 @@ _SHOW_TEXT = (b"Tj", b"TJ", b"'", b'"')
 _NO_MOVE = ([NumberObject(each) for each in (1, 0, 0, 1, 0, 0)], b"cm")
 _RIGHT_TO_LEFT = re.compile("[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc]")
 _INVISIBLE = 3  # A mode of drawing text.
-_PUSH_BUTTON = 1 << 16  # A field's flag.
+_RADIO_BUTTON, _PUSH_BUTTON = 1 << 15, 1 << 16  # These are flags of a field.
 
 
 @dataclass
@@ -33,6 +33,12 @@ class _Run:
     size: float = 0  # It is 0 for text that is not upright, which gets no marks.
     was_placed: bool = False  # Otherwise it goes on from the run before, and `x` is where that one started.
     marks: Marks = frozenset()
+    before: str = ""  # The fields and comments on its left.
+    after: str = ""
+
+    def pieces(self) -> list[tuple[str, Marks]]:
+        text = self.text.rstrip() if self.after else self.text
+        return [(self.before, frozenset()), (text, self.marks), (self.after + self.text[len(text) :], frozenset())]
 
 
 def page_text(page: PageObject) -> str:
@@ -48,18 +54,16 @@ def page_text(page: PageObject) -> str:
         for run in runs:
             run.marks = frozenset()
 
-    beside: defaultdict[int, list[str]] = defaultdict(list)  # By the id of a run, or 0 for the end of the page.
+    last = []
     for (left, bottom, _, top), text in sorted(_annotations(page)):
-        level = [run for run in inked if bottom - 2 <= run.y <= top - 2 and run.x < left]
-        beside[id(max(level, key=lambda run: (round(run.y), run.x))) if level else 0].append(text)
-    pieces: list[tuple[str, Marks]] = []
-    for run in runs:
-        if asides := beside.get(id(run)):
-            text = run.text.rstrip()
-            pieces += [(text, run.marks), (f" {' '.join(asides)}{run.text[len(text) :]}", frozenset())]
+        level = [run for run in inked if bottom - 0.7 * run.size < run.y < top]
+        if on_left := [run for run in level if run.x < left]:
+            max(on_left, key=lambda run: (round(run.y), run.x)).after += f" {text}"
+        elif level:
+            min(level, key=lambda run: run.x).before += f"{text} "
         else:
-            pieces.append((run.text, run.marks))
-    return "\n".join([join_runs(pieces).rstrip(), *beside[0]])
+            last.append(text)
+    return "\n".join([join_runs(piece for run in runs for piece in run.pieces()).rstrip(), *last])
 
 
 def _split_into_runs(page: PageObject) -> PageObject:
@@ -106,7 +110,7 @@ class _Drawing:
         with suppress(IndexError, TypeError, ValueError):  # Viewers pass over a malformed operator.
             if operator in _SHOW_TEXT:
                 a, b, c, d, x, y = start = mult(text_matrix, page_matrix)
-                size = self._state[b"Tf"] * hypot(c, d) if a > 0 and abs(b) < 0.01 * a else 0
+                size = self._state[b"Tf"] * hypot(c, d) if a > 0 and abs(b) < 0.01 * a else 0.0
                 marks = marks_of(hidden=self._state[b"Tr"] == _INVISIBLE)
                 self._next = self._next or _Run("", x, y + self._state[b"Ts"] * d, size, start != self._start, marks)
                 self._start = start
@@ -150,8 +154,8 @@ def _mark_struck(runs: list[_Run], rules: list[tuple[float, float, float]]) -> N
     by_height = defaultdict(list)
     for run in runs:
         if run.was_placed and run.size < 100:
-            for height in range(floor(run.y + 0.15 * run.size), floor(run.y + 0.45 * run.size) + 1):
-                by_height[height].append(run)
+            for level in range(floor(run.y + 0.15 * run.size), floor(run.y + 0.45 * run.size) + 1):
+                by_height[level].append(run)
     for left, right, height in set(rules):
         crossed = [
             run
@@ -184,14 +188,15 @@ def _field_value(widget: Any) -> str:
     if kind == "/Sig":
         return "signed" if value else ""
     if kind == "/Btn":
-        if (_entry(widget, "/Ff") or 0) & _PUSH_BUTTON:
+        if (flags := _entry(widget, "/Ff") or 0) & _PUSH_BUTTON:
             return ""
         # The buttons of a group share one value, which is the name of the chosen one's state.
         states = _entry(_entry(widget, "/AP"), "/N") or [value]
         state = value if value in states and value is not None else _entry(widget, "/AS")
         if _text(state) in ("", "/Off"):
             return "not checked"
-        return "checked" if state in ("/Yes", "/On") else f"checked ({_text(state).removeprefix('/')})"
+        is_plain = state in ("/Yes", "/On") and not flags & _RADIO_BUTTON
+        return "checked" if is_plain else f"checked ({_text(state).removeprefix('/')})"
     options = [each.get_object() for each in _entry(widget, "/Opt") or ()]
     shown = {_text(each[0]): _text(each[1]) for each in options if isinstance(each, list)}
     return ", ".join(shown.get(each, each) for each in map(_text, value if isinstance(value, list) else [value]))

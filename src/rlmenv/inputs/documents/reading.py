@@ -3,9 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TypeVarTuple
 
 from rlmenv.errors import describe
 from rlmenv.inputs.notices import Notify, UnusableInput, show_name, too_large
+
+_Arguments = TypeVarTuple("_Arguments")
 
 
 @dataclass(frozen=True)
@@ -31,12 +34,12 @@ def join_blocks(blocks: Iterable[str], max_bytes: int) -> str:
     return b"\n".join(kept).decode()
 
 
-def attached(name: str, data: bytes, reading: Reading) -> str:
-    """Return the text of a file inside a document, or a line that says why it has none."""
+def text_or_reason(reading: Reading, convert: Callable[[*_Arguments], str], *arguments: *_Arguments) -> str:
+    """Return the text of one part of a document, or a line that says why it has none, so that the rest is not lost."""
     try:
-        return reading.attachment(name, data)
+        return convert(*arguments)
     except UnusableInput as error:
-        reading.notify(f"An attachment was not read ({error.summary})")
+        reading.notify(f"An attachment or another part was not read ({error.summary})")
         return f"[not read: {error.summary}]"
 
 

@@ -6,8 +6,9 @@ from typing import IO, Any
 from pptx.oxml import parse_xml
 from pptx.package import Package
 
+from rlmenv.inputs.documents.drawings import drawn_lines, linked_text
 from rlmenv.inputs.documents.marks import aside, comment, marked, marks_of, one_line
-from rlmenv.inputs.documents.office import Element, attribute, drawn_lines, is_on, name_of
+from rlmenv.inputs.documents.office import Element, attribute, is_on, name_of
 from rlmenv.inputs.documents.reading import Reading, join_blocks
 from rlmenv.inputs.documents.tables import Table
 
@@ -48,10 +49,8 @@ def _shape(shape: Element, part: Any, max_bytes: int) -> str:
         text = join_blocks((_shape(member, part, max_bytes) for member in members), max_bytes)
     elif (table := shape.find(".//{*}tbl")) is not None:
         text = _table(table, max_bytes)
-    elif chart := attribute(shape.find(".//{*}chart"), "id"):
-        text = _chart(parse_xml(part.related_part(chart).blob), max_bytes)
-    elif diagram := attribute(shape.find(".//{*}relIds"), "dm"):
-        text = "\n".join(drawn_lines(parse_xml(part.related_part(diagram).blob)))
+    elif (graphic := shape.find("{*}graphic/{*}graphicData")) is not None:
+        text = linked_text(graphic, part.rels, max_bytes)
     else:
         text = "\n".join(drawn_lines(shape)) or aside("image", attribute(about, "descr") or "")
     if text and _is_title(shape):
@@ -67,22 +66,3 @@ def _table(element: Element, max_bytes: int) -> str:
                 table.add(row, column, "\n".join(drawn_lines(cell)))
                 table.merge(row, column, int(cell.get("rowSpan", 1)), int(cell.get("gridSpan", 1)))
     return table.text()
-
-
-def _chart(chart: Element, max_bytes: int) -> str:
-    """Return a chart's titles, and a row for the values of each series under a row for their categories."""
-    table = Table(max_bytes)
-    row, last_categories = 0, {}
-    for series in chart.iterfind(".//{*}ser"):
-        categories, values = (
-            {int(point.get("idx")): point.findtext("{*}v") or "" for point in series.iterfind(f"{{*}}{axis}//{{*}}pt")}
-            for axis in (("cat", "val") if series.find("{*}val") is not None else ("xVal", "yVal"))
-        )
-        name = series.findtext("{*}tx//{*}v") or ""
-        for label, points in [("", categories)] * (categories != last_categories) + [(name, values)]:
-            table.add(row, 0, label)
-            for index, text in points.items():
-                table.add(row, index + 1, text)
-            row += 1
-        last_categories = categories
-    return f"{aside('chart', ', '.join(drawn_lines(chart))) or '[chart]'}\n{table.text()}"

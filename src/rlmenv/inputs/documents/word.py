@@ -12,9 +12,10 @@ from typing import IO, Any
 from docx.oxml import parse_xml
 from docx.package import Package
 
+from rlmenv.inputs.documents.drawings import linked_text
 from rlmenv.inputs.documents.marks import Marks, aside, comment, join_runs, marks_of
-from rlmenv.inputs.documents.office import Element, attribute, drawn_lines, is_on, name_of
-from rlmenv.inputs.documents.reading import Reading, attached, join_blocks
+from rlmenv.inputs.documents.office import Element, attribute, is_on, name_of
+from rlmenv.inputs.documents.reading import Reading, join_blocks, text_or_reason
 from rlmenv.inputs.documents.tables import Table
 from rlmenv.inputs.documents.word_lists import Lists
 
@@ -61,7 +62,7 @@ class _Document:
                 yield self._table(element, inner)
             else:  # Some exporters only wrap a web page.
                 chunk = self._part.rels[attribute(element, "id")].target_part
-                yield attached(chunk.partname.filename, chunk.blob, self._reading)
+                yield text_or_reason(self._reading, self._reading.attachment, chunk.partname.filename, chunk.blob)
 
     def _parts(self, kind: str) -> list[Element]:
         links = [
@@ -116,15 +117,16 @@ class _Document:
         looks: dict[str, str] = {}
         for holder in reversed([*self._with_styles(run, "{*}rPr/{*}rStyle"), *styles]):
             looks |= {name_of(look): attribute(look) or "1" for look in holder.iterfind("{*}rPr/*")}
+        rise = int(shift) if re.fullmatch(r"-?\d+", shift := looks.get("position", "")) else 0  # In half points.
         return marks_of(
             struck=is_on(looks.get("strike")) or is_on(looks.get("dstrike")),
             hidden=is_on(looks.get("vanish")),
-            raised=looks.get("vertAlign") == "superscript",
-            lowered=looks.get("vertAlign") == "subscript",
+            raised=looks.get("vertAlign") == "superscript" or rise > 3,
+            lowered=looks.get("vertAlign") == "subscript" or rise < -3,
         )
 
     def _aside(self, element: Element) -> str | None:
-        """Return the text of a note, a text box, a picture or a diagram, or None for any other element."""
+        """Return the text of a note, a text box, a picture or a chart, or None for any other element."""
         name = name_of(element)
         kind = name.removesuffix("Reference")
         if kind != name and (note := self._notes.pop((kind, attribute(element, "id")), None)) is not None:
@@ -136,8 +138,8 @@ class _Document:
             return f"[text box: {text}] " if (text := self._text(element).strip()) else ""
         if name == "docPr":
             return aside("image", element.get("descr", ""))
-        if name == "relIds" and (link := self._part.rels.get(attribute(element, "dm"))):
-            return aside("diagram", "; ".join(drawn_lines(parse_xml(link.target_part.blob))))
+        if name == "graphicData":
+            return linked_text(element, self._part.rels, self._reading.max_bytes) or None
         return None
 
     def _table(self, element: Element, marks: Marks) -> str:
