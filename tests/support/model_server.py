@@ -141,7 +141,7 @@ class ModelServer:
 
 
 def _plain(content):
-    return content if isinstance(content, str) else "".join(block["text"] for block in content)
+    return content if isinstance(content, str) else "".join(block.get("text", "") for block in content)
 
 
 async def _read_request(reader):

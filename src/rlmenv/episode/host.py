@@ -1,23 +1,28 @@
 """The host's side of a running cell: check each request that the cell sends, and have it answered."""
 
 import asyncio
+import base64
+import functools
+import hashlib
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from rlmenv.concurrency import in_thread
 from rlmenv.episode.answer_types import AnswerType
+from rlmenv.episode.guest.image_headers import check_call, read_header
 from rlmenv.episode.guest.labelling import labels_in
 from rlmenv.episode.subcalls import PaidResults, Subcall, SubcallHandler, ToolCall, TruncatedReply
 from rlmenv.episode.tools import Tool, raise_in_cell
 from rlmenv.errors import FailureKind, SubcallError
 from rlmenv.failures import Failure
+from rlmenv.llm.images import Image
 from rlmenv.text import one_line
-from rlmenv.trace.events import EventSink, SubcallFailed, SubcallsRequested, ToolCalled
+from rlmenv.trace.events import EventSink, ImageInfo, SubcallFailed, SubcallsRequested, ToolCalled
 
 MAX_BATCH = 100_000
 MAX_FAILURES_PER_STEP = 10_000
@@ -101,6 +106,7 @@ class _QueryMessage(BaseModel, strict=True, defer_build=True):
     output_schema: dict[str, Any] | None
     recursive: bool
     batched: bool
+    images: list[list[str]] = Field([], max_length=MAX_BATCH)
     labels: list[str] = []
     counts: list[int] = []
 
@@ -157,7 +163,7 @@ class CellRequests:
 
     async def _query(self, query: _QueryMessage) -> dict[str, Any]:
         try:
-            calls = self._subcalls_in(query)
+            calls = self._subcalls_in(query, await in_thread(_images_in, query) if query.images else [])
         except (ValueError, RuntimeError) as error:
             return raise_in_cell(error)
         try:
@@ -173,10 +179,10 @@ class CellRequests:
             if isinstance(result, SubcallError):
                 self._failures[one_line(result, 400)] += 1
             else:
-                self.answered.append((call, result))
+                self.answered.append((_without_pixels(call), result))
         return {"value": [{"error": str(r)} if isinstance(r, SubcallError) else {"value": r} for r in results]}
 
-    def _subcalls_in(self, query: _QueryMessage) -> list[Subcall]:
+    def _subcalls_in(self, query: _QueryMessage, images: list[tuple[Image, ...]]) -> list[Subcall]:
         if self._failures.total() >= MAX_FAILURES_PER_STEP:
             raise RuntimeError(f"{MAX_FAILURES_PER_STEP:,} sub-calls have failed in this cell, so it may make no more.")
         try:
@@ -188,8 +194,10 @@ class CellRequests:
             Subcall(f"{self._cell}.s{number}", self._cell, prompt, query.model, query.recursive, context, answer_type)
             for number, (prompt, context) in enumerate(pairs, self._subcalls + 1)
         ]
+        if images:
+            calls = [replace(call, images=each) for call, each in zip(calls, images, strict=True)]
         if query.counts:
-            checks = (partial(_has_a_label, query.labels, count) for count in query.counts)
+            checks = (functools.partial(_has_a_label, query.labels, count) for count in query.counts)
             calls = [replace(call, is_usable=check) for call, check in zip(calls, checks, strict=True)]
         self._subcalls += len(calls)
         return calls
@@ -204,6 +212,29 @@ class CellRequests:
             return _out_of_time(self._tool_limit_s)
         self._tool_time_s += called.duration_s
         return called.outcome
+
+
+def _images_in(query: _QueryMessage) -> list[tuple[Image, ...]]:
+    if query.recursive:
+        raise ValueError("A child takes no images. Name their paths in its task, or use llm_query.")
+    read, images = functools.cache(_image), []
+    for encoded in query.images:
+        images.append(tuple(map(read, encoded)))
+        check_call([image.info.size for image in images[-1]])
+    return images
+
+
+def _image(encoded: str) -> Image:
+    try:
+        data = base64.b64decode(encoded, validate=True)
+        return Image(ImageInfo(hashlib.sha256(data).hexdigest(), *read_header(data), len(data)), encoded)
+    except ValueError as error:
+        raise ValueError(f"An image cannot be sent: {error}.") from None
+
+
+def _without_pixels(call: Subcall) -> Subcall:
+    """A cell may send gigabytes of images in turn, and only their hashes are needed afterwards."""
+    return replace(call, images=tuple(Image(image.info, "") for image in call.images)) if call.images else call
 
 
 def _has_a_label(labels: list[str], count: int, reply: str) -> bool:

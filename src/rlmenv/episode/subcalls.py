@@ -10,6 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from rlmenv.context import as_text
 from rlmenv.episode.answer_types import AnswerType
 from rlmenv.errors import InputError
+from rlmenv.llm.images import Image
 
 T = TypeVar("T")
 
@@ -23,6 +24,7 @@ class Subcall:
         model: The model that the cell named, if it named one.
         recursive: Whether it asks for a child run, which gets `context` unless that is `None`.
         key: Its `content_key`, if a trace is to record that.
+        images: The pictures that go with the prompt.
         is_usable: What says whether the helper that asked can use a reply. A cache keeps no other.
     """
 
@@ -34,6 +36,7 @@ class Subcall:
     context: Any = None
     answer_type: AnswerType | None = None
     key: str | None = None
+    images: tuple[Image, ...] = ()
     is_usable: Callable[[str], bool] | None = field(default=None, compare=False)
 
     def as_plain_prompt(self, *, with_context: bool = True) -> str:
@@ -50,10 +53,11 @@ class Subcall:
 
     def content_key(self) -> str:
         """Give the hash that is equal for equal requests."""
-        if self.model is None and not self.recursive and self.context is None and self.answer_type is None:
+        images = [image.info.sha256 for image in self.images]
+        if self.model is None and self.context is None and self.answer_type is None and not (self.recursive or images):
             return content_key(self.prompt)
         schema = self.answer_type and self.answer_type.json_schema
-        return content_key(self.prompt, self.model, self.recursive, self.context, schema)
+        return content_key(self.prompt, self.model, self.recursive, self.context, schema, *images)
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,6 +22,7 @@ from rlmenv.llm.connections import LARGEST_BODY_BYTES, Pool, import_sdk
 from rlmenv.llm.endpoints import Address, Provider, choose_key
 from rlmenv.llm.error_bodies import ServerText
 from rlmenv.llm.http_errors import LONGEST_WAIT_S, AttemptError, Cause, RequestRules
+from rlmenv.llm.images import Image, count_image_tokens
 from rlmenv.llm.listings import ModelFacts
 from rlmenv.llm.messages import alternate, fold_system
 from rlmenv.llm.rate_limits import MOST_REFUSALS, Throttle
@@ -56,6 +57,7 @@ class _ModelState:
     throttle: Throttle = field(default_factory=Throttle)
     thinking: ThinkingReader = field(default_factory=ThinkingReader)
     has_answered: bool = False
+    can_see: bool = False
 
 
 class HostedClient(LLMClient):
@@ -159,6 +161,11 @@ class HostedClient(LLMClient):
         """This is true if a chat template may open a thought in the prompt, so that a reply begins inside it."""
         return self.request_options.thinking is not False and self._has_chat_template()
 
+    @property
+    def takes_images(self) -> bool:
+        """This is true unless a subclass has a `chat` of its own, which could lose them."""
+        return type(self).chat is HostedClient.chat
+
     async def prepare(self) -> None:
         """Import the SDK, and learn the window and the price from the endpoint's listing or from the catalog."""
         if self._prepared:
@@ -198,8 +205,10 @@ class HostedClient(LLMClient):
         model: str | None = None,
         max_tokens: int | None = None,
         stop: Sequence[str] = (),
+        images: Sequence[Image] = (),
     ) -> Reply:
-        return await self._send(self._request(messages, model, min(max_tokens or self.max_tokens, self.max_tokens)))
+        request = self._request(messages, model, min(max_tokens or self.max_tokens, self.max_tokens))
+        return await self._send(replace(request, images=images))
 
     async def chat_as_json(self, messages: Sequence[Message], schema: dict[str, Any]) -> Reply:
         """Do as `chat` does, and ask the server to hold the reply to a JSON Schema.
@@ -228,7 +237,8 @@ class HostedClient(LLMClient):
                 request = _within(rules, request)
                 try:
                     reply = await self._attempt(request, rules)
-                except AttemptError as failure:
+                except AttemptError as error:
+                    failure = error.with_images() if request.images else error
                     if self._learn_rules(failure, request, rules):
                         continue
                     if (shorter := failure.shorter_limit(request.max_tokens)) >= _SHORTEST_USEFUL_REPLY:
@@ -268,8 +278,11 @@ class HostedClient(LLMClient):
             reply = self._states[request.model].thinking.read(reply)
         if reply.reasoning and request.options.thinking is False:
             self._warn_once(f"{self.model} thinks although thinking is off. Try a low reasoning_effort instead.")
-        sent = reply.input_tokens or self.count_tokens(request.messages)
+        sent = reply.input_tokens or self._count(request)
         return replace(reply, input_tokens=sent, output_tokens=written)
+
+    def _count(self, request: ChatRequest) -> int:
+        return self.count_tokens(request.messages) + count_image_tokens(request.images)
 
     @property
     def _base_url(self) -> str:
@@ -360,8 +373,10 @@ class HostedClient(LLMClient):
         fields = {} if self._states[request.model].has_answered else self.request_options.by_field()
         if rejected := failure.rejected_field(fields, request.texts):
             failure = replace(failure, cause=Cause.SETUP, advice=f"Change {fields[rejected]}, or leave it out.")
-        elif failure.has_limit_below(self.count_tokens(request.messages)):
+        elif failure.has_limit_below(self._count(request)):
             failure = replace(failure, cause=Cause.ACCOUNT_LIMIT)
+        elif request.images and failure.status == 500 and failure.cause is Cause.BUSY:
+            failure = replace(failure, cause=Cause.IMAGE)  # A damaged image, which a policy can send, crashes decoders.
         secrets = [self._api_key or "", *self._address.query.values(), *self.request_options.secrets()]
         return failure.to_error(
             endpoint=str(self._address),

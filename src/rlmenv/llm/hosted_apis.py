@@ -9,6 +9,7 @@ from rlmenv.errors import ConfigError, ContextWindowError, ModelError
 from rlmenv.llm.apis import chat_completions, ollama, responses
 from rlmenv.llm.apis.anthropic_messages import AnthropicMessages
 from rlmenv.llm.apis.base import Api, ChatRequest, as_object
+from rlmenv.llm.base import Reply
 from rlmenv.llm.catalog import CatalogPrice
 from rlmenv.llm.endpoints import ANTHROPIC, AZURE, GEMINI, HUGGING_FACE, OPENAI, Address
 from rlmenv.llm.hosted import HostedClient
@@ -43,6 +44,13 @@ class OpenAIClient(HostedClient):
         if self._only_responses or rules.needs_responses:
             return responses.Responses(has_template)
         return chat_completions.ChatCompletions(self._has_newer_limit_name() != rules.limit_renamed, has_template)
+
+    async def _attempt(self, request: ChatRequest, rules: RequestRules) -> Reply:
+        if request.images and self._is_ollama and not self._states[request.model].can_see:
+            details = ollama.model_details_url(self._base_url)
+            ollama.require_vision(await self._fetch(details, {"model": request.model}, [request.model]))
+            self._states[request.model].can_see = True
+        return await super()._attempt(request, rules)
 
     def _has_newer_limit_name(self) -> bool:
         return OPENAI.owns(self._address)

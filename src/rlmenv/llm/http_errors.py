@@ -98,6 +98,9 @@ _ONLY_RESPONSES = phrases(
     "only supported in v1/responses|not supported in the v1/chat/completions",  # OpenAI
     "chatCompletion operation does not work",  # Azure
 )
+# These come under any status: 404 from OpenRouter, 500 from llama.cpp and Ollama, and 400 from the rest.
+_ABOUT_IMAGES = re.compile(r"(?<![a-z-])(images?|vision|multi-?modal)(?![a-z-])", re.IGNORECASE)
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{64,}=*")
 
 
 class Cause(Enum):
@@ -118,6 +121,7 @@ class Cause(Enum):
     SETUP = auto()
     BAD_OUTPUT = auto()
     WITHHELD = auto()
+    IMAGE = auto()
 
 
 # The error to raise, what happened, and the fix.
@@ -140,6 +144,7 @@ _ERRORS: dict[Cause, tuple[type[ModelError], str, str]] = {
     Cause.SETUP: (ModelAccessError, "cannot call {model} as it is set up", ""),
     Cause.BAD_OUTPUT: (ModelError, "could not parse what {model} wrote", "Change the prompt, or use another model."),
     Cause.REFUSED: (ModelError, "refused a call to {model}", "Change the prompt or the client's options."),
+    Cause.IMAGE: (ModelError, "did not take the images for {model}", "Check them, and that this model can see."),
     Cause.WITHHELD: (ModelError, "refused to give the reply of {model}", "Change the prompt, or use another model."),
 }
 
@@ -203,6 +208,14 @@ class AttemptError(Exception):
         if self.should_retry is not None:
             return self.should_retry
         return self.cause in (Cause.BUSY, Cause.RATE_LIMIT, Cause.UNREACHABLE, Cause.GARBLED, Cause.BAD_OUTPUT)
+
+    def with_images(self) -> "AttemptError":
+        """Read this failure again for a request that had images. No echo of their bytes stays in it."""
+        is_open = self.cause in (Cause.BUSY, Cause.NOT_FOUND, Cause.REFUSED)
+        detail = _BASE64.sub("...", self.detail)
+        return replace(
+            self, detail=detail, cause=Cause.IMAGE if is_open and _ABOUT_IMAGES.search(detail) else self.cause
+        )
 
     def shorter_limit(self, max_tokens: int) -> int:
         """Give a limit of the reply with which the call may fit after all, or 0. Some servers count it in full."""

@@ -22,6 +22,7 @@ from rlmenv.errors import (
 from rlmenv.failures import kind_of
 from rlmenv.llm.base import Reply, billed_for
 from rlmenv.llm.hosted import HostedClient, room_for_reply
+from rlmenv.llm.images import Image, cannot_see, count_image_tokens, image_token_ceiling
 from rlmenv.llm.reasoning import ThinkingReader
 from rlmenv.llm.user_errors import diagnosing
 from rlmenv.rlm.cache import ReplyCache
@@ -45,6 +46,7 @@ class ModelCall:
         for_root: Whether the root itself makes it, and so may use what the ledger keeps back for one.
         spare_calls: How many calls it must leave in the budget.
         forced: Whether it demands an answer from a run whose turns have run out.
+        images: The pictures that go with the first user message.
     """
 
     id: str
@@ -58,10 +60,15 @@ class ModelCall:
     for_root: bool = False
     spare_calls: int = 0
     forced: bool = False
+    images: Sequence[Image] = ()
 
     def count_tokens(self) -> int:
         """Count the prompt: by the provider's figure for what it has seen, and by ours for the rest."""
         return self.kept_tokens + self.model.client.count_tokens(self.messages[self.kept_messages :])
+
+    def estimate_tokens(self) -> int:
+        """Count the whole prompt by our own figure, with its images."""
+        return self.model.client.count_tokens(self.messages) + count_image_tokens(self.images)
 
 
 SENDING: ContextVar[ModelCall] = ContextVar("sending")
@@ -141,6 +148,8 @@ class ModelCaller:
         return reply
 
     async def _pay(self, call: ModelCall) -> Reply:
+        if call.images and not (isinstance(client := call.model.client, HostedClient) and client.takes_images):
+            raise cannot_see(f"The model {call.model.label!r}")
         if call.spare_calls:
             self.ledger.require_calls(1 + call.spare_calls)
         await call.model.client.prepare()
@@ -191,6 +200,7 @@ class ModelCaller:
         """The most that `call` can use."""
         client = call.model.client
         input_tokens = call.kept_tokens + client.token_ceiling(call.messages[call.kept_messages :])
+        input_tokens += image_token_ceiling(call.images, call.model.label)
         longest = client.max_tokens or self.estimates.longest_reply(call.model)
         least = min(longest, _LEAST_REPLY_TOKENS) if client.max_tokens else longest
         price = self.estimates.price(call.model) if self.ledger.budget.max_cost_usd is not None else None
@@ -214,7 +224,7 @@ class ModelCaller:
                     used = self._usage(call.model, billed)
                 # The model may have read the prompt, if we stopped waiting or if it withheld its reply.
                 elif failure in _MAY_BE_BILLED or isinstance(error, ModelTimeoutError):
-                    used = self._usage(call.model, Reply("", call.model.client.count_tokens(call.messages), 0))
+                    used = self._usage(call.model, Reply("", call.estimate_tokens(), 0))
                 raise
             finally:
                 duration_s = time.monotonic() - started
@@ -241,19 +251,23 @@ class ModelCaller:
                 model=call.model.label,
                 kept_messages=call.kept_messages,
                 new_messages=list(call.messages[call.kept_messages :]),
+                images=tuple(image.info for image in call.images),
             )
         )
 
     async def _send(self, call: ModelCall, max_tokens: int) -> Reply:
         client, limit = call.model.client, self.timeout_s
         if isinstance(client, HostedClient) and call.model.window:  # The client may not know this window.
-            max_tokens = min(max_tokens, room_for_reply(call.model.window, client.count_tokens(call.messages)))
+            max_tokens = min(max_tokens, room_for_reply(call.model.window, call.estimate_tokens()))
         bound = max_tokens if client.max_tokens and max_tokens < client.max_tokens else None
         prompts = [message["content"] for message in call.messages if message["content"]] or [""]
+        images = {"images": call.images} if call.images else {}  # Only a hosted client has this keyword.
         sending = SENDING.set(call)
         try:
             async with asyncio.timeout(limit) as deadline, diagnosing(prompts, call.model.name):
-                reply = await client.chat(call.messages, model=call.model.name, max_tokens=bound, stop=call.stop)
+                reply = await client.chat(
+                    call.messages, model=call.model.name, max_tokens=bound, stop=call.stop, **images
+                )
         except Exception as error:
             if isinstance(error, TimeoutError) and deadline.expired():
                 raise ModelTimeoutError(f"{call.model.label} did not reply in {limit:g} s (call_timeout_s).") from None
@@ -273,10 +287,10 @@ class ModelCaller:
 
 
 def _require_fit(call: ModelCall) -> None:
-    if (window := call.model.window) is not None and (size := call.model.client.count_tokens(call.messages)) >= window:
+    if (window := call.model.window) is not None and (size := call.estimate_tokens()) >= window:
         raise ContextWindowError(
             f"The prompt has about {size:,} tokens, and the window of {call.model.label} holds {window:,}. "
-            "It was not sent. Split the text into smaller pieces."
+            f"It was not sent. {'Send fewer images at once' if call.images else 'Split the text into smaller pieces'}."
         )
 
 

@@ -25,6 +25,7 @@ from rlmenv.errors import (
 from rlmenv.failures import Failure, Outages
 from rlmenv.llm.base import Reply
 from rlmenv.llm.function import Callback
+from rlmenv.llm.images import cannot_see
 from rlmenv.llm.reasoning import is_blank, split_reasoning
 from rlmenv.llm.user_errors import diagnose, diagnosing
 from rlmenv.rlm.calls import ModelCall
@@ -227,7 +228,8 @@ class SubcallDispatcher:
         messages: list[Message] = [{"role": "user", "content": call.as_plain_prompt()}]
         for attempt in range(1, _TYPED_ATTEMPTS + 1):
             call_id = call.id if attempt == 1 else f"{call.id}.a{attempt}"
-            reply = await self._scope.caller.call(ModelCall(call_id, call.parent, Purpose.SUBCALL, model, messages))
+            request = ModelCall(call_id, call.parent, Purpose.SUBCALL, model, messages, images=call.images)
+            reply = await self._scope.caller.call(request)
             if is_blank(reply):
                 raise _no_reply(model.label, reply)
             value = await _read(call, TruncatedReply(reply.text) if reply.truncated else str(reply.text))
@@ -259,6 +261,8 @@ class SubcallDispatcher:
 
     async def _ask_callback(self, callback: Callback, calls: Sequence[Subcall], takes_batch: bool) -> list[Any]:
         """Send one prompt, or a batch, to a user's function."""
+        if any(call.images for call in calls):
+            raise cannot_see(f"The function {callback.option}")
         keyword = "contexts" if takes_batch else "context"
         apart = keyword in callback.keywords and any(call.context is not None for call in calls)
         prompts = [call.as_plain_prompt(with_context=not apart) for call in calls]

@@ -33,6 +33,17 @@ class Purpose(StrEnum):
     SUMMARY = "summary"
 
 
+@dataclass(frozen=True, slots=True)
+class ImageInfo:
+    """What an event says of an image in place of its bytes, of which there are `size`."""
+
+    sha256: str
+    media_type: str
+    width: int
+    height: int
+    size: int
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Event:
     """Something that happened at the place `id`, under `parent`, at `time` in seconds since the epoch."""
@@ -88,13 +99,15 @@ class RunFinished(Event):
 class CallStarted(Event):
     """A model call was sent.
 
-    Its prompt is the first `kept_messages` of this run's previous turn and its reply, then `new_messages`.
+    Its prompt is the first `kept_messages` of this run's previous turn and its reply, then `new_messages`. A sub-call's
+    `images` go with its first message.
     """
 
     purpose: Purpose
     model: str
     kept_messages: int
     new_messages: list[Message]
+    images: tuple[ImageInfo, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

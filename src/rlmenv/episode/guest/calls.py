@@ -17,15 +17,23 @@ class HostCalls:
         self.marked_replies: list[str] = []
         """The replies that hold the word FINAL, so that printing one is not taken for an answer."""
 
-    def llm_query(self, prompt: str, model: str | None = None, *, output_type: Any = None) -> Any:
-        """Send `prompt` to a language model, which sees nothing else, and return its reply as text or `output_type`."""
+    def llm_query(self, prompt: str, model: str | None = None, *, images: Any = None, output_type: Any = None) -> Any:
+        """Send `prompt` to a language model, which sees nothing else, and return its reply as text or `output_type`.
+
+        `images` lists pictures to show it: paths such as "a.png" or "a.pdf#page=2", bytes, PIL images or figures.
+        """
+        if images is not None:
+            return self._query_with_images([prompt], model, [images], output_type, batched=False)[0]
         return self._query([prompt], model, None, output_type, recursive=False, batched=False)[0]
 
     def llm_query_batched(
-        self, prompts: Iterable[str], model: str | None = None, *, output_type: Any = None
+        self, prompts: Iterable[str], model: str | None = None, *, images: Any = None, output_type: Any = None
     ) -> list[Any]:
-        """Call `llm_query` for many prompts at once. The replies keep their order."""
-        return self._query(_as_list("prompts", prompts), model, None, output_type, recursive=False, batched=True)
+        """Call `llm_query` for many prompts at once, each with its own entry of `images`. Replies keep their order."""
+        prompts = _as_list("prompts", prompts)
+        if images is not None:
+            return self._query_with_images(prompts, model, _as_list("images", images), output_type, batched=True)
+        return self._query(prompts, model, None, output_type, recursive=False, batched=True)
 
     def rlm_query(self, prompt: str, model: str | None = None, *, context: Any = None, output_type: Any = None) -> Any:
         """Hand the task `prompt` to a child with its own REPL, where `context` is its variable."""
@@ -60,6 +68,20 @@ class HostCalls:
         call.__doc__ = description
         return call
 
+    def _query_with_images(
+        self, prompts: list[str], model: str | None, images: list[Any], output_type: Any, *, batched: bool
+    ) -> list[Any]:
+        from rlmenv.episode.guest.images import encode_all, in_parts  # Most runs never pay for this import.
+
+        if len(images) != len(prompts):
+            raise ValueError(f"Give one list of images for each prompt: there are {len(images)} for {len(prompts)}.")
+        encoded, replies = encode_all(images), []
+        for part in in_parts(encoded):
+            replies += self._query(
+                prompts[part], model, None, output_type, recursive=False, batched=batched, images=encoded[part]
+            )
+        return replies
+
     def _query(
         self,
         prompts: list[str],
@@ -69,6 +91,7 @@ class HostCalls:
         *,
         recursive: bool,
         batched: bool,
+        images: list[list[str]] | None = None,
     ) -> list[Any]:
         for prompt in prompts:
             if not isinstance(prompt, str):
@@ -84,6 +107,7 @@ class HostCalls:
                 "output_schema": None if output_type is None else to_schema(output_type),
                 "recursive": recursive,
                 "batched": batched,
+                "images": images or [],
                 **(prompts.wanted if isinstance(prompts, LabelPrompts) else {}),
             }
         )

@@ -1,11 +1,13 @@
 """This module speaks Anthropic's Messages API, as do Bedrock and Vertex. Fields are as in the anthropic SDK."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from rlmenv.llm.apis.base import ChatRequest, as_amount, as_count, as_object, as_objects, as_text, given, merged
 from rlmenv.llm.base import Reply
 from rlmenv.llm.http_errors import AttemptError, Cause
+from rlmenv.llm.images import Image
 from rlmenv.types import Price
 
 PATH = "/v1/messages"
@@ -30,7 +32,7 @@ class AnthropicMessages:
 
     def write(self, request: ChatRequest) -> dict[str, Any]:
         body: dict[str, Any] = {"model": request.model, "max_tokens": request.max_tokens}
-        turns: list[dict[str, Any]] = list(request.messages)
+        turns = request.messages_with(_with_images)
         if turns[0]["role"] == "system":
             body["system"] = turns.pop(0)["content"]
         if len(turns) > 1:
@@ -68,6 +70,11 @@ class AnthropicMessages:
             reason = as_object(body.get("stop_details")).get("explanation") or ending
             raise AttemptError(Cause.WITHHELD, str(reason), withheld=reply)
         return reply
+
+
+def _with_images(images: Sequence[Image], text: str) -> dict[str, Any]:
+    sources = ({"type": "base64", "media_type": image.info.media_type, "data": image.base64} for image in images)
+    return {"content": [*({"type": "image", "source": source} for source in sources), {"type": "text", "text": text}]}
 
 
 def _marked_for_caching(turn: dict[str, Any]) -> dict[str, Any]:

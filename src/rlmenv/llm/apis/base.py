@@ -2,11 +2,12 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from rlmenv.llm.base import Reply
+from rlmenv.llm.images import Image
 from rlmenv.llm.request_options import RequestOptions
 from rlmenv.types import Message
 
@@ -18,6 +19,7 @@ class ChatRequest:
     Attributes:
         extra: Fields that go into the body as they are: the client's `extra_body`, and the call's own.
         schema: The JSON Schema that the reply should follow.
+        images: The pictures that go with the first user message.
     """
 
     messages: list[Message]
@@ -27,11 +29,20 @@ class ChatRequest:
     options: RequestOptions
     extra: Mapping[str, Any] = field(default_factory=dict)
     schema: dict[str, Any] | None = None
+    images: Sequence[Image] = ()
+
+    def messages_with(self, fields: Callable[[Sequence[Image], str], dict[str, Any]]) -> list[dict[str, Any]]:
+        """Give the messages. The one that has images gets the `fields` that an API makes of those and of its text."""
+        turns: list[dict[str, Any]] = list(self.messages)
+        if self.images:
+            first = next(index for index, turn in enumerate(turns) if turn["role"] == "user")
+            turns[first] = turns[first] | fields(self.images, turns[first]["content"])
+        return turns
 
     @property
     def texts(self) -> list[str]:
         """These are the texts that a policy may have written, and that a server may echo in an error."""
-        return [*(message["content"] for message in self.messages), self.model]
+        return [*(message["content"] for message in self.messages), *(i.base64 for i in self.images), self.model]
 
     @property
     def sampling(self) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """This module speaks OpenAI's Chat Completions API, as do vLLM, SGLang, llama.cpp, Gemini and the routers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,7 @@ from rlmenv.llm.apis.base import (
 )
 from rlmenv.llm.base import Reply
 from rlmenv.llm.http_errors import AttemptError, Cause
+from rlmenv.llm.images import Image
 from rlmenv.llm.request_options import RequestOptions
 
 PATH = "/chat/completions"
@@ -55,7 +57,8 @@ class ChatCompletions:
     def write(self, request: ChatRequest) -> dict[str, Any]:
         effort, template = thinking_fields(request.options, self.has_chat_template)
         limit = "max_completion_tokens" if self.newer_limit_name else "max_tokens"
-        body: dict[str, Any] = {"model": request.model, "messages": request.messages, limit: request.max_tokens}
+        messages = request.messages_with(_with_images)
+        body: dict[str, Any] = {"model": request.model, "messages": messages, limit: request.max_tokens}
         body |= request.sampling | given(reasoning_effort=effort, chat_template_kwargs=template)
         if request.schema is not None:
             form = {"name": "reply", "schema": request.schema, "strict": True}
@@ -93,6 +96,11 @@ class ChatCompletions:
             reason = as_text(message.get("refusal")) or "a content filter stopped it"
             raise AttemptError(Cause.WITHHELD, reason, withheld=reply)
         return reply
+
+
+def _with_images(images: Sequence[Image], text: str) -> dict[str, Any]:
+    parts = [{"type": "image_url", "image_url": {"url": image.data_url}} for image in images]
+    return {"content": [*parts, {"type": "text", "text": text}]}
 
 
 def thinking_fields(options: RequestOptions, has_chat_template: bool) -> tuple[str | None, dict[str, bool]]:

@@ -33,7 +33,8 @@ class OllamaChat:
     def write(self, request: ChatRequest) -> dict[str, Any]:
         options = request.options
         think = False if options.thinking is False or options.reasoning_effort == "none" else options.reasoning_effort
-        body: dict[str, Any] = {"model": request.model, "messages": request.messages, **_REFUSE_OVERFLOW}
+        messages = request.messages_with(lambda images, _: {"images": [image.base64 for image in images]})
+        body: dict[str, Any] = {"model": request.model, "messages": messages, **_REFUSE_OVERFLOW}
         body |= given(think=options.thinking if think is None else think, format=request.schema)
         sampling = {name: value for name, value in request.extra.items() if name in _SAMPLING_FIELDS}
         body = merged(body, {name: value for name, value in request.extra.items() if name in _OWN_FIELDS})
@@ -66,6 +67,17 @@ def may_serve(listing: object, model: str) -> bool:
 def running_models_url(base_url: str) -> str:
     """Give the address that lists the loaded models with their windows."""
     return _own_url(base_url, "ps")
+
+
+def model_details_url(base_url: str) -> str:
+    """Give the address that describes the model which is posted to it."""
+    return _own_url(base_url, "show")
+
+
+def require_vision(details: object) -> None:
+    """Raise unless a model's details say that it can see. Ollama may drop the images of any other, and answer."""
+    if not (isinstance(able := as_object(details).get("capabilities"), list) and "vision" in able):
+        raise AttemptError(Cause.IMAGE, "Ollama does not list vision among its capabilities")
 
 
 def window_in(running: object, model: str) -> int | None:

@@ -1,5 +1,6 @@
 """This module speaks OpenAI's Responses API, which is the only one for some models. Fields are as in the openai SDK."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ from rlmenv.llm.apis.base import ChatRequest, as_amount, as_count, as_object, as
 from rlmenv.llm.apis.chat_completions import thinking_fields
 from rlmenv.llm.base import Reply
 from rlmenv.llm.http_errors import AttemptError, Cause
+from rlmenv.llm.images import Image
 
 PATH = "/responses"
 
@@ -22,7 +24,7 @@ class Responses:
 
     def write(self, request: ChatRequest) -> dict[str, Any]:
         effort, template = thinking_fields(request.options, self.has_chat_template)
-        body: dict[str, Any] = {"model": request.model, "input": request.messages, "store": False}
+        body: dict[str, Any] = {"model": request.model, "input": request.messages_with(_with_images), "store": False}
         body |= request.sampling | {"max_output_tokens": request.max_tokens}
         body |= given(reasoning=given(effort=effort), chat_template_kwargs=template)
         if request.schema is not None:
@@ -56,6 +58,11 @@ class Responses:
         if refusal or as_object(body.get("incomplete_details")).get("reason") == "content_filter":
             raise AttemptError(Cause.WITHHELD, refusal or "a content filter stopped it", withheld=reply)
         return reply
+
+
+def _with_images(images: Sequence[Image], text: str) -> dict[str, Any]:
+    parts = [{"type": "input_image", "image_url": image.data_url, "detail": "auto"} for image in images]
+    return {"content": [*parts, {"type": "input_text", "text": text}]}
 
 
 def _is_thought(item: dict[str, Any]) -> bool:
