@@ -97,13 +97,17 @@ def test_grpo_through_rollout_func_and_the_tree_trainer_has_the_same_gradient(tm
     rollouts = RLMRollouts(tasks, rubric=recording(answers), max_iterations=1, max_tokens=20)
     check_step(one_step(tmp_path, copy.deepcopy(model), tokenizer, **through(rollouts)), answers)
 
-    def only_the_last_group_varies(completion_ids, **_):
-        return [float(number == 7) for number in range(len(completion_ids))]
+    # Episodes with one prompt race for its replies, so each group has its own prompt, and no reward goes by position.
+    def only_one_group_varies(prompts, completion_ids, **_):
+        texts = tokenizer.batch_decode(completion_ids)
+        return [float(task == "length" and RIGHT in text) for task, text in zip(prompts, texts, strict=True)]
 
-    adapter = through(rollouts) | {"reward_funcs": only_the_last_group_varies}
-    adapter["train_dataset"] = adapter["train_dataset"].repeat(4)
-    config = {"num_generations": 2, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 4}
-    config["max_completion_length"] = None
+    other = {"id": "other", "task_prompt": "How wide is it?", "expected_answer": "1", "context": "x"}
+    with (tmp_path / "tasks.jsonl").open("a") as file:
+        file.write("\n" + json.dumps(other))
+    rollouts = RLMRollouts(tmp_path / "tasks.jsonl", max_iterations=1, max_tokens=20)
+    adapter = through(rollouts) | {"reward_funcs": only_one_group_varies}
+    config = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 16, "max_completion_length": None}
     plain, skipping = (
         one_step(tmp_path, copy.deepcopy(model), tokenizer, trainer_class=kind, config=config, **adapter)["grad_norm"]
         for kind in (None, RLMTrainer)
