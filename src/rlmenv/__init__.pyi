@@ -36,7 +36,9 @@ from rlmenv.errors import TraceWriteError as TraceWriteError
 from rlmenv.eval import EvalSummary as EvalSummary
 from rlmenv.eval import evaluate as evaluate
 from rlmenv.eval import evaluate_async as evaluate_async
+from rlmenv.inputs import Inputs as Inputs
 from rlmenv.inputs import load_context as load_context
+from rlmenv.inputs import load_inputs as load_inputs
 from rlmenv.llm.base import LLMClient as LLMClient
 from rlmenv.llm.base import Reply as Reply
 from rlmenv.llm.hosted_apis import AnthropicClient as AnthropicClient
@@ -68,6 +70,7 @@ from rlmenv.rubrics import ChecklistJudge as ChecklistJudge
 from rlmenv.rubrics import CodeExecutionRubric as CodeExecutionRubric
 from rlmenv.rubrics import CostPenalty as CostPenalty
 from rlmenv.rubrics import CustomMetricRubric as CustomMetricRubric
+from rlmenv.rubrics import EvidenceRubric as EvidenceRubric
 from rlmenv.rubrics import ExactMatchRubric as ExactMatchRubric
 from rlmenv.rubrics import ExponentialDiscountingTrajectoryRubric as ExponentialDiscountingTrajectoryRubric
 from rlmenv.rubrics import FuzzyMatchRubric as FuzzyMatchRubric
@@ -115,6 +118,7 @@ from rlmenv.trace.reader import read_trace as read_trace
 from rlmenv.trace.writer import TraceFile as TraceFile
 from rlmenv.types import Action as Action
 from rlmenv.types import CodeBlockResult as CodeBlockResult
+from rlmenv.types import Evidence as Evidence
 from rlmenv.types import Observation as Observation
 from rlmenv.types import Price as Price
 from rlmenv.types import REPLAction as REPLAction

@@ -4,31 +4,41 @@ import contextlib
 import json
 import os
 import sys
-import textwrap
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
-from rlmenv.cli.flags import default_of, option
 from rlmenv.cli.models import Flags, load_shaped_reward, runner_options, with_time_for_requests
-from rlmenv.cli.output import FAILED, describe_usage, exit_status, print_json, print_text, say, say_error, usage_record
+from rlmenv.cli.output import (
+    FAILED,
+    describe_usage,
+    exit_status,
+    print_json,
+    print_text,
+    say,
+    say_error,
+    with_flag_names,
+)
 from rlmenv.cli.progress import Progress, choose_progress
+from rlmenv.cli.results import comment_on, result_record
 from rlmenv.cli.resume import Resumption, new_trace, say_how_to_resume
 from rlmenv.episode.answer_types import AnswerType
 from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, TraceWriteError
-from rlmenv.inputs import load_context
-from rlmenv.inputs.sources import name_of
+from rlmenv.inputs import Inputs, load_context, load_inputs
+from rlmenv.replay.header import Header
 from rlmenv.rlm.run import RLMRunResult, result_of_error
 from rlmenv.rubrics import Rubric, as_rubric
 from rlmenv.runner.conversation import Conversation
 from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.text import one_line
-from rlmenv.types import StopReason, Usage
+from rlmenv.trace.reader import Trace
+from rlmenv.types import Usage
 
 _RUN_ERRORS = (ModelError, SandboxError, TraceWriteError, ConfigError)
 
@@ -37,11 +47,16 @@ app = flags.subcommand()
 
 class _AskCommand(Command):
     def recorded(self, ctx: Any) -> dict[str, Any]:
-        return {} if ctx.params["resume"] is None else Resumption(ctx.params["resume"]).settled(ctx.params)
+        if ctx.params["resume"] is not None:
+            return Resumption(ctx.params["resume"]).settled(ctx.params)
+        if ctx.params["like"] is None:
+            return {}
+        settled = Resumption(ctx.params["like"]).settled(ctx.params)
+        return {name: value for name, value in settled.items() if name not in flags.LOADING and name != "trace"}
 
 
 @app.command(cls=_AskCommand)
-@with_flags(flags.RUN_SECTIONS)
+@with_flags({"Reading the input": flags.LOADING, "Files out, and the cache": flags.WORK} | flags.RUN_SECTIONS)
 def ask(
     question: Annotated[str, typer.Argument(help="What you want to know.", show_default=False)] = "",
     paths: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs. Default: standard input.")] = None,
@@ -53,13 +68,11 @@ def ask(
     resume: Annotated[
         str | None, typer.Option(metavar="TRACE", help="Go on with a recorded run. It needs no question or paths.")
     ] = None,
+    like: Annotated[
+        str | None, typer.Option(metavar="TRACE", help="Ask a recorded run's question of PATHS, with its code.")
+    ] = None,
     as_json: flags.Json = False,
     quiet: flags.Quiet = False,
-    encoding: Annotated[str | None, option("The input's text encoding.", "detected")] = None,
-    html: Annotated[str | None, option("Read HTML as text or source.", default_of(load_context, "html"))] = None,
-    max_bytes: Annotated[
-        int | None, option("The largest input, decompressed.", default_of(load_context, "max_bytes"))
-    ] = None,
     **shared: Any,
 ) -> None:
     """Answer a question about files of any size. The answer goes to stdout, and progress to stderr."""
@@ -75,16 +88,21 @@ def ask(
         as_json=as_json,
         quiet=quiet,
         timeout_s=shared["timeout_s"],
-        loading=flags.given(arguments, ("encoding", "html", "max_bytes")),
+        out=shared["out"],
+        loading=flags.given(arguments, flags.LOADING),
         models=flags.given(arguments, flags.ALL_MODELS),
-        limits=flags.given(arguments, flags.RUN_OPTIONS),
+        limits=flags.given(arguments, [*flags.RUN_OPTIONS, *(flags.WORK.keys() - {"out"})]),
     )
+    if like is not None and resume is not None:
+        raise ConfigError("--resume goes on with a run, and --like starts a new one. Give only one of them.")
+    if like is not None:
+        raise typer.Exit(_repeat(request, like))
     raise typer.Exit(_start(request) if resume is None else _resume(request, resume))
 
 
 @dataclass(frozen=True)
 class _Request:
-    """The command's arguments. `loading` goes to `load_context`, and `limits` to the runner."""
+    """The command's arguments. `loading` goes to `load_inputs`, and `limits` to the runner."""
 
     question: str
     paths: list[str]
@@ -96,13 +114,14 @@ class _Request:
     as_json: bool
     quiet: bool
     timeout_s: float | None
+    out: Path | None
     loading: dict[str, Any]
     models: dict[str, Any]
     limits: dict[str, Any]
 
 
 def _start(request: _Request) -> int:
-    """Run a new conversation, and return the exit status. Whatever needs no model is checked first."""
+    """Run a new conversation, and return the exit status."""
     question, paths = request.question, request.paths
     if not question and not request.interactive:
         raise InputError('The question is empty. Write: rlmenv ask "QUESTION" PATH..., or rlmenv ask --resume TRACE')
@@ -110,46 +129,79 @@ def _start(request: _Request) -> int:
         question, paths = "", [question, *paths]
     if not question and request.expect is not None:
         raise InputError("--expect is the answer to the first question, so give that question before the paths.")
+    with _new_session(replace(request, paths=paths)) as session:
+        status = session.answer(partial(session.conversation.ask, question), request.expect) if question else 0
+        return session.take_follow_ups(status)
+
+
+def _repeat(request: _Request, path: str) -> int:
+    """Ask a trace's question of another input, with that run's code and settings, and return the exit status."""
+    earlier = Resumption(path)
+    paths = [request.question, *request.paths] if request.question else request.paths
+    if paths and " " in paths[0] and not os.path.exists(paths[0]):
+        raise InputError("--like asks the recorded question, so give only the new input: rlmenv ask --like TRACE PATH")
+    limits, models = earlier.limits(request.limits), earlier.models(request.models)
+    request = replace(request, paths=paths, limits=limits, models=models, loading=earlier.loading(request.loading))
+    say(f"Asking {one_line(earlier.question.task_prompt)!r}, with the code of {path}.")
+    with _new_session(request, earlier.trace) as session:
+        ask = partial(session.conversation.ask_like, earlier.trace)
+        return session.take_follow_ups(session.answer(ask, request.expect))
+
+
+@contextlib.contextmanager
+def _new_session(request: _Request, like: Trace | None = None) -> Iterator["_Session"]:
+    """Read the input, and open a conversation on it. Whatever needs no model is checked first."""
     progress = choose_progress(request.limits, quiet=request.quiet)
     schema = _read_schema(request.schema)
     rubric = _load_rubric(request.rubric, request.models)
+    # What the command itself has written may lie in the folder that it is asked about.
+    own = [request.out, request.limits.get("cache"), like and like.path]
+    loading: dict[str, Any] = request.loading | {
+        "skip": [os.path.abspath(os.path.expanduser(path)) for path in own if path]
+    }
     trace = None
     if request.trace is not None:
-        trace = new_trace(request.trace, paths, request.loading, request.models, request.rubric)
-    context = _read_context(request, paths)
+        trace = new_trace(request.trace, request.paths, loading, request.models, request.rubric)
+    if request.interactive and (not request.paths or "-" in request.paths):
+        raise InputError("--interactive reads questions from standard input, so give the input as a path.")
+    inputs = load_inputs(*(request.paths or ["-"]), on_notice=lambda line: say(with_flag_names(line)), **loading)
     runner = _runner(request.models, request.limits, rubric, progress)
+    seed = None if like is None else Header.of(like).seed  # So that code which samples picks the same rows.
+    with runner.conversation(inputs, trace=trace, seed=seed, out=request.out) as conversation:
+        yield _Session(request, conversation, progress, schema, _account(inputs, request.limits))
 
-    with runner.conversation(context, trace=trace, context_name=name_of(paths)) as conversation:
-        session = _Session(request, conversation, progress, schema)
-        status = session.answer(partial(conversation.ask, question), request.expect) if question else 0
-        return session.take_follow_ups(status)
+
+def _account(inputs: Inputs, limits: dict[str, Any]) -> dict[str, Any]:
+    return inputs.record() | {"allow_read": [os.path.abspath(path) for path in limits.get("readable_paths", ())]}
 
 
 def _resume(request: _Request, path: str) -> int:
     """Go on with the conversation in a trace, and return the exit status."""
     resumption = Resumption(path)
     schema = _read_schema(request.schema)
-    context = resumption.context([request.question, *request.paths] if request.question else request.paths)
+    inputs = resumption.inputs([request.question, *request.paths] if request.question else request.paths)
     limits = resumption.limits(request.limits)
+    resumption.say_what_is_left(limits)
     progress = choose_progress(limits, quiet=request.quiet)
     models = resumption.models(request.models)
     rubric = resumption.rubric(_load_rubric(request.rubric, models))
     runner = _runner(models, limits, rubric, progress)
 
-    with resumption.reopen(runner, context, models, request.rubric, copy_to=request.trace) as conversation:
-        session = _Session(request, conversation, progress, schema)
+    with resumption.reopen(runner, inputs, models, request.rubric, request.trace, request.out) as conversation:
+        session = _Session(request, conversation, progress, schema, _account(inputs, limits))
         expect = resumption.question.expected_answer if request.expect is None else request.expect
         return session.take_follow_ups(session.answer(conversation.resume, expect, resumption.spent))
 
 
 @dataclass(frozen=True)
 class _Session:
-    """An open conversation, with the way in which its questions and results are shown."""
+    """An open conversation, with the way in which its questions and results are shown. `account` is its input's."""
 
     request: _Request
     conversation: Conversation
     progress: Progress
     schema: dict[str, Any] | None
+    account: dict[str, Any]
 
     def answer(self, ask: Callable[..., RLMRunResult], expect: Any, spent: Usage | None = None) -> int:
         """Run one question, show its result, and return its exit status."""
@@ -163,7 +215,7 @@ class _Session:
                 raise
             say_error(error)
             if request.as_json:
-                print_json(_result_record(result_of_error(error, self.progress.usage)))
+                self._print_record(replace(result_of_error(error, self.progress.usage), files=self.progress.files))
             say_how_to_resume(self.conversation.trace_path, rubric=request.rubric)
             return exit_status(error)
         except KeyboardInterrupt:
@@ -171,9 +223,9 @@ class _Session:
                 say_how_to_resume(self.conversation.trace_path, rubric=request.rubric)
             raise
         if result.final_answer is None:
-            say(f"rlmenv: no answer. {result.error}")
+            say(f"rlmenv: no answer. {with_flag_names(result.error or '')}")
             say_how_to_resume(result.trace_path, result.stop_reason, request.rubric)
-        _show_result(result, request, expect)
+        self._show(result, expect)
         return FAILED if result.final_answer is None else 0
 
     def take_follow_ups(self, status: int) -> int:
@@ -185,51 +237,18 @@ class _Session:
                 say("Stopped. Ask another question, or press Ctrl-D to leave.")
         return status
 
+    def _show(self, result: RLMRunResult, expected: object) -> None:
+        if self.request.as_json:
+            self._print_record(result)
+        elif result.final_answer is not None:
+            print_text(result.final_answer)
+        comment_on(result, expected, has_rubric=self.request.rubric is not None)
+        if not self.request.quiet and result.final_answer is not None:
+            cached = f" Replies from the cache: {self.progress.cached:,}." if self.progress.cached else ""
+            say(f"Turns: {result.iterations}. {describe_usage(result.usage)}{cached}")
 
-def _show_result(result: RLMRunResult, request: _Request, expected: object) -> None:
-    if request.as_json:
-        print_json(_result_record(result))
-    elif result.final_answer is not None:
-        print_text(result.final_answer)
-    if result.stop_reason is StopReason.FORCED:
-        say("The model ran out of turns, and was asked for its best guess.")
-    if result.outage is not None:
-        lacks = "may rest on missing replies" if expected is None and request.rubric is None else "has no reward"
-        say(f"The run met an outage, so it {lacks}: {result.outage}")
-    if result.reward is not None and (expected is not None or request.rubric is not None):
-        say(f"Reward: {result.reward:g}" + ("" if expected is None else f" (expected {one_line(str(expected))})"))
-    if request.rubric is not None:
-        _explain_reward(result, expected)
-    if not request.quiet and result.final_answer is not None:
-        say(f"Turns: {result.iterations}. {describe_usage(result.usage)}")
-
-
-def _explain_reward(result: RLMRunResult, expected: object) -> None:
-    if result.score is not None:
-        if result.reward is None and result.outage is None:
-            say("The rubric gave no score." + (" It may need --expect." if expected is None else ""))
-        say(textwrap.indent(str(result.score), "  "))
-    if result.total_reward not in (None, result.reward):
-        say(f"Sum of all steps' rewards: {result.total_reward:g}")
-    if result.judge_usage.calls:
-        say(f"The rubric's judges: {describe_usage(result.judge_usage)}")
-
-
-def _result_record(result: RLMRunResult) -> dict[str, Any]:
-    return {
-        "final_answer": result.final_answer,
-        "output": result.output,
-        "stop_reason": result.stop_reason,
-        "usage": usage_record(result.usage),
-        "reward": result.reward,
-        "total_reward": result.total_reward,
-        "scores": {name: part.value for name, part in result.score.walk()} if result.score else {},
-        "judge_usage": usage_record(result.judge_usage),
-        "iterations": result.iterations,
-        "error": result.error,
-        "outage": result.outage,
-        "failure": result.failure,
-    }
+    def _print_record(self, result: RLMRunResult) -> None:
+        print_json(result_record(result) | {"cached_calls": self.progress.cached, "input": self.account})
 
 
 def _runner(models: Flags, limits: dict[str, Any], rubric: Any, progress: Progress) -> LocalRLMRunner:
@@ -240,12 +259,6 @@ def _runner(models: Flags, limits: dict[str, Any], rubric: Any, progress: Progre
 def _load_rubric(spec: str | None, models: Flags) -> Rubric | None:
     with contextlib.redirect_stdout(sys.stderr):
         return None if spec is None else as_rubric(load_shaped_reward(spec, models))
-
-
-def _read_context(request: _Request, paths: list[str]) -> Any:
-    if request.interactive and (not paths or "-" in paths):
-        raise InputError("--interactive reads questions from standard input, so give the input as a path.")
-    return load_context(*(paths or ["-"]), on_notice=say, **request.loading)
 
 
 def _read_schema(source: str | None) -> dict[str, Any] | None:

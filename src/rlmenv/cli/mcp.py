@@ -12,18 +12,23 @@ from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import DEFAULTS, option
 from rlmenv.cli.models import subcall_client, with_time_for_requests
-from rlmenv.cli.output import say
+from rlmenv.cli.output import say, with_flag_names
+from rlmenv.episode.outputs import Delivery, out_folder
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.inputs import Inputs, load_inputs
 from rlmenv.server.agent_tools.repls import ReplPool
 
 app = flags.subcommand()
 
 _LIMITS: flags.Group = {"max_llm_calls": (int, option("Model calls in all.", DEFAULTS["max_llm_calls"]))}
+_FILES_OUT: flags.Group = {name: flags.WORK[name] for name in ("out", "max_out_bytes")}
 
 
 @app.command(cls=Command)
 @with_flags(
-    {"The model behind llm_query": flags.ENDPOINT | flags.REQUESTS | flags.SUB_PROMPT | _LIMITS} | flags.SANDBOX_SECTION
+    {"Reading the input": flags.LOADING, "Files out": _FILES_OUT}
+    | {"The model behind llm_query": flags.ENDPOINT | flags.REQUESTS | flags.SUB_PROMPT | _LIMITS}
+    | flags.SANDBOX_SECTION
 )
 def mcp(
     paths: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs: the REPL's `context`.")] = None,
@@ -32,14 +37,19 @@ def mcp(
 ) -> None:
     """Give an agent a sandboxed Python REPL over these files, as an MCP server on standard input and output."""
     arguments = locals() | shared
-    options = with_time_for_requests(flags.given(arguments, (*_LIMITS, *flags.SANDBOX)), shared)
+    options = with_time_for_requests(flags.given(arguments, ("max_out_bytes", *_LIMITS, *flags.SANDBOX)), shared)
     if any(path == "-" or os.path.abspath(path) in ("/dev/stdin", "/dev/fd/0") for path in paths or ()):
         raise InputError("Standard input carries the protocol, so it cannot be the context too. Name a file.")
     if shared["base_url"] and not model:
         raise ConfigError("--base-url needs --sub-model, the name of a model on that server.")
     if model:
         options["sub_model"] = subcall_client(arguments)
-    pool = ReplPool(paths, options, max_sessions=1, on_notice=say)
+    out, inputs = out_folder(shared["out"]), Inputs("")
+    if paths:
+        loading: dict[str, Any] = flags.given(shared, flags.LOADING) | {"skip": [out] if out else []}
+        inputs = load_inputs(*paths, on_notice=lambda line: say(with_flag_names(line)), **loading)
+    delivery = Delivery(out, options.get("max_out_bytes", DEFAULTS["max_out_bytes"]))
+    pool = ReplPool(inputs, options, max_sessions=1, delivery=delivery)
 
     from rlmenv.server.agent_tools.sdk import serve_stdio  # Last, so that bad input is refused quickly.
 

@@ -3,6 +3,7 @@
 import sys
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rich.console import Console, Group, RenderableType
@@ -27,21 +28,31 @@ _SHOWN_RUNS = 10
 
 
 class Progress:
-    """An `on_event` callback that adds up a question's usage and shows nothing. Enter it once for each question."""
+    """An `on_event` callback that keeps a question's totals and shows nothing. Enter it once for each question.
+
+    Attributes:
+        cached: How many replies the cache gave.
+        files: What the run delivered, which is known here even if it raised.
+    """
 
     def __init__(self) -> None:
         self.usage = Usage()
+        self.cached = 0
+        self.files: list[Path] = []
 
     async def __call__(self, event: ev.Event) -> None:  # Async, since drawing is too quick to be worth a thread.
         if isinstance(event, ev.CallFinished):
             self.usage += event.usage
+            self.cached += event.cached
+        elif isinstance(event, ev.RunFinished) and event.parent is None:
+            self.files = list(map(Path, event.files))
         self.show(event)
 
     def show(self, event: ev.Event) -> None:
         """Show one event."""
 
     def __enter__(self) -> None:
-        self.usage = Usage()
+        self.usage, self.cached, self.files = Usage(), 0, []
 
     def __exit__(self, *_: object) -> None:
         """Remove any temporary display."""

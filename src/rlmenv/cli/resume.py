@@ -1,4 +1,4 @@
-"""Recording and resuming from the command line, for `ask --trace` and `ask --resume`.
+"""Recording and resuming from the command line, for `ask --trace`, `ask --resume` and `ask --like`.
 
 A trace may come from anyone. It can suggest an endpoint, a looser sandbox or a rubric, but only the user can
 choose one.
@@ -17,13 +17,14 @@ import typer
 from pydantic import BaseModel, ValidationError, create_model
 
 from rlmenv.budget import Ledger
-from rlmenv.cli.flags import ALL_MODELS, REQUESTS
+from rlmenv.cli.flags import ALL_MODELS, REQUESTS, WORK
 from rlmenv.cli.models import ROLES, SUB, Flags, flag_name
 from rlmenv.cli.output import describe_usage, say
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.inputs import Inputs
 from rlmenv.llm.model_strings import provider_of, runs_in_process
 from rlmenv.options import with_options
-from rlmenv.replay.header import FROM_TRACE, Header, can_be_read_again, recorded_context
+from rlmenv.replay.header import FROM_TRACE, Header, can_be_read_again, recorded_input
 from rlmenv.rlm.scope import RunOptions
 from rlmenv.rubrics import Rubric, skipped
 from rlmenv.runner.conversation import Conversation
@@ -42,13 +43,14 @@ _REQUEST_FLAGS = {role + name for role in ROLES for name in REQUESTS}
 _SANDBOX_FLAGS = {
     "step_timeout_s": "--step-timeout",
     "memory_limit_mb": "--memory-limit-mb",
+    "disk_limit_mb": "--disk-limit-mb",
     "isolation": "--isolation",
     "readable_paths": "--allow-read",
 }
 # A default may set these on a resume. They are the user's own to choose, and shape no reply that a trace could restore.
 _FREE_ON_RESUME = (
     *(*_SANDBOX_FLAGS, *_HEADERS, *(role + name for role in ROLES for name in ("request_timeout_s", "max_retries"))),
-    *("resume", "timeout_s", "interactive", "as_json", "quiet"),
+    *("resume", "like", "timeout_s", "interactive", "as_json", "quiet", *WORK),
 )
 
 
@@ -80,21 +82,27 @@ def say_looser_sandbox_flags(recorded: Header, given: dict[str, Any]) -> None:
 
 
 class Resumption:
-    """A recorded run that is about to go on. The flags that the user gave override the trace's settings."""
+    """A recorded run that is about to go on, or to be repeated. The user's flags override the trace's settings."""
 
     def __init__(self, path: str) -> None:
-        self._trace = read_trace(path)
-        self._recorded = Header.of(self._trace)
-        self.question = self._trace.questions[-1]
-        self.spent = self._trace.usage_of(self.question.id)
+        self.trace = read_trace(path)
+        self._recorded = Header.of(self.trace)
+        self.question = self.trace.questions[-1]
+        self.spent = self.trace.usage_of(self.question.id)
 
     def limits(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Return the runner's limits, and tell the user what is left of the budget."""
+        """Return the runner's limits."""
         say_looser_sandbox_flags(self._recorded, given)
-        limits = self._recorded.safe_options() | given
+        return self._recorded.safe_options() | given
+
+    def loading(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return the options with which to load another input."""
+        return self._recorded.context.loading.model_dump(exclude_none=True, exclude={"skip", "max_bytes"}) | given
+
+    def say_what_is_left(self, limits: dict[str, Any]) -> None:
+        """Tell the user what the run has spent, and what remains of the budget."""
         left = Ledger(with_options(RunOptions(), limits).budget, self.spent).remaining()
         say(f"So far: {describe_usage(self.spent)} Left: {', '.join(left) or 'no limit'}.")
-        return limits
 
     def rubric(self, given: Rubric | None) -> Any:
         """Return the runner's rubric. One that the trace names is code, so it is never loaded from there."""
@@ -105,16 +113,16 @@ class Resumption:
         say(f"The recorded run had its own rubric, so this one gets no reward. If you trust that code, add: {words}")
         return _no_reward
 
-    def context(self, arguments: list[str]) -> Any:
+    def inputs(self, arguments: list[str]) -> Inputs:
         """Load the input, from `arguments` if it has moved. The first command's question may stay before them."""
-        if arguments and any(arguments[0] == question.task_prompt for question in self._trace.questions):
+        if arguments and any(arguments[0] == question.task_prompt for question in self.trace.questions):
             arguments = arguments[1:]
         elif arguments and " " in arguments[0] and not os.path.exists(arguments[0]):
             raise InputError("--resume goes on with the recorded question. To ask more after it, add --interactive.")
-        context = recorded_context(self._trace, self._recorded.load(*arguments) if arguments else FROM_TRACE)
+        workspace = recorded_input(self.trace, self._recorded.load(*arguments) if arguments else FROM_TRACE)
         source = ", ".join(arguments or self._recorded.context.paths) or "the text in the trace"
         say(f"Resuming {one_line(self.question.task_prompt)!r} on {one_line(source, 1000)}.")
-        return context
+        return workspace.inputs
 
     def settled(self, arguments: Flags) -> dict[str, Any]:
         """Give the value that the recorded run had for each of `arguments` that a default must not replace."""
@@ -170,10 +178,16 @@ class Resumption:
         return _valid_flags({name: value for name, value in flags.items() if name in _REQUEST_FLAGS}) or {}
 
     def reopen(
-        self, runner: LocalRLMRunner, context: Any, models: Flags, rubric: str | None, copy_to: str | None
+        self,
+        runner: LocalRLMRunner,
+        context: Inputs,
+        models: Flags,
+        rubric: str | None,
+        copy_to: str | None,
+        out: Path | None,
     ) -> Conversation:
         """Open the recorded conversation. With `copy_to`, it goes on in a copy and the trace stays as it is."""
-        trace = self._trace
+        trace = self.trace
         if copy_to is not None and os.path.realpath(copy_to) != os.path.realpath(trace.path):
             path = new_path(TraceFile(copy_to))
             try:
@@ -183,7 +197,9 @@ class Resumption:
                 path.unlink(missing_ok=True)
                 raise ConfigError(f"The trace cannot be copied to {path} ({error.strerror}).") from None
             trace = read_trace(path)
-        return runner.reopen(trace, context=context, metadata=self._recorded.metadata | _metadata(models, rubric))
+        return runner.reopen(
+            trace, context=context, metadata=self._recorded.metadata | _metadata(models, rubric), out=out
+        )
 
 
 def _valid_flags(stored: Any) -> dict[str, Any] | None:

@@ -19,6 +19,7 @@ from rlmenv.context.encoding import (
     value_pieces,
 )
 from rlmenv.context.hashing import Fingerprint, context_sha256, digest, digest_all, fingerprint
+from rlmenv.context.objects import Packed, has_packed, pack_objects
 from rlmenv.context.shape import ContextShape
 
 __all__ = [
@@ -31,6 +32,7 @@ __all__ = [
     "ContextShape",
     "Fingerprint",
     "LoadedContext",
+    "Packed",
     "TaggedJSON",
     "as_text",
     "context_sha256",
@@ -38,6 +40,8 @@ __all__ = [
     "digest_all",
     "fingerprint",
     "from_array",
+    "has_packed",
+    "pack_objects",
     "require_size",
     "same_text",
     "text_pieces",

@@ -3,6 +3,7 @@
 Large contexts are handled a piece at a time, so that no whole copy is made and other threads get their turn.
 """
 
+import base64
 import contextlib
 import json
 import marshal
@@ -11,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, Final
 
+from rlmenv.context.objects import Packed, deeper
 from rlmenv.errors import InputError
 
 NO_CONTEXT: Final[Any] = object()
@@ -21,7 +23,6 @@ MAX_CONTEXT_SIZE = 2**31
 
 _CHARACTERS_PER_PIECE = 2**20
 _ITEMS_PER_PIECE = 1024
-_MAX_DEPTH = 200
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _MARSHAL_VERSION = 2  # Later versions record which objects are shared, so equal values would give unequal bytes.
 _ADVICE = "It must be text or JSON-like: dicts, lists, strings, numbers, booleans and None. Convert that value first."
@@ -32,7 +33,7 @@ class TaggedJSON:
 
     Args:
         tags: The tag of each type. `dict` tags the pairs of a dict whose keys are not all text, or include a tag.
-            `float` tags NaN and the infinities, which are otherwise left as they are. A set needs a tag to be encoded.
+            `float` tags NaN and the infinities, which are otherwise left as they are. A set or a `Packed` needs a tag.
     """
 
     def __init__(self, tags: Mapping[type, str]) -> None:
@@ -59,7 +60,7 @@ class TaggedJSON:
             return value
         if isinstance(value, float):
             return value if math.isfinite(value) or float not in self._tags else {self._tags[float]: str(float(value))}
-        depth = _deeper(depth, "value")
+        depth = deeper(depth, "value")
         if isinstance(value, dict):
             if all(isinstance(key, str) and key not in self._types for key in value):
                 return {key: item if type(item) is str else self._tag(item, depth) for key, item in value.items()}
@@ -69,6 +70,8 @@ class TaggedJSON:
         for kind in (tuple, set, frozenset):
             if isinstance(value, kind) and kind in self._tags:
                 return {self._tags[kind]: [self._tag(item, depth) for item in value]}
+        if isinstance(value, Packed) and Packed in self._tags:
+            return {self._tags[Packed]: [value.kind, base64.b64encode(value.data).decode(), value.description]}
         plain = from_array(value)
         if isinstance(plain, float):
             with contextlib.suppress(ValueError):  # A rubric reads float32's 0.1 as it prints, not as 0.10000000149.
@@ -78,13 +81,16 @@ class TaggedJSON:
     def _untag(self, item: dict[str, Any]) -> Any:
         if len(item) == 1:
             ((key, data),) = item.items()
+            if self._types.get(key) is Packed:
+                kind, encoded, description = map(str, data)
+                return Packed(kind, base64.b64decode(encoded), description)
             if key in self._types:
                 return self._types[key](data)
         return item
 
 
 # Stored traces and released clients and servers depend on these spellings, so none may change.
-TRACE_JSON = TaggedJSON({tuple: "$tuple", dict: "$pairs"})
+TRACE_JSON = TaggedJSON({tuple: "$tuple", dict: "$pairs", Packed: "\0packed"})
 """This is how a trace stores a context."""
 TASK_JSON = TaggedJSON({tuple: "$tuple", dict: "$pairs", set: "$set", frozenset: "$frozenset", float: "$float"})
 """This is how a trace stores an expected answer and a task's metadata that plain JSON would change."""
@@ -101,7 +107,7 @@ def from_array(value: Any) -> Any:
 
 def as_text(context: Any) -> str:
     """Return a context as text for a model that has no REPL."""
-    return context if isinstance(context, str) else json.dumps(context, ensure_ascii=False)
+    return context if isinstance(context, str) else json.dumps(context, ensure_ascii=False, default=repr)
 
 
 def require_size(size: int, unit: str) -> None:
@@ -153,7 +159,7 @@ def _built_in(value: object, depth: int) -> Any:
     """Replace subclasses by the built-in types, which are all that a worker can rebuild."""
     if type(value) in _SCALARS:
         return value
-    depth = _deeper(depth, "context")
+    depth = deeper(depth, "context")
     if isinstance(value, dict):
         return {
             (key if type(key) is str else _built_in(key, depth)): (
@@ -170,10 +176,6 @@ def _built_in(value: object, depth: int) -> Any:
         return int(value)
     if isinstance(value, float):
         return float(value)
+    if isinstance(value, Packed):
+        return (..., value.kind, value.data)  # No other context can hold an ellipsis.
     raise InputError(f"The context holds a value of type {type(value).__name__}. {_ADVICE}")
-
-
-def _deeper(depth: int, what: str) -> int:
-    if depth > _MAX_DEPTH:
-        raise InputError(f"The {what} contains itself, or is nested more than {_MAX_DEPTH} levels deep.")
-    return depth + 1

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
+from rlmenv.context.objects import Packed
+
 _LISTED_PARTS = 100
 
 
@@ -32,6 +34,8 @@ class ContextShape:
         if isinstance(context, str):
             return cls("str", len(context), context[:preview_length])
         preview = _preview(context, preview_length)
+        if isinstance(context, Packed):
+            return cls("Python object", len(preview), preview)
         if not isinstance(context, dict | list | tuple):
             return cls(type(context).__name__, _length(context), preview)
         items = context.items() if isinstance(context, dict) else enumerate(context)
@@ -56,6 +60,8 @@ def _length(context: Any) -> int:
 
 def _preview(value: Any, room: int) -> str:
     """Return the start of `value` as JSON, without encoding the rest."""
+    if isinstance(value, Packed):
+        return repr(value)[:room]
     if not isinstance(value, dict | list | tuple):
         return json.dumps(value[:room] if isinstance(value, str) else value, ensure_ascii=False)[:room]
     opening, closing = "{}" if isinstance(value, dict) else "[]"

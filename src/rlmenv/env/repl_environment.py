@@ -12,6 +12,7 @@ from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.env.base import Environment, EnvironmentMetadata
 from rlmenv.env.subcall_source import SubcallSource
 from rlmenv.episode.answer_types import AnswerType
+from rlmenv.episode.citations import Citations
 from rlmenv.episode.episode import Episode, Task
 from rlmenv.episode.repl import EpisodeOptions, ReplHandle
 from rlmenv.episode.tools import Tools
@@ -181,7 +182,8 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
             source = self._source.after_reset(hf_token, llm_model)
         else:
             source = self._source.after_client_reset(hf_token, llm_model, self.client_limits.models)
-        scope = source.scope(options.for_children(), seed)
+        citations = Citations(task.context)
+        scope = source.scope(options.for_children(), seed, citations)
         if scope is not None and scope.options.budget.max_cost_usd is not None:
             await scope.sub_model.client.prepare()
             scope.caller.require_price(scope.sub_model)  # Else every sub-call would fail.
@@ -199,6 +201,7 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
                 usage_at=partial(_usage_in, scope),
                 rubric=template,
                 episode_id=episode_id,
+                citations=citations,
             )
             # This resets the rubric. A user's sync one may block, and an async one may start tasks.
             episode = begin() if template.is_awaitable or is_quick(template, None) else await in_thread(begin)
@@ -241,7 +244,10 @@ class REPLEnvironment(FlatOptions, Environment[REPLAction, REPLObservation, REPL
         """Branch the live episode as `fork` does, for async code."""
         scope = self._scope and self._scope.branch()
         episode = await self._live().fork(
-            self._source.handler(scope), scope.outages if scope else None, partial(_usage_in, scope)
+            self._source.handler(scope),
+            scope.outages if scope else None,
+            partial(_usage_in, scope),
+            scope.citations if scope else None,
         )
         branch = copy.copy(self)
         branch._adopt(episode, scope)

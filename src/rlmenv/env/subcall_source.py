@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rlmenv.episode.citations import Citations
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import LLMClient
@@ -95,12 +96,12 @@ class SubcallSource:
         """Whether the constructor gave a model or a callback."""
         return bool(self.own or self.plain or self.recursive)
 
-    def scope(self, options: RunOptions, seed: int | None = None) -> Scope | None:
+    def scope(self, options: RunOptions, seed: int | None, citations: Citations) -> Scope | None:
         """Begin the tree for one episode's sub-calls, or give `None` if there is nobody to call."""
         if self.chosen is None and not self.is_configured:
             return None
         model = self.chosen or (self.offered or self.own or _NO_MODEL).choose(self.llm_model)
-        return Scope.root(options, model, seed=seed)
+        return replace(Scope.root(options, model, seed=seed), citations=citations)
 
     def handler(self, scope: Scope | None) -> SubcallHandler | None:
         """Give the handler for the sub-calls in a tree from `scope`."""

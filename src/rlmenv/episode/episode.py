@@ -3,12 +3,13 @@
 import copy
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rlmenv.concurrency import in_thread
 from rlmenv.episode.answer_types import Answer, AnswerType
+from rlmenv.episode.citations import Citations
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS
 from rlmenv.episode.repl import CellOutcome, HostWrapper, ReplHandle, Submission
 from rlmenv.episode.scorer import Scorer
@@ -19,7 +20,7 @@ from rlmenv.options import Amount, check
 from rlmenv.rubrics import Rubric, Score, TaskInfo
 from rlmenv.text import one_line
 from rlmenv.trace.events import CellFinished, CellStarted, EventSink, StepFinished, discard
-from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, REPLState, StopReason, Usage
+from rlmenv.types import CodeBlockResult, Evidence, REPLAction, REPLObservation, REPLState, StopReason, Usage
 
 
 @dataclass(frozen=True)
@@ -92,6 +93,7 @@ class Episode:
     Attributes:
         max_iterations: The limit that observations show. An iteration is a step, or a turn if a run is playing.
         iteration: The iteration that observations show.
+        citations: What its cells and their children have cited.
         score: The last step's score.
         ending: The reward that counts, once the last step has been scored.
         scoring_since: When the rubric began to run, if it is running or raised when it last ran.
@@ -111,6 +113,7 @@ class Episode:
         emit: EventSink = discard,
         episode_id: str | None = None,
         wrap_host: HostWrapper | None = None,
+        citations: Citations | None = None,
     ) -> None:
         self.repl = repl
         self.task = task
@@ -118,6 +121,7 @@ class Episode:
         self.max_iterations = max_iterations or max_steps
         self.episode_id = episode_id or str(uuid.uuid4())
         self.scorer = None if rubric is None else Scorer(rubric, task.info())
+        self.citations = citations or Citations(task.context, task.context_name)
         self.steps = self.iteration = 0
         self.answer: Answer | None = None
         self.stop_reason: StopReason | None = None
@@ -129,7 +133,7 @@ class Episode:
         self._outages = outages or Outages()
         self._emit = emit
         self._wrap_host = wrap_host
-        self._cells_begun = 0
+        self._cells_begun = self._citations_reported = 0
         self._execution_time = 0.0
         self._busy = False
         repl.begin_question(typed=task.answer_type is not None)
@@ -187,7 +191,11 @@ class Episode:
         return await self._scored(f"{self.episode_id}.end", REPLAction(), CellOutcome())
 
     async def fork(
-        self, subcalls: SubcallHandler | None, outages: Outages | None, usage_at: Callable[[str], Usage]
+        self,
+        subcalls: SubcallHandler | None,
+        outages: Outages | None,
+        usage_at: Callable[[str], Usage],
+        citations: Citations | None,
     ) -> "Episode":
         """Make a branch with its own variables, counters and rubric state."""
         self.require_idle()
@@ -200,6 +208,7 @@ class Episode:
             self._busy = False
         branch.episode_id, branch._busy = str(uuid.uuid4()), False
         branch._subcalls, branch._outages, branch._usage_at = subcalls, outages or Outages(), usage_at
+        branch.citations = citations or self.citations.branch()
         return branch
 
     def state(self) -> REPLState:
@@ -228,7 +237,13 @@ class Episode:
         if action.code:
             self._emit(CellStarted(id=cell, parent=parent, code=action.code))
             outcome = await self.repl.run(
-                cell, action.code, self._subcalls, emit=self._emit, timeout_s=timeout_s, wrap_host=self._wrap_host
+                cell,
+                action.code,
+                self._subcalls,
+                citations=self.citations,
+                emit=self._emit,
+                timeout_s=timeout_s,
+                wrap_host=self._wrap_host,
             )
             self._execution_time += outcome.result.execution_time
         is_stated = action.is_final and (action.final_answer is not None or outcome.submission is None)
@@ -290,6 +305,8 @@ class Episode:
         return observation
 
     def _report_step(self, cell: str, action: REPLAction, outcome: CellOutcome, usage: Usage) -> None:
+        cited = tuple(self.citations.found[self._citations_reported :])
+        self._citations_reported += len(cited)
         self._emit(
             StepFinished(
                 id=cell,
@@ -305,6 +322,7 @@ class Episode:
                 failure=outcome.failure,
                 iteration=self.iteration,
                 usage=usage,
+                evidence=cited,
             )
         )
 
@@ -319,12 +337,12 @@ class Episode:
             max_iterations=self.max_iterations,
             done=self.stop_reason is not None,
             reward=0.0,
-            metadata=step_metadata(self.task.prompt, answer, self.stop_reason, usage),
+            metadata=step_metadata(self.task.prompt, answer, self.stop_reason, usage, self.citations.found),
         )
 
 
 def step_metadata(
-    task_prompt: str | None, answer: str | None, stop_reason: StopReason | None, usage: Usage
+    task_prompt: str | None, answer: str | None, stop_reason: StopReason | None, usage: Usage, cited: Sequence[Evidence]
 ) -> dict[str, Any]:
     """Give the metadata that a rubric finds in a step's observation."""
     reason = stop_reason.value if stop_reason else None
@@ -334,4 +352,5 @@ def step_metadata(
         "stop_reason": reason,
         "usage": usage.to_dict(),
         "scores": {},
+        **({"evidence": [asdict(each) for each in cited]} if cited else {}),
     }

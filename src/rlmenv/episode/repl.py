@@ -8,11 +8,14 @@ from typing import Any, TypeAlias
 
 from rlmenv.concurrency import in_thread
 from rlmenv.context import ContextShape
+from rlmenv.episode.citations import CellCitations, Citations
 from rlmenv.episode.guest.repl import HELPER_NAMES, RESERVED_NAMES
 from rlmenv.episode.host import CellRequests, Host, LiveHost
+from rlmenv.episode.outputs import OutputFolder
 from rlmenv.episode.subcalls import PaidResults, SubcallHandler
 from rlmenv.episode.tools import Tool, as_tools
-from rlmenv.errors import FailureKind, SandboxLostError
+from rlmenv.episode.workspace import Workspace
+from rlmenv.errors import EpisodeError, FailureKind, SandboxLostError
 from rlmenv.failures import kind_of_cell_exception
 from rlmenv.options import Amount, Checked, CountOrZero
 from rlmenv.sandbox.limits import SandboxOptions
@@ -70,12 +73,14 @@ class ReplHandle:
     Attributes:
         shape: The context's type and size.
         names: The names that are defined, helpers included.
+        output: Its `output/`, if it was opened in a workspace.
     """
 
     def __init__(self, sandbox: Sandbox | None, options: EpisodeOptions, shape: ContextShape) -> None:
         self.options = options
         self.shape = shape
         self.names = [*RESERVED_NAMES, *(tool.name for tool in options.tools)]
+        self.output: OutputFolder | None = None
         self._sandbox = sandbox
         self._helpers = {*HELPER_NAMES, *(tool.name for tool in options.tools)}
         self._payload: dict[str, Any] = {}
@@ -83,25 +88,28 @@ class ReplHandle:
 
     @classmethod
     async def open(
-        cls, context: Any, options: EpisodeOptions, seed: int | None, *, runs_code: bool = True
+        cls,
+        context: Any,
+        options: EpisodeOptions,
+        seed: int | None,
+        workspace: Workspace | None = None,
+        *,
+        runs_code: bool = True,
     ) -> "ReplHandle":
         """Start a REPL whose `random` has this seed. With `runs_code` false, no process starts."""
-        sandbox = None
-        if runs_code:
-            settings = {"tools": {tool.name: tool.description for tool in options.tools}}
-            sandbox = await Sandbox.open(
-                options.sandbox, context=context, seed=seed, extension=_EXTENSION, settings=settings
-            )
+        sandbox = await _open_sandbox(context, options, seed, workspace) if runs_code else None
         try:
             if isinstance(context, str):
                 shape = ContextShape.of(context, options.context_preview_length)
             else:
                 shape = await in_thread(ContextShape.of, context, options.context_preview_length)
+            repl = cls(sandbox, options, shape)
+            repl.output = OutputFolder(sandbox.open_folder()) if sandbox and workspace else None
         except (Exception, asyncio.CancelledError):
             if sandbox is not None:
                 sandbox.close()
             raise
-        return cls(sandbox, options, shape)
+        return repl
 
     def begin_question(self, *, typed: bool) -> None:
         """Have the next cell start with no answer, and submit JSON if the answer is `typed`."""
@@ -117,6 +125,7 @@ class ReplHandle:
         code: str,
         subcalls: SubcallHandler | None = None,
         *,
+        citations: Citations,
         emit: EventSink = discard,
         timeout_s: float | None = None,
         wrap_host: HostWrapper | None = None,
@@ -126,8 +135,13 @@ class ReplHandle:
         tools, limit_s = self.options.tools, self.options.call_timeout_s
         live = LiveHost(cell, subcalls, tools, limit_s, emit, PaidResults(self._paid))
         requests = CellRequests(cell, live if wrap_host is None else wrap_host(live), tools, limit_s)
+        citing = CellCitations(citations, timeout_s or self.options.sandbox.step_timeout_s)
+
+        async def on_call(message: Any) -> dict[str, Any]:
+            return await (citing if isinstance(message, dict) and message.get("op") == "cite" else requests)(message)
+
         try:
-            ran = await self._sandbox.run(code, on_call=requests, timeout_s=timeout_s, payload=self._payload or None)
+            ran = await self._sandbox.run(code, on_call=on_call, timeout_s=timeout_s, payload=self._payload or None)
         except SandboxLostError as loss:
             lost = CodeBlockResult(stderr=f"{loss}\n", success=False, exception=str(loss))
             return CellOutcome(lost, None, FailureKind.SANDBOX_LOST)
@@ -157,24 +171,66 @@ class ReplHandle:
         failure = None if result.success else kind_of_cell_exception(result.exception or "")
         return CellOutcome(result, _submission(report.get("answer")), failure)
 
+    async def read_variable(self, name: str) -> Any:
+        """Give a variable's value as JSON data, the only form in which a value leaves the sandbox."""
+        assert self._sandbox is not None
+        if name not in self.names or name in self._helpers:
+            known = one_line(", ".join(each for each in self.names if each not in self._helpers), 400)
+            raise KeyError(f"The REPL has no variable {name!r}. It has: {known}.")
+        ran = await self._sandbox.run("", payload={"read": name})
+        report = ran.report if isinstance(ran.report, dict) else {}
+        if "value" not in report:
+            problem = printable(one_line(str(report.get("error") or ran.exception), 400))
+            raise EpisodeError(f"The variable {name!r} cannot be read. {problem}")
+        return report["value"]
+
     async def fork(self) -> "ReplHandle":
         """Branch the REPL, with its variables and files."""
         assert self._sandbox is not None
         branch = copy.copy(self)
         branch._payload = dict(self._payload)
         branch._sandbox = await self._sandbox.fork()
+        branch.output = self.output and self.output.branch(branch._sandbox.open_folder())
         return branch
 
     def close(self) -> None:
         """End the REPL's process."""
         if self._sandbox is not None:
             self._sandbox.close()
+        if self.output is not None:
+            self.output.close()
 
     def _restored_note(self, restored: object) -> str:
         if not isinstance(restored, list):
             return ""
         names = ", ".join(f"`{name}`" for name in ("context", *sorted(self._helpers)) if name in restored)
         return f"Note: this cell rebound {names}, which the REPL has restored. Use another name for your own values."
+
+
+async def _open_sandbox(
+    context: Any, options: EpisodeOptions, seed: int | None, workspace: Workspace | None
+) -> Sandbox:
+    settings: dict[str, Any] = {"tools": {tool.name: tool.description for tool in options.tools}, "workspace": None}
+    inputs: list[str] = []
+    if workspace is not None:
+        folder = await in_thread(workspace.folder.path, options.sandbox) if workspace.inputs.files else None
+        inputs = [folder, *workspace.inputs.files.values()] if folder else []
+        is_root = context is workspace.inputs.context
+        settings["workspace"] = {
+            "folder": folder,
+            "name": workspace.inputs.name if is_root else None,
+            "is_root": is_root,
+            "has_objects": is_root and workspace.has_objects,
+        }
+    return await Sandbox.open(
+        options.sandbox,
+        context=context,
+        seed=seed,
+        extension=_EXTENSION,
+        settings=settings,
+        inputs=inputs,
+        shares_folder=workspace is not None,
+    )
 
 
 def _submission(answer: object) -> Submission | None:

@@ -5,13 +5,16 @@ A trace is data. It may name files and limits, but it cannot grant itself anythi
 
 import os
 import re
+from dataclasses import replace
 from typing import Any, Final
 
 from pydantic import BaseModel, ValidationError
 
 from rlmenv.context import context_sha256
-from rlmenv.errors import InputError
-from rlmenv.inputs import load_context
+from rlmenv.episode.workspace import Workspace
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.inputs import Inputs, load_as_release_1, load_inputs
+from rlmenv.inputs.sources import name_of
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.request_options import request_options_of
 from rlmenv.options import flatten_options
@@ -19,13 +22,17 @@ from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, Rubric, TaskInfo
 from rlmenv.tasks import METRICS
 from rlmenv.text import one_line
-from rlmenv.trace.events import RunStarted
+from rlmenv.trace.events import CellStarted, RunStarted
 from rlmenv.trace.format import FORMAT
 from rlmenv.trace.reader import Trace
 
 FROM_TRACE: Final[Any] = object()
 """Passed as `context`, it means the one that the trace holds or names. (`None` is a valid context.)"""
 
+LOADER = 2
+"""The version of the rules by which files become a context. The first release's traces, which state none, have 1."""
+
+_USERS_OWN = frozenset({"tools", "cache", "cache_max_bytes", "max_out_bytes"})
 _SANDBOX_LIMITS = ("step_timeout_s", "memory_limit_mb", "max_processes", "disk_limit_mb")
 _TRACE_OPENING = re.compile(rf'\{{"format":"{FORMAT}",[^\n]{{0,80}}"created":(\d+\.\d+)')
 
@@ -38,6 +45,8 @@ class _Loading(BaseModel, defer_build=True):
     encoding: str | None = None
     html: str | None = None
     max_bytes: int | None = None
+    exclude: str | list[str] | None = None
+    skip: list[str] | None = None
 
 
 class _Input(BaseModel, defer_build=True):
@@ -46,6 +55,12 @@ class _Input(BaseModel, defer_build=True):
     source: str | None = None
     paths: list[str] = []
     loading: _Loading = _Loading.model_construct()
+
+
+class _Workspace(BaseModel, defer_build=True):
+    name: str | None = None
+    files: str | None = None
+    was_loaded: bool = False
 
 
 class Header(BaseModel, defer_build=True):
@@ -60,6 +75,8 @@ class Header(BaseModel, defer_build=True):
     request_options: dict[str, Any] = {}
     sub_request_options: dict[str, Any] = {}
     context: _Input
+    loader: int = 1
+    workspace: _Workspace | None = None
     tools: dict[str, str] = {}
     options: dict[str, str | int | float | list[str] | None] = {}
     metadata: dict[str, Any] = {}
@@ -75,9 +92,22 @@ class Header(BaseModel, defer_build=True):
             entry = ".".join(map(str, error.errors()[0]["loc"][:2]))
             raise InputError(f"The trace {trace.path} is damaged: its header has no valid {entry}.") from None
 
+    @property
+    def input_name(self) -> str | None:
+        """What the recorded input was called."""
+        return self.workspace.name if self.workspace else name_of(self.context.paths)
+
+    def require_tools(self, options: RunOptions) -> None:
+        """Raise `ConfigError` unless a run with these options has every tool that the recorded code may call."""
+        if missing := self.tools.keys() - {tool.name for tool in options.episode.tools}:
+            raise ConfigError(
+                f"The recorded run had tools that this one lacks: {one_line(', '.join(sorted(missing)))}. "
+                "Use it from Python, with LocalRLMRunner(model, tools=[...])."
+            )
+
     def safe_options(self) -> dict[str, Any]:
-        """Give the recorded options, without any that would loosen the sandbox."""
-        known, loose = flatten_options(RunOptions()).keys() - {"tools"}, self.loose_options()
+        """Give the recorded options, without any that would loosen the sandbox or reach the user's disk."""
+        known, loose = flatten_options(RunOptions()).keys() - _USERS_OWN, self.loose_options()
         return {name: value for name, value in self.options.items() if name in known and name not in loose}
 
     def loose_options(self) -> dict[str, Any]:
@@ -89,12 +119,22 @@ class Header(BaseModel, defer_build=True):
                 loose[name] = value
         return loose
 
-    def load(self, *paths: str) -> Any:
+    def load(self, *paths: str) -> Inputs:
         """Read `paths` as the recorded input was read."""
         loading = self.context.loading.model_dump(exclude_none=True)
-        context = load_context(*paths, on_notice=lambda notice: None, **loading)
-        if isinstance(context, str):
-            return context
+        if self.loader == 1:
+            inputs = Inputs(
+                load_as_release_1(*paths, **{name: loading[name] for name in loading.keys() - {"exclude", "skip"}})
+            )
+        else:
+            inputs = load_inputs(*paths, on_notice=lambda notice: None, **loading)
+        if isinstance(inputs.context, str):
+            return inputs
+        context = self._without_later_traces(inputs.context)
+        files = {key: path for key, path in inputs.files.items() if key in context or key in inputs.only_files}
+        return replace(inputs, context=context, files=files)
+
+    def _without_later_traces(self, context: dict[str, str]) -> dict[str, str]:
         # A trace that was written into the folder that it is about is no change to that folder.
         created = {key: float(match[1]) for key, text in context.items() if (match := _TRACE_OPENING.match(text))}
         traces = {key for key, time in created.items() if time >= self.created}
@@ -120,6 +160,14 @@ def settings_of(scope: Scope, rubric: Rubric) -> dict[str, Any]:
     }
 
 
+def input_entries(workspace: Workspace | None) -> dict[str, Any]:
+    """Give the entries that a new trace's header has on its input, besides the context's own. This reads files."""
+    if workspace is None:
+        return {"loader": LOADER}
+    described = _Workspace(name=workspace.inputs.name, files=workspace.files_digest(), was_loaded=workspace.was_loaded)
+    return {"loader": LOADER, "workspace": described.model_dump()}
+
+
 def _request_options(client: LLMClient) -> dict[str, Any]:
     sampling = {"max_tokens": client.max_tokens, "temperature": getattr(client, "temperature", None)}
     numbers = {name: value for name, value in sampling.items() if isinstance(value, int | float)}
@@ -142,8 +190,8 @@ def default_rubric(task: TaskInfo) -> Rubric:
     return REPLRubric(outcome=METRICS[task.metric or "exact"]())
 
 
-def recorded_context(trace: Trace, context: Any = FROM_TRACE) -> Any:
-    """Give the trace's context, or `context`. Either must have the recorded hash, so a trace cannot fish for a file."""
+def recorded_input(trace: Trace, context: Any = FROM_TRACE) -> Workspace:
+    """Give the trace's input, or `context`. Either must have the recorded hashes, so a trace cannot fish for a file."""
     recorded = Header.of(trace)
     known, what = recorded.context, "the one given"
     if context is FROM_TRACE and known.stored:
@@ -157,9 +205,19 @@ def recorded_context(trace: Trace, context: Any = FROM_TRACE) -> Any:
     elif context is FROM_TRACE:
         label = one_line(known.source or ", ".join(known.paths), 300)
         raise InputError(f"The trace {trace.path} only refers to its input, as {label!r}. Give that input.")
-    if context_sha256(context) != known.sha256:
+    then = recorded.workspace or _Workspace()
+    now = replace(Workspace.of(context, recorded.input_name), was_loaded=then.was_loaded)
+    if then.files is None:
+        now = now.without_files()
+    elif not now.inputs.files and (now.has_objects or _names_input_folder(trace)):
+        raise InputError(f"The run used files that the trace {trace.path} does not hold. Give its input.")
+    if context_sha256(now.inputs.context) != known.sha256 or now.files_digest() not in (None, then.files):
         raise InputChangedError(f"The input has changed: {what} differs from what the run read. Give the original.")
-    return context
+    return now
+
+
+def _names_input_folder(trace: Trace) -> bool:
+    return any(isinstance(event, CellStarted) and "input" in event.code for event in trace.events)
 
 
 def can_be_read_again(path: str) -> bool:

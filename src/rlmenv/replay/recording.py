@@ -29,6 +29,7 @@ class Recording:
     Attributes:
         calls: Every model call that ended, with those that were set aside. All of them were paid for.
         runs: How each question and each child began, by id.
+        endings: How each child ended, by id.
         requested: The key of every sub-call that a cell asked for, by id, whether or not it has an outcome.
         notes: The summary that was written before a turn, by that turn.
         compactions: The compaction that came before a turn, by that turn.
@@ -40,6 +41,7 @@ class Recording:
     def __init__(self, events: Iterable[ev.Event] = ()) -> None:
         self.calls: list[ev.CallFinished] = []
         self.runs: dict[str, ev.RunStarted] = {}
+        self.endings: dict[str, ev.RunFinished] = {}
         self.requested: dict[str, str] = {}
         self.notes: dict[str, str] = {}
         self.compactions: dict[str, ev.HistoryCompacted] = {}
@@ -192,6 +194,8 @@ class Recording:
         match event:
             case ev.RunStarted():
                 self.runs[event.id] = event
+            case ev.RunFinished(parent=str()):
+                self.endings[event.id] = event
             case ev.CallStarted(purpose=ev.Purpose.TURN):
                 self._turns_asked.add(event.id)
             case ev.CallFinished(error=None, purpose=ev.Purpose.SUMMARY):

@@ -14,14 +14,16 @@ from functools import partial
 from typing import Any, NoReturn
 
 from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
+from rlmenv.episode.citations import Citations
 from rlmenv.episode.host import LiveHost
 from rlmenv.episode.repl import CellOutcome, EpisodeOptions, ReplHandle
 from rlmenv.episode.subcalls import Subcall, ToolCall
 from rlmenv.episode.tools import Tool
+from rlmenv.episode.workspace import Workspace
 from rlmenv.errors import FailureKind
 from rlmenv.failures import exception_name
 from rlmenv.options import with_options
-from rlmenv.replay.header import FROM_TRACE, Header, InputChangedError, recorded_context
+from rlmenv.replay.header import FROM_TRACE, Header, InputChangedError, recorded_input
 from rlmenv.replay.recording import Recording
 from rlmenv.replay.steps import Step, steps_by_run
 from rlmenv.rlm.scope import RunOptions
@@ -95,13 +97,14 @@ async def replay_trace_async(
     episode = with_options(RunOptions(), recorded.safe_options() | options | {"tools": tools}).episode
     last = opened.questions[-1].id
     try:
-        context = await in_thread(recorded_context, opened, context)
+        given = await in_thread(recorded_input, opened, context)
     except InputChangedError as error:
         return Replay(Divergence("input", str(error)), 0, opened.usage_of(last))
 
     same_release = (recorded.rlmenv, recorded.python) == (release(), platform.python_version())
-    replayer = Replayer(opened.events, check=True, same_release=same_release)
-    repl = await ReplHandle.open(context, episode, recorded.seed)
+    citations, workspace = Citations(given.inputs.context, given.inputs.name), given if recorded.workspace else None
+    replayer = Replayer(opened.events, citations, workspace, check=True, same_release=same_release)
+    repl = await ReplHandle.open(given.inputs.context, episode, recorded.seed, workspace)
     try:
         for question in opened.questions:
             if replayer.divergence is None:
@@ -128,12 +131,22 @@ class Replayer:
     compared, although it holds Python's wording and ours.
     """
 
-    def __init__(self, events: list[Event], *, check: bool = False, same_release: bool = False) -> None:
+    def __init__(
+        self,
+        events: list[Event],
+        citations: Citations,
+        workspace: Workspace | None = None,
+        *,
+        check: bool = False,
+        same_release: bool = False,
+    ) -> None:
         self.cells_run = 0
         self.recording = Recording(events)
         self.clean = Credentials().clean_text
         self._steps = steps_by_run(events)
         self._answers = {event.id: event.final_answer for event in events if isinstance(event, RunFinished)}
+        self._citations = citations
+        self._workspace = workspace
         self._check = check
         self._same_release = same_release
         self._divergences: list[Divergence] = []
@@ -168,7 +181,8 @@ class Replayer:
 
         async def work() -> None:
             for call, run in queue:
-                repl = await ReplHandle.open(call.prompt if call.context is None else call.context, options, run.seed)
+                context = call.prompt if call.context is None else call.context
+                repl = await ReplHandle.open(context, options, run.seed, self._workspace)
                 try:
                     await self.run(run, repl)
                 finally:
@@ -181,7 +195,8 @@ class Replayer:
         self._divergences.append(Divergence(step.id, what, recorded, replayed, step.code))
 
     async def _run_cell(self, step: Step, repl: ReplHandle) -> None:
-        ran = await repl.run(step.id, step.code, wrap_host=partial(_ReplayingHost, self, step, repl.options))
+        host = partial(_ReplayingHost, self, step, repl.options)
+        ran = await repl.run(step.id, step.code, citations=self._citations.branch(), wrap_host=host)
         self.cells_run += 1
         if not self._check:
             self.recording.require_rebuilt(step.id, ran.failure, ran.result.exception)

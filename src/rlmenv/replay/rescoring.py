@@ -17,7 +17,7 @@ from rlmenv.rlm.scope import RunOptions
 from rlmenv.rubrics import Score, as_rubric
 from rlmenv.trace.events import RunStarted, place_of
 from rlmenv.trace.reader import Trace, as_trace
-from rlmenv.types import CodeBlockResult, REPLAction, REPLObservation, StopReason, Usage
+from rlmenv.types import CodeBlockResult, Evidence, REPLAction, REPLObservation, StopReason, Usage
 
 
 @dataclass(frozen=True)
@@ -73,10 +73,12 @@ async def rescore_trace_async(
     if len(steps) > 1 and steps[-1].outcome.stop_reason is StopReason.TIMEOUT and steps[-2].outcome.score is None:
         del steps[-2]  # The deadline fell while it was being scored.
     scores, observation = [], REPLObservation()
+    cited: list[Evidence] = []
     for step in steps:
+        cited += step.outcome.evidence
         stated = step.outcome.stated
         action = REPLAction(code=step.code, is_final=stated is not None, final_answer=stated)
-        observation = _observation(run, step, max_iterations, spent, helpers)
+        observation = _observation(run, step, max_iterations, spent, helpers, cited)
         scores.append(await scorer.score(action, observation))
     if not observation.done:
         return Rescored(None, scores)
@@ -94,7 +96,9 @@ def _recorded_outage(trace: Trace, run: str) -> str | None:
     return outage.message if outage else None
 
 
-def _observation(run: RunStarted, step: Step, max_iterations: int, spent: Usage, helpers: list[str]) -> REPLObservation:
+def _observation(
+    run: RunStarted, step: Step, max_iterations: int, spent: Usage, helpers: list[str], cited: list[Evidence]
+) -> REPLObservation:
     outcome = step.outcome
     # The first release recorded no iteration or usage for a step. `spent` is the whole run's.
     turn = min(place_of(step.id)[1][0] or max_iterations, max_iterations)
@@ -113,5 +117,5 @@ def _observation(run: RunStarted, step: Step, max_iterations: int, spent: Usage,
         max_iterations=max_iterations,
         done=outcome.stop_reason is not None,
         reward=0.0,
-        metadata=step_metadata(run.task_prompt, outcome.answer, outcome.stop_reason, outcome.usage or spent),
+        metadata=step_metadata(run.task_prompt, outcome.answer, outcome.stop_reason, outcome.usage or spent, cited),
     )

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
+from rlmenv.episode.citations import Citations
 from rlmenv.episode.host import LiveHost
 from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import Subcall, ToolCall
 from rlmenv.errors import SubcallError
-from rlmenv.failures import Outages
 from rlmenv.llm.base import Reply
 from rlmenv.replay.recording import Recording, as_reply, turn_of_notes
 from rlmenv.replay.replaying import Replayer
@@ -44,7 +44,7 @@ def with_recording(scope: Scope, recording: Recording) -> Scope:
     return replace(
         scope,
         caller=_ResumingCaller(**vars(scope.caller), recording=recording),
-        wrap_host=partial(_ResumingHost, recording, scope.outages),
+        wrap_host=partial(_ResumingHost, recording, scope),
         emit=emit,
         known_usage=recording.usage_at,  # The ledger already holds what the later turns cost.
         played_turns=recording.played_turns,  # An earlier release took guesses that this one would hold back.
@@ -53,10 +53,10 @@ def with_recording(scope: Scope, recording: Recording) -> Scope:
     )
 
 
-async def restore_questions(trace: Trace, before: str, repl: ReplHandle) -> History:
+async def restore_questions(trace: Trace, before: str, repl: ReplHandle, citations: Citations) -> History:
     """Put the variables of the questions `before` this one back in `repl`, and give their messages."""
     earlier = [question for question in trace.questions if question.id != before]
-    replayer, history = Replayer(trace.events if earlier else []), History()
+    replayer, history = Replayer(trace.events if earlier else [], citations), History()
     for question in earlier:
         await replayer.run(question, repl)
         for call, reply in turns_of(question.id, trace.events):
@@ -128,7 +128,7 @@ class _ResumingHost:
     """The wrapper round a cell's sub-calls and tool calls. It passes on only those that have no settled outcome."""
 
     recording: Recording
-    outages: Outages
+    root: Scope
     live: LiveHost
 
     async def answer(self, calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
@@ -136,7 +136,10 @@ class _ResumingHost:
         calls = [recording.identify(call) for call in calls]
         settled = {call.id: recording.outcome(call) for call in calls if recording.is_settled(call.id)}
         for outage in filter(None, map(recording.outage_in, settled)):
-            self.outages.note(outage)
+            self.root.outages.note(outage)
+        for ending in filter(None, map(recording.endings.get, settled)):  # These children do not run again.
+            if self.root.citations is not None:
+                self.root.citations.add(ending.evidence)
 
         unsettled = [call for call in calls if call.id not in settled]
         answers = await self.live.answer(unsettled, batched=batched)

@@ -10,6 +10,7 @@ from rlmenv.rlm.overview import Format, Overview
 from rlmenv.types import CodeBlockResult
 
 _USEFUL_PACKAGES = ("numpy", "pandas", "scipy", "sklearn", "sympy", "networkx", "bs4", "yaml", "dateutil", "regex")
+_FILE_PACKAGES = ("pyarrow", "openpyxl", "docx", "pptx", "pypdf", "PIL", "matplotlib")
 _EMPTY = re.compile(r"0|0\.0|None|\[\]|\{\}|\(\)|set\(\)|Counter\(\)|''|\(No passage has .*\)")
 
 REPEATED = "You ran this same code before, and it did the same. Do not send it again: take another approach."
@@ -19,6 +20,7 @@ _FOUND_NOTHING = (
 )
 _HOW_TO_READ = "`context` is one str. Turn it into records first: {reading}"
 _IN_NO_FILE = "If that was meant to be the input: it is not on disk, but already in the variable `context`."
+_UNDER_INPUT = "If that was meant to be the input: its text is in `context`, and its files are under `input/`."
 _NO_MATCH = "The pattern matched nothing in some text. Test each match before you use it, or use split()."
 
 # Each error's text, as CPython 3.11 to 3.14 word it, with what mends it here.
@@ -44,10 +46,10 @@ _FIXES = {
 def useful_packages() -> tuple[str, ...]:
     """Name the well-known packages that a cell can import. The sandbox can read this Python's own folders."""
     folders = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
-    return tuple(name for name in _USEFUL_PACKAGES if PathFinder.find_spec(name, folders))
+    return tuple(name for name in (*_USEFUL_PACKAGES, *_FILE_PACKAGES) if PathFinder.find_spec(name, folders))
 
 
-def advice_on(result: CodeBlockResult, overview: Overview) -> str:
+def advice_on(result: CodeBlockResult, overview: Overview, *, has_files: bool = False) -> str:
     """Say what to try after a cell's error or its empty result, or give "" if there is nothing to add."""
     if result.success:
         return f"{_FOUND_NOTHING} If it is right, call FINAL." if _EMPTY.fullmatch(result.stdout.strip()) else ""
@@ -60,6 +62,8 @@ def advice_on(result: CodeBlockResult, overview: Overview) -> str:
     if error.startswith("ModuleNotFoundError"):
         others = f" and {', '.join(useful_packages())}" if useful_packages() else ""
         return f"Nothing can be installed here. You can import the standard library{others}."
+    if has_files and error.startswith("FileNotFoundError"):
+        return _UNDER_INPUT
     if overview.reading and re.search(
         r"string indices|'str' object has no attribute '(?:get|items|keys|values)'|^JSONDecodeError", error
     ):

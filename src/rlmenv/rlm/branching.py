@@ -44,7 +44,7 @@ class Branching:
 
     async def _start_branch(self, run: Run, progress: Progress, scope: Scope) -> None:
         scope = replace(scope, caller=replace(scope.caller, in_flight=Limiter(scope.caller.in_flight.limit)))
-        episode = await run.episode.fork(self._make_subcalls(scope), scope.outages, scope.usage_at)
+        episode = await run.episode.fork(self._make_subcalls(scope), scope.outages, scope.usage_at, scope.citations)
         episode.episode_id = scope.id
         loop = ReplLoop(replace(progress, briefing=copy.copy(progress.briefing)))
         self.branches.append(asyncio.create_task(play_on(Run(scope, episode, run.history.branch(), run.turns), loop)))

@@ -8,6 +8,7 @@ from functools import cached_property
 from rlmenv.budget import Ledger
 from rlmenv.context import ContextShape
 from rlmenv.episode.episode import Task
+from rlmenv.episode.workspace import Workspace
 from rlmenv.errors import ConfigError
 from rlmenv.llm.base import Reply
 from rlmenv.rlm import prompts
@@ -18,6 +19,7 @@ from rlmenv.rlm.models import Model
 from rlmenv.rlm.overview import Overview
 from rlmenv.rlm.replies import answer_text, has_open_block, has_unrun_code
 from rlmenv.rlm.scope import RunOptions
+from rlmenv.rlm.surroundings import describe_surroundings
 from rlmenv.text import excerpt
 from rlmenv.types import Message, REPLAction, REPLObservation
 
@@ -29,6 +31,11 @@ _SHOWN_TO_TRAINED_MODELS = 2400
 _FRAMES = re.compile(r"^Traceback \(most recent call last\):\n(?:  .*\n)+", re.MULTILINE)
 _SOURCES = r"context|find_passages|(?:llm|rlm)_\w+|open"  # Code that names one of these has looked.
 
+_CITING = (
+    "`cite(quote)` records a passage of the input as evidence, and raises if it is not there word for word. "
+    "Cite the few passages that your answer rests on."
+)
+_SEEING = "`llm_query(prompt, images=[path])` shows a model pictures, and the path 'a.pdf#page=2' a scanned page."
 _GUESSED = (
     "That reply was not run, because no code has looked for its answer, and the sample is only a small part of "
     "`context`. Work the answer out with code. If you are sure without that, send the same reply again."
@@ -57,6 +64,8 @@ class Situation:
     may_recurse: bool
     sub_window: int | None = None
     is_follow_up: bool = False
+    workspace: Workspace | None = None
+    is_child: bool = False
 
     def left(self, ledger: Ledger, children: int) -> list[str]:
         """Say what remains of the budget, after what `ledger` has spent and so many children."""
@@ -152,7 +161,17 @@ class Briefing:
         is_repeated = self._outputs.get(code) == (result.stdout, result.exception)
         # A new dict, because the branches of a run start from copies of one briefing.
         self._outputs = self._outputs | {code: (result.stdout, result.exception) for code, result in cells}
-        return " ".join(filter(None, [REPEATED if is_repeated else "", advice_on(result, self.overview)]))
+        return " ".join(
+            filter(None, [REPEATED if is_repeated else "", advice_on(result, self.overview, has_files=self._has_files)])
+        )
+
+    @property
+    def _has_files(self) -> bool:
+        return self.situation.workspace is not None and bool(self.situation.workspace.inputs.files)
+
+    def _surroundings(self, *, brief: bool) -> list[str]:
+        situation = self.situation
+        return describe_surroundings(situation.workspace, self._options, is_child=situation.is_child, brief=brief)
 
     def _system(self, prompt: str) -> Message:
         if tools := self._options.episode.tools:
@@ -169,7 +188,8 @@ class Briefing:
                 facts.append(f"Keep each sub-call's prompt under {window * 2:,} characters.")
             if not self.situation.may_recurse:
                 facts.append("At this depth `rlm_query` starts no child: it is a plain `llm_query`.")
-        return [self.overview.text, " ".join(facts)]
+            facts += [_SEEING] * self._has_files
+        return ["\n".join([self.overview.text, *self._surroundings(brief=False)]), " ".join([*facts, _CITING])]
 
     def _limits(self, shown: int) -> str:
         sandbox = self._options.episode.sandbox
@@ -197,6 +217,7 @@ class CompactBriefing(Briefing):
         overview = self.overview
         # A follow-up about prose needs passages of its own. Any other format has been shown.
         about = [f"{NEW_INPUT} {overview.text}" if first else overview.text] if first or overview.passages else []
+        about += self._surroundings(brief=True) if first else []
         return "\n".join([*about, *self._methods(), self._task("Question")])
 
     def feedback(self, turn: Turn) -> str:

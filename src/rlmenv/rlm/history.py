@@ -61,6 +61,8 @@ class History:
         self.visible.append(message)
         self.kept_messages = len(self.visible)
         self.kept_tokens = reply.input_tokens + reply.output_tokens + _TEMPLATE_TOKENS
+        if not reply.input_tokens:  # No model has counted these messages.
+            self.kept_messages = self.kept_tokens = 0
 
     def as_call(self, scope: Scope, id: str, purpose: Purpose) -> ModelCall:
         """Give the call that sends the visible messages to the run's model."""

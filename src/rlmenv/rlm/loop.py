@@ -19,7 +19,8 @@ from rlmenv.rlm.replies import actions_in, assigned_names, last_answer_in
 from rlmenv.rlm.run import RLMRunResult, Run, play
 from rlmenv.rlm.scope import Scope
 from rlmenv.rlm.subcalls import SubcallDispatcher
-from rlmenv.trace.events import SECOND_ATTEMPT, Purpose
+from rlmenv.trace.events import SECOND_ATTEMPT, CallFinished, Purpose
+from rlmenv.types import Usage
 
 MOST_BLANK_TURNS = 3  # Each may cost a reply of the greatest length.
 
@@ -70,9 +71,22 @@ class ReplLoop:
 
 async def take_turn(run: Run, progress: Progress) -> None:
     """Ask the model and run its cells. Unless one of them ends the episode, show it what they printed."""
-    episode, briefing, max_cells = run.episode, progress.briefing, run.scope.options.max_cells
     turn = _next_turn(run)
-    reply = await _ask_model(run, progress, turn)
+    await _act(run, progress, turn, await _ask_model(run, progress, turn))
+
+
+async def take_given_turn(run: Run, progress: Progress, text: str) -> None:
+    """Take a turn as if the model had replied with `text`. It is reported as a call that used nothing."""
+    scope, turn, reply = run.scope, _next_turn(run), Reply(text, 0, 0)
+    scope.caller.report_start(run.history.as_call(scope, turn, Purpose.TURN))
+    scope.emit(CallFinished(id=turn, parent=scope.id, purpose=Purpose.TURN, usage=Usage(), duration_s=0.0, text=text))
+    run.history.add_reply(reply)
+    _keep_for_next_turn(run, turn)
+    await _act(run, progress, turn, reply)
+
+
+async def _act(run: Run, progress: Progress, turn: str, reply: Reply) -> None:
+    episode, briefing, max_cells = run.episode, progress.briefing, run.scope.options.max_cells
     run.turns += 1
     progress.blank_turns = progress.blank_turns + 1 if is_blank(reply) else 0
     if progress.blank_turns == MOST_BLANK_TURNS:
@@ -94,7 +108,7 @@ async def take_turn(run: Run, progress: Progress) -> None:
 
 async def run_child(scope: Scope, task: Task) -> RLMRunResult:
     """Play a child's task with the same loop, in a REPL of its own and with no rubric."""
-    repl = await ReplHandle.open(task.context, scope.options.episode, scope.seed)
+    repl = await ReplHandle.open(task.context, scope.options.episode, scope.seed, scope.workspace)
     try:
         return await play(
             scope, repl, task, ReplLoop(), model_subcalls(scope), timeout_s=scope.options.per_child_timeout_s
@@ -116,7 +130,14 @@ async def pose_question(run: Run) -> Progress:
         scope.caller.require_price(model)
     is_first, shape = not history.transcript, run.episode.repl.shape
     situation = Situation(
-        run.episode.task, shape, scope.options, scope.may_recurse, scope.sub_model.window, not is_first
+        run.episode.task,
+        shape,
+        scope.options,
+        scope.may_recurse,
+        scope.sub_model.window,
+        not is_first,
+        scope.workspace,
+        scope.parent is not None,
     )
     briefing = briefing_for(situation, scope.model)  # It depends on the model's size, which is known only now.
     write = partial(briefing.question, _left(run, briefing), first=True)
@@ -151,11 +172,15 @@ async def _ask_model(run: Run, progress: Progress, turn: str, *, forced: bool = 
             raise
         reply = await caller.call(request())
     history.add_reply(reply)
-
-    if scope.parent is None:
-        feedback = {"role": "user", "content": "x" * _AFFORDED_BYTES}
-        caller.keep_for_root(replace(request(), messages=[*history.visible, feedback]))
+    _keep_for_next_turn(run, turn)
     return reply
+
+
+def _keep_for_next_turn(run: Run, turn: str) -> None:
+    if run.scope.parent is None:
+        call = run.history.as_call(run.scope, turn, Purpose.TURN)
+        feedback = {"role": "user", "content": "x" * _AFFORDED_BYTES}
+        run.scope.caller.keep_for_root(replace(call, messages=[*call.messages, feedback]))
 
 
 async def _read(parse: Callable[[str, set[str]], T], reply: Reply, variables: set[str]) -> T:

@@ -1,11 +1,13 @@
 """`play`, the one function that plays a task and gives its result. Children are played by it too."""
 
 import asyncio
+import reprlib
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from rlmenv.concurrency import in_thread
 from rlmenv.episode.episode import Ending, Episode, Task
 from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import SubcallHandler
@@ -15,13 +17,16 @@ from rlmenv.rlm.history import History
 from rlmenv.rlm.scope import Scope
 from rlmenv.rubrics import Rubric, Score
 from rlmenv.trace.events import RunFinished, RunStarted
-from rlmenv.types import Message, StopReason, Usage
+from rlmenv.types import Evidence, Message, StopReason, Usage
 
 _LIMITS = {
     FailureKind.BUDGET: StopReason.BUDGET,
     FailureKind.CONTEXT_WINDOW: StopReason.CONTEXT_WINDOW,
     FailureKind.REFUSED: StopReason.REFUSED,
 }
+_COUNTED = ("evidence", "files", "undelivered")
+_BRIEF = reprlib.Repr()
+_BRIEF.maxstring = 80
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class ChildTrace:
     error: str | None
 
 
-@dataclass
+@dataclass(repr=False)
 class RLMRunResult:
     """The result of a run. Its reward counts if, and only if, `reward` is not `None`.
 
@@ -59,6 +64,9 @@ class RLMRunResult:
         total_reward: The sum of all the steps' rewards. It is `None` when `reward` is.
         judge_usage: What the rubric's judges spent, which is no part of `usage`.
         forfeit: Why the rubric could not score the last step, if that was the policy's doing and counted as a failure.
+        evidence: The passages of the input that the run and its descendants cited, each of which was found there.
+        files: Where the files that were written under `output/` are now.
+        undelivered: Why any other entry of `output/` was not delivered, by its path there.
     """
 
     final_answer: str | None
@@ -75,10 +83,21 @@ class RLMRunResult:
     trace_path: Path | None = None
     outage: str | None = None
     failure: FailureKind | None = None
-    exception: Exception | None = field(default=None, repr=False)
+    exception: Exception | None = None
     total_reward: float | None = None
     judge_usage: Usage = field(default_factory=Usage)
     forfeit: str | None = None
+    evidence: list[Evidence] = field(default_factory=list)
+    files: list[Path] = field(default_factory=list)
+    undelivered: dict[str, str] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        shown = {"final_answer": self.final_answer, "stop_reason": str(self.stop_reason), "iterations": self.iterations}
+        shown |= {name: value for name in ("reward", "error", "outage") if (value := getattr(self, name)) is not None}
+        parts = [f"{name}={_BRIEF.repr(value)}" for name, value in shown.items()]
+        parts.append(f"usage=<{self.usage.calls:,} calls, {self.usage.total_tokens:,} tokens>")
+        parts += [f"{name}=<{len(getattr(self, name)):,}>" for name in _COUNTED if getattr(self, name)]
+        return f"RLMRunResult({', '.join(parts)})"
 
 
 @dataclass
@@ -124,6 +143,7 @@ async def play(
         emit=scope.emit,
         episode_id=scope.id,
         wrap_host=scope.wrap_host,
+        citations=scope.citations,
     )
     run = Run(scope, episode, history or History())
     _report_start(run)
@@ -132,20 +152,37 @@ async def play(
 
 async def play_on(run: Run, strategy: Strategy, timeout_s: float | None = None) -> RLMRunResult:
     """Play a run that has begun, to its end."""
-    scope, episode, started = run.scope, run.episode, time.monotonic()
+    scope, started = run.scope, time.monotonic()
     try:
-        result = await _play_in_time(run, strategy, timeout_s)
+        result = await _play_or_fail(run, strategy, timeout_s)
+        if scope.workspace is not None:
+            await in_thread(_deliver, run, result)
     except asyncio.CancelledError:
-        cancelled = Failure(FailureKind.CANCELLED, "The run was cancelled.")
-        _report_end(scope, _result(run, StopReason.CANCELLED, cancelled), started)
+        result = _result(run, StopReason.CANCELLED, Failure(FailureKind.CANCELLED, "The run was cancelled."))
+        _deliver(run, result)
+        _report_end(scope, result, started)
         raise
-    except Exception as error:
-        failure = Failure.of(error)
-        if episode.scoring_since is not None and not failure.kind.is_permanent:
-            failure = Failure(FailureKind.RUBRIC, describe_with_notes(error), error)
-        result = _result(run, StopReason.ERROR, failure)
     _report_end(scope, result, started)
     return result
+
+
+async def _play_or_fail(run: Run, strategy: Strategy, timeout_s: float | None) -> RLMRunResult:
+    try:
+        return await _play_in_time(run, strategy, timeout_s)
+    except Exception as error:
+        failure = Failure.of(error)
+        if run.episode.scoring_since is not None and not failure.kind.is_permanent:
+            failure = Failure(FailureKind.RUBRIC, describe_with_notes(error), error)
+        return _result(run, StopReason.ERROR, failure)
+
+
+def _deliver(run: Run, result: RLMRunResult) -> None:
+    """Hand over what the run wrote, however it ended. The root's result lists the whole tree's files."""
+    workspace, output = run.scope.workspace, run.episode.repl.output
+    if workspace is not None and (delivery := workspace.delivery) is not None and output is not None:
+        written = delivery.take(output.changes(run.scope.options.max_out_bytes))
+        result.files = written if run.scope.parent else list(delivery.files)
+        result.undelivered = {} if run.scope.parent else dict(delivery.undelivered)
 
 
 def result_of_error(error: Exception, usage: Usage | None = None) -> RLMRunResult:
@@ -234,6 +271,7 @@ def _result(run: Run, reason: StopReason, problem: Failure | None) -> RLMRunResu
         total_reward=ending.total_reward,
         judge_usage=episode.scorer.judge_usage if episode.scorer else Usage(),
         forfeit=ending.forfeit,
+        evidence=list(episode.citations.found),
     )
 
 
@@ -277,5 +315,7 @@ def _report_end(scope: Scope, result: RLMRunResult, started: float) -> None:
             failure=result.failure,
             total_reward=result.total_reward,
             judge_usage=result.judge_usage,
+            evidence=tuple(result.evidence),
+            files=tuple(map(str, result.files)),
         )
     )

@@ -2,6 +2,8 @@
 
 import asyncio
 import copy
+import logging
+import os
 import platform
 import secrets
 from collections.abc import Callable, Mapping
@@ -13,15 +15,20 @@ from urllib.parse import parse_qsl
 
 from rlmenv.concurrency import in_thread, run_blocking
 from rlmenv.episode.answer_types import AnswerType
+from rlmenv.episode.citations import Citations
 from rlmenv.episode.episode import Task
+from rlmenv.episode.outputs import Delivery, out_folder
 from rlmenv.episode.repl import ReplHandle
 from rlmenv.episode.subcalls import SubcallHandler
+from rlmenv.episode.workspace import Workspace
 from rlmenv.errors import EpisodeError, InputError
+from rlmenv.inputs.notices import reason_lines
 from rlmenv.llm.request_options import RequestOptions, request_options_of
-from rlmenv.options import Amount, Text, check
-from rlmenv.replay.header import recorded_task, settings_of
+from rlmenv.options import Amount, check
+from rlmenv.replay.header import Header, input_entries, recorded_task, settings_of
 from rlmenv.replay.recording import Recording
 from rlmenv.replay.resuming import restore_questions, with_recording
+from rlmenv.replay.reusing import ReusingLoop, reusable_cells
 from rlmenv.rlm.history import History
 from rlmenv.rlm.loop import ReplLoop, model_subcalls
 from rlmenv.rlm.models import Model
@@ -33,8 +40,10 @@ from rlmenv.runner.observers import EventCallbacks, Observer, child_traces_in
 from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.trace.credentials import Credentials, is_credential_header
 from rlmenv.trace.events import Event, EventSink, Resumed
-from rlmenv.trace.reader import Trace, read_trace
+from rlmenv.trace.reader import Trace, as_trace, read_trace
 from rlmenv.trace.writer import TraceFile, TraceWriter
+
+_log = logging.getLogger("rlmenv")
 
 
 @dataclass(frozen=True)
@@ -114,9 +123,12 @@ class Conversation:
         seed: int | None = None,
         trace: TraceFile | Reopened | None = None,
         context_name: str | None = None,
+        workspace: Workspace | None = None,
+        out: str | os.PathLike[str] | None = None,
     ) -> None:
-        check("context_name", context_name, Text | None)
         self._context_name = context_name
+        self._workspace = workspace
+        self._out = out_folder(out)
         self._setup = setup
         self._context = context
         self._seed = secrets.randbits(48) if seed is None else seed
@@ -175,6 +187,50 @@ class Conversation:
         )
         await self._require_secret_trace(task)
         return _unless_failed(await self._play_new(task, timeout_s))
+
+    def ask_like(
+        self,
+        trace: str | os.PathLike[str] | Trace,
+        *,
+        timeout_s: float | None = None,
+        expected_answer: Any = None,
+        output_type: Any = None,
+    ) -> RLMRunResult:
+        """Ask a recorded run's last question. Its working code runs first, and the model answers from the output."""
+        return run_blocking(
+            self.ask_like_async(trace, timeout_s=timeout_s, expected_answer=expected_answer, output_type=output_type)
+        )
+
+    async def ask_like_async(
+        self,
+        trace: str | os.PathLike[str] | Trace,
+        *,
+        timeout_s: float | None = None,
+        expected_answer: Any = None,
+        output_type: Any = None,
+    ) -> RLMRunResult:
+        """Ask a recorded question as `ask_like` does, for async callers."""
+        self._require_idle()
+        earlier = await in_thread(as_trace, trace)
+        Header.of(earlier).require_tools(self._setup.options)
+        last = earlier.questions[-1]
+        output_type = last.output_schema if output_type is None else output_type
+        answer_type = None if output_type is None else AnswerType(output_type)
+        task = Task(self._context, last.task_prompt, expected_answer, answer_type, context_name=self._context_name)
+        await self._require_secret_trace(task)
+        loop = ReusingLoop(reusable_cells(earlier, self._context_name))
+        return _unless_failed(await self._play(self._recording.new_id("q"), task, timeout_s, loop))
+
+    def get_variable(self, name: str) -> Any:
+        """Give a variable of the REPL, as lists, dicts and scalars. Raises `KeyError` if there is none of that name."""
+        return run_blocking(self.get_variable_async(name))
+
+    async def get_variable_async(self, name: str) -> Any:
+        """Give a variable's value as `get_variable` does, for async callers."""
+        self._require_idle()
+        if self._repl is None:
+            raise EpisodeError("This conversation has no variables yet. Ask a question first.")
+        return await self._repl.read_variable(name)
 
     def resume(
         self, *, timeout_s: float | None = None, expected_answer: Any = None, output_type: Any = None
@@ -263,7 +319,9 @@ class Conversation:
             raise InputError("The question is empty. Say what you want to know about the context.")
         return await self._play(self._recording.new_id("q"), task, timeout_s)
 
-    async def _play(self, id: str, task: Task, timeout_s: float | None) -> RLMRunResult:
+    async def _play(
+        self, id: str, task: Task, timeout_s: float | None, strategy: Strategy | None = None
+    ) -> RLMRunResult:
         check("timeout_s", timeout_s, Amount | None)
         setup, observer = self._setup, Observer(self._setup.callbacks)
         scope = self._scope(id, observer)
@@ -274,7 +332,7 @@ class Conversation:
                 scope,
                 self._repl,
                 task,
-                setup.strategy,
+                strategy or setup.strategy,
                 setup.make_subcalls(scope),
                 history=self._history,
                 rubric=setup.rubric,
@@ -282,6 +340,8 @@ class Conversation:
             )
         finally:
             self._busy = False
+            if scope.workspace and scope.workspace.delivery:
+                _warn_about_files(scope.workspace.delivery)
             if not (current := asyncio.current_task()) or not current.cancelling():
                 await observer.flush()
         return replace(result, child_traces=observer.child_traces, trace_path=self.trace_path)
@@ -306,17 +366,23 @@ class Conversation:
             seed=self._seed,
             stops_at_outage=setup.stops_at_outage,
         )
+        delivery = Delivery(self._out, setup.options.max_out_bytes)
+        workspace = self._workspace and replace(self._workspace, delivery=delivery)
+        scope = replace(scope, workspace=workspace, citations=Citations(self._context, self._context_name))
         return scope if self._target is None else with_recording(scope, self._recording)
 
     async def _open(self, scope: Scope) -> ReplHandle:
         """Start the REPL and the trace. A reopened trace's earlier questions are put back as they were."""
         runs_code = self._setup.strategy.runs_code
-        repl = await ReplHandle.open(self._context, scope.options.episode, scope.seed, runs_code=runs_code)
+        repl = await ReplHandle.open(
+            self._context, scope.options.episode, scope.seed, scope.workspace, runs_code=runs_code
+        )
         try:
             if self._writer is None and self._target is not None:
                 self._writer = await in_thread(self._open_trace, self._target, scope)
             if self._past is not None:
-                self._history = await restore_questions(self._past, scope.id, repl)
+                citations = Citations(self._context, self._context_name)
+                self._history = await restore_questions(self._past, scope.id, repl, citations)
         except BaseException:
             repl.close()
             raise
@@ -327,6 +393,7 @@ class Conversation:
         settings, hidden = settings_of(scope, self._setup.rubric), self._setup.credentials()
         if isinstance(target, TraceFile):
             header = {"python": platform.python_version(), "seed": self._seed, **settings}
+            header |= input_entries(self._workspace)
             return TraceWriter.create(target, self._context, header, hidden)
         writer = TraceWriter.reopen(target.trace, hidden)
         metadata = {} if target.metadata is None else {"metadata": dict(target.metadata)}
@@ -336,6 +403,14 @@ class Conversation:
             writer.close()
             raise
         return writer
+
+
+def _warn_about_files(delivery: Delivery) -> None:
+    """These are warnings, since a run that raises has no result in which to say them."""
+    if delivery.out is None and delivery.files:
+        _log.warning("The run wrote files. No folder was named for them, so they are in %s.", delivery.folder)
+    for line in reason_lines("Not delivered", delivery.undelivered):
+        _log.warning("%s", line)
 
 
 def _unless_failed(result: RLMRunResult) -> RLMRunResult:

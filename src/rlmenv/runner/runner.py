@@ -10,10 +10,9 @@ from rlmenv.budget import Budget
 from rlmenv.concurrency import in_thread
 from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.tools import Tools
-from rlmenv.errors import ConfigError
-from rlmenv.inputs.sources import name_of
-from rlmenv.options import CountOrZero, FlatOptions, check, flatten_options, with_options
-from rlmenv.replay.header import FROM_TRACE, Header, default_rubric, recorded_context, recorded_task
+from rlmenv.episode.workspace import Workspace
+from rlmenv.options import CountOrZero, FlatOptions, Text, check, flatten_options, with_options
+from rlmenv.replay.header import FROM_TRACE, Header, default_rubric, recorded_input, recorded_task
 from rlmenv.rlm.loop import model_subcalls
 from rlmenv.rlm.models import Facts, Model, ModelLike, PriceLike, SubModelChoice, resolve_client
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT
@@ -23,7 +22,6 @@ from rlmenv.rubrics import REPLRubric, as_rubric
 from rlmenv.runner.backends import BackendLimits, LocalChildRLMBackend, MeteredChat, RecursiveBackend, subcalls_through
 from rlmenv.runner.conversation import Conversation, Reopened, Setup
 from rlmenv.runner.observers import EventCallbacks
-from rlmenv.text import one_line
 from rlmenv.trace.events import Event
 from rlmenv.trace.log import PlainLog
 from rlmenv.trace.reader import Trace, as_trace
@@ -64,7 +62,8 @@ class LocalRLMRunner(FlatOptions):
         trace: Where to record runs that name no trace. Give a folder, since a file holds only one run.
         verbose: Describe each run on standard error.
         depth: The depth at which the root stands.
-        **options: The fields of `SandboxOptions`, and `call_timeout_s`.
+        cache: A folder in which sub-calls' replies are kept across runs, up to `cache_max_bytes`.
+        **options: The fields of `SandboxOptions`, `call_timeout_s`, `cache_max_bytes` and `max_out_bytes`.
     """
 
     options: RunOptions
@@ -100,6 +99,7 @@ class LocalRLMRunner(FlatOptions):
         trace: TraceLike | None = None,
         verbose: bool = False,
         depth: int = 0,
+        cache: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> None:
         given, defaults = locals(), RunOptions()
@@ -142,15 +142,21 @@ class LocalRLMRunner(FlatOptions):
         trace: TraceLike | None = None,
         task_metadata: Mapping[str, Any] | None = None,
         context_name: str | None = None,
+        out: str | os.PathLike[str] | None = None,
     ) -> RLMRunResult:
-        """Answer `task_prompt` about `context`, which is text or any JSON-like value.
+        """Answer `task_prompt` about `context`.
+
+        A context is text, the `Inputs` of `load_inputs`, or a JSON-like value that may hold frames, arrays, bytes and
+        paths. What the run writes under `output/` is delivered to the folder `out`, or else to a temporary one.
 
         Reaching a limit gives a result whose `stop_reason` says so. A failure of the root model, the sandbox or the
         rubric raises. `model` names another model at the same endpoint; `seed` seeds the REPL's `random`; `trace` is a
         new file in which to record the run. `expected_answer` and `task_metadata` go to the rubric alone.
         `context_name`, such as a file's name, tells the model what its input is.
         """
-        with self.conversation(context, model=model, seed=seed, trace=trace, context_name=context_name) as conversation:
+        with self.conversation(
+            context, model=model, seed=seed, trace=trace, context_name=context_name, out=out
+        ) as conversation:
             return conversation.ask(
                 task_prompt,
                 timeout_s=timeout_s,
@@ -172,9 +178,12 @@ class LocalRLMRunner(FlatOptions):
         trace: TraceLike | None = None,
         task_metadata: Mapping[str, Any] | None = None,
         context_name: str | None = None,
+        out: str | os.PathLike[str] | None = None,
     ) -> RLMRunResult:
         """Answer a task as `run` does, for async callers."""
-        with self.conversation(context, model=model, seed=seed, trace=trace, context_name=context_name) as conversation:
+        with await in_thread(
+            self.conversation, context, model=model, seed=seed, trace=trace, context_name=context_name, out=out
+        ) as conversation:
             return await conversation.ask_async(
                 task_prompt,
                 timeout_s=timeout_s,
@@ -191,28 +200,42 @@ class LocalRLMRunner(FlatOptions):
         seed: int | None = None,
         trace: TraceLike | None = None,
         context_name: str | None = None,
+        out: str | os.PathLike[str] | None = None,
     ) -> Conversation:
         """Open `context` for several questions that share variables and history."""
         trace = self.trace if trace is None else trace
         target = trace if isinstance(trace, TraceFile | None) else TraceFile(trace)
-        return Conversation(self._setup(model), context, seed, target, context_name)
+        check("context_name", context_name, Text | None)
+        workspace = Workspace.of(context, context_name)
+        inputs = workspace.inputs
+        return Conversation(self._setup(model), inputs.context, seed, target, inputs.name, workspace, out)
 
     def resume(
-        self, trace: str | os.PathLike[str] | Trace, *, context: Any = FROM_TRACE, **question: Any
+        self,
+        trace: str | os.PathLike[str] | Trace,
+        *,
+        context: Any = FROM_TRACE,
+        out: str | os.PathLike[str] | None = None,
+        **question: Any,
     ) -> RLMRunResult:
         """Finish the last question of `trace`, repeating no model call that it holds, and record the rest there.
 
         This runner's models, tools and limits apply, and its budget counts what was spent before. `context` is for a
         trace that neither holds nor names its input. `question` takes `timeout_s`, `expected_answer`, `output_type`.
         """
-        with self.reopen(trace, context=context) as conversation:
+        with self.reopen(trace, context=context, out=out) as conversation:
             return conversation.resume(**question)
 
     async def resume_async(
-        self, trace: str | os.PathLike[str] | Trace, *, context: Any = FROM_TRACE, **question: Any
+        self,
+        trace: str | os.PathLike[str] | Trace,
+        *,
+        context: Any = FROM_TRACE,
+        out: str | os.PathLike[str] | None = None,
+        **question: Any,
     ) -> RLMRunResult:
         """Finish a trace's last question as `resume` does, for async callers."""
-        with await in_thread(self.reopen, trace, context=context) as conversation:
+        with await in_thread(self.reopen, trace, context=context, out=out) as conversation:
             return await conversation.resume_async(**question)
 
     def reopen(
@@ -222,20 +245,20 @@ class LocalRLMRunner(FlatOptions):
         context: Any = FROM_TRACE,
         model: str | None = None,
         metadata: Mapping[str, Any] | None = None,
+        out: str | os.PathLike[str] | None = None,
     ) -> Conversation:
         """Open the conversation in `trace`, to `resume` it or to `ask` more. `metadata` replaces the trace's own."""
         trace = as_trace(trace)
         recorded = Header.of(trace)
-        if missing := recorded.tools.keys() - {tool.name for tool in self.options.episode.tools}:
-            raise ConfigError(
-                f"The recorded run had tools that this one lacks: {one_line(', '.join(sorted(missing)))}. "
-                "Resume it from Python, with LocalRLMRunner(model, tools=[...]).resume(trace)."
-            )
-        context = recorded_context(trace, context)
+        recorded.require_tools(self.options)
+        given = recorded_input(trace, context)
         setup, task = self._setup(model), recorded_task(trace, trace.questions[-1])
         if self.rubric is self._default_rubric and task.metric is not None:
             setup = replace(setup, rubric=default_rubric(task))
-        return Conversation(setup, context, recorded.seed, Reopened(trace, metadata), name_of(recorded.context.paths))
+        inputs, workspace = given.inputs, given if recorded.workspace else None
+        return Conversation(
+            setup, inputs.context, recorded.seed, Reopened(trace, metadata), inputs.name, workspace, out
+        )
 
     def _setup(self, model: str | None = None) -> Setup:
         custom = self.backend_factory != self._default_backend_factory

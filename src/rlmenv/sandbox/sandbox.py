@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
@@ -78,12 +78,16 @@ class Sandbox:
         seed: int | None = None,
         extension: str | None = None,
         settings: Any = None,
+        inputs: Sequence[str] = (),
+        shares_folder: bool = False,
     ) -> Sandbox:
         """Start a worker that holds `context`, with `random` seeded by `seed`.
 
         `extension` names a class, as `package.module:Class`, that the worker builds as
         `Class(namespace, call_host, settings)`. The worker calls its `before_cell(code, filename, payload)`,
         `on_stdout(text)` and `after_cell()`.
+
+        `inputs` are real paths that cells may read, whatever they hold. `shares_folder` allows `open_folder`.
         """
         if seed is not None:
             check("seed", seed, _Seed)
@@ -91,8 +95,10 @@ class Sandbox:
         for _ in range(_START_ATTEMPTS):
             try:
                 source = await holders.source_of(context, extension)
-                worker = take_or_spawn(source.server, options)
-                ready = await worker.start({"context": source.context, "seed": seed, "settings": settings}, extension)
+                server = source.server
+                worker = WorkerHandle.spawn(server, options, inputs) if inputs else take_or_spawn(server, options)
+                details = {"context": source.context, "seed": seed, "settings": settings, "share_volume": shares_folder}
+                ready = await worker.start(details, extension)
                 break
             except (WorkerLostError, OSError) as error:
                 reason = launcher.last_error(extension) or str(error)
@@ -104,7 +110,8 @@ class Sandbox:
         except BaseException:
             sandbox.close()
             raise
-        if not ready["uses_folder"]:  # Nothing would remove the folder of a preforked worker if the host is killed.
+        # Nothing would remove the folder of a preforked worker if the host is killed.
+        if not (ready["uses_folder"] or inputs):
             prefork(source.server, options)
         return sandbox
 
@@ -143,6 +150,13 @@ class Sandbox:
         child._cells, child._lost_finished_step = self._cells, self._lost_finished_step
         return child
 
+    def open_folder(self) -> int:
+        """Return a descriptor of the working folder, for the caller to close. Nothing in there can be trusted."""
+        try:
+            return self._worker.open_folder()
+        except OSError as error:
+            raise SandboxError(f"The sandbox's folder cannot be opened: {error.strerror}.") from None
+
     def close(self) -> None:
         """End the worker and all that it started. Any thread may call this; a running step raises `SandboxError`."""
         self._worker.close()
@@ -180,7 +194,7 @@ class Sandbox:
         except FrameError as error:
             return unsent_result(f"ValueError: This cell is too large. {error}")
         self._blame.has_run_code, self._blame.zygote = True, launcher.running_zygote(self._blame.extension)
-        self._cells += 1
+        self._cells += bool(command["code"])  # A payload alone must not renumber the cells in later tracebacks.
         self._idle = False
         step, status = Step(self._worker, limit_s, on_call), CellStatus.CRASHED
         try:

@@ -10,16 +10,16 @@ import socket
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from rlmenv.errors import SandboxError
 from rlmenv.sandbox import launcher
 from rlmenv.sandbox.connection import Connection, WorkerLostError
-from rlmenv.sandbox.guest import processes
+from rlmenv.sandbox.guest import files, processes
 from rlmenv.sandbox.guest.processes import FIRST_SANDBOX, checkpoint_tag, worker_tag
-from rlmenv.sandbox.guest.protocol import WAKE_UP, send_fds
+from rlmenv.sandbox.guest.protocol import WAKE_UP, receive_fds, send_fds
 from rlmenv.sandbox.launcher import ForkServer
 from rlmenv.sandbox.limits import SandboxOptions
 
@@ -52,11 +52,11 @@ class WorkerHandle:
         _handles.add(self)
 
     @classmethod
-    def spawn(cls, server: ForkServer, options: SandboxOptions) -> WorkerHandle:
+    def spawn(cls, server: ForkServer, options: SandboxOptions, inputs: Sequence[str] = ()) -> WorkerHandle:
         """Ask `server` for a new worker, which confines itself and then waits for `start`."""
         worker = cls._connect(lambda fds: server.request(("spawn",), fds))
         worker._folder = os.path.join(tempfile.gettempdir(), f"rlmenv-{os.urandom(8).hex()}")
-        worker.connection.send({"op": "confine", "options": vars(options), "folder": worker._folder})
+        worker.connection.send({"op": "confine", "options": vars(options), "folder": worker._folder, "inputs": inputs})
         return worker
 
     async def start(self, details: Message, extension: str | None) -> Message:
@@ -64,12 +64,19 @@ class WorkerHandle:
         try:
             self.connection.send({"op": "start", **details})
             ready = await self._expect_start(_START_TIMEOUT_S)
+            volume = receive_fds(self._control, 1)[1][0] if details["share_volume"] else None
         except BaseException:
             self.close()
             processes.remove_folder(self._folder)
             raise
-        self._group = ProcessGroup(self.pid, self._folder if ready["uses_folder"] else None, extension)
+        self._group = ProcessGroup(self.pid, self._folder if ready["uses_folder"] else None, extension, volume)
         return ready
+
+    def open_folder(self) -> int:
+        """Return a new descriptor of this sandbox's working folder. Its group must have shared its volume."""
+        assert self._group is not None and self._group.volume is not None
+        flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+        return os.open(files.folder_name(self._number), flags, dir_fd=self._group.volume)
 
     async def fork(self) -> WorkerHandle:
         """Fork the worker, which must be idle."""
@@ -204,7 +211,8 @@ class ProcessGroup:
     Each sandbox has a number in the group, and the group ends with its last sandbox.
     """
 
-    def __init__(self, leader: int, folder: str | None, extension: str | None) -> None:
+    def __init__(self, leader: int, folder: str | None, extension: str | None, volume: int | None) -> None:
+        self.volume = volume
         self._id = leader
         self._started = processes.start_time(leader)
         self._folder = folder
@@ -256,6 +264,9 @@ class ProcessGroup:
             if not self._live:
                 processes.end_group(self._id, self._started, self._folder)
                 launcher.unwatch(self._id, self._started, self._folder)
+                if self.volume is not None:
+                    os.close(self.volume)
+                    self.volume = None
                 return
             self._kill(worker, [worker_tag(number), checkpoint_tag(number)])
             if number not in self._parents:  # Forks may hold absolute paths into their parent's folder.

@@ -16,6 +16,7 @@ from starlette.routing import Route, WebSocketRoute
 
 from rlmenv.env.repl_environment import ClientLimits, REPLEnvironment
 from rlmenv.errors import ConfigError
+from rlmenv.inputs import Inputs, load_inputs
 from rlmenv.options import Amount, Checked, Count, check, with_options
 from rlmenv.rubrics.settings import Flag
 from rlmenv.server.access import AccessControl
@@ -163,7 +164,12 @@ def create_repl_app(
         served_tasks, served_by_metric=not (has_rubric and rubric_for_tasks), sent_by_metric=not has_rubric
     )
     served = _served(factory, REPLAction, max_sessions, server_options, rules)
-    repls = ReplPool(list(files), options, served.sessions.capacity, allowed_models=limits.models)
+    repls = ReplPool(
+        load_inputs(list(files)) if files else Inputs(""),
+        options,
+        served.sessions.capacity,
+        allowed_models=limits.models,
+    )
     agents = AgentEndpoint(repls, server_options.idle_timeout_s)
     models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
     app = _assemble(served, server_options, "repl_env", models, agents.lifespan)

@@ -1,13 +1,15 @@
 """This module is the sandbox extension that turns a bare worker into an RLM's REPL, and its helpers."""
 
 import builtins
+import os
 from collections.abc import Callable
 from typing import Any
 
 from rlmenv.episode.guest import labelling, passages
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS, Answers, PrintedMarkers
 from rlmenv.episode.guest.calls import HostCalls
-from rlmenv.episode.guest.values import texts_in
+from rlmenv.episode.guest.objects import unpack_objects
+from rlmenv.episode.guest.values import texts_in, to_json
 
 HELPER_NAMES = (
     "FINAL",
@@ -30,6 +32,10 @@ class Repl:
 
     def __init__(self, namespace: dict[str, Any], call_host: Callable[[Any], Any], settings: dict[str, Any]) -> None:
         self._namespace = namespace
+        self._workspace = settings["workspace"]
+        self._wanted: str | None = None
+        if self._workspace is not None:
+            _enter_workspace(namespace, self._workspace)
         self._answers = Answers(namespace, RESERVED_NAMES)
         self._host = host = HostCalls(call_host)
         self._printed = PrintedMarkers(self._is_data, MAX_ANSWER_CHARACTERS)
@@ -48,13 +54,14 @@ class Repl:
             **{name: host.tool(name, description) for name, description in settings["tools"].items()},
         }
         namespace.update(self._fixed, answer={"content": "", "ready": False})
-        # As a built-in, it gives way to a program's own variable or tool of that name.
-        vars(builtins)["classify"] = labelling.Labeller(host.llm_query_batched).classify
+        # As built-ins, these give way to a program's own variable or tool of the same name.
+        vars(builtins).update(classify=labelling.Labeller(host.llm_query_batched).classify, cite=host.cite)
 
     def before_cell(self, code: str, filename: str, payload: dict[str, Any] | None) -> None:
         self._answers.clear()
         self._printed.clear()
         self._printed.read_code(code, filename)
+        self._wanted = payload.get("read") if payload else None
         if payload:
             self._answers.typed = payload.get("typed", self._answers.typed)
             self._namespace.update(payload.get("variables", {}))
@@ -64,6 +71,8 @@ class Repl:
     def after_cell(self) -> dict[str, Any]:
         report: dict[str, Any] = {}
         try:
+            if self._wanted is not None:
+                return {"value": to_json(self._namespace[self._wanted])}
             report["answer"] = self._answers.collect(self._printed.first())
         except Exception as error:
             report["error"] = f"{type(error).__name__}: {error}"
@@ -84,8 +93,19 @@ class Repl:
 
     def find_passages(self, query: str, top_k: int = 3, size: int = 300, *, source: Any = None) -> list[str]:
         """Return the passages of `context`, or of `source`, that best match the words of `query`, best first."""
-        return passages.find_passages(self._fixed["context"] if source is None else source, query, top_k, size)
+        context, workspace = self._fixed["context"], self._workspace
+        if workspace is None or not (source is None or source is context):  # Another text's lines are not the input's.
+            return passages.find_passages(context if source is None else source, query, top_k, size)
+        return passages.find_passages(context, query, top_k, size, name=workspace["name"], located=workspace["is_root"])
 
     def _is_data(self, marker: str) -> bool:
         sources = [self._fixed["context"], self._host.marked_replies]
         return any(marker in text for _, text in texts_in(sources))
+
+
+def _enter_workspace(namespace: dict[str, Any], workspace: dict[str, Any]) -> None:
+    os.mkdir("output")
+    if workspace["folder"] is not None:
+        os.symlink(workspace["folder"], "input")
+    if workspace["has_objects"]:
+        namespace["context"] = unpack_objects(namespace["context"])

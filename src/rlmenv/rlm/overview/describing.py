@@ -8,7 +8,7 @@ from enum import StrEnum
 from os.path import commonprefix, splitext
 from typing import Any
 
-from rlmenv.context import ContextShape
+from rlmenv.context import ContextShape, Packed
 from rlmenv.rlm.overview import fields, samples
 from rlmenv.rlm.overview.fields import quote
 from rlmenv.text import one_line
@@ -57,6 +57,8 @@ class Overview:
     @classmethod
     def of(cls, context: Any, shape: ContextShape, question: str, name: str | None, listed: int) -> "Overview":
         """Describe `context`, naming at most `listed` of its files. A shape with no preview allows no sample."""
+        if isinstance(context, Packed):
+            return cls(Format.VALUE, f"`context` is a Python object: {context.description}.")
         if isinstance(context, str):
             overview = _of_text(context, question)
         elif isinstance(context, dict) and context and all(isinstance(text, str) for text in context.values()):

@@ -87,7 +87,7 @@ def describe_words(lines: Sequence[str]) -> list[str]:
 def outline(value: Any, room: int = 1200) -> str:
     """Write a value's structure in about `room` characters. Each list stands for its first item."""
     if not isinstance(value, dict | list | tuple):
-        return quote(value, min(60, max(20, room))) if isinstance(value, str) else one_line(repr(value))
+        return quote(value, min(60, max(20, room))) if isinstance(value, str) else one_line(repr(value), 1000)
     if not value or room < 60:
         return f"a {type(value).__name__} of {len(value):,}"
     if not isinstance(value, dict):

@@ -13,7 +13,7 @@ import select
 import sys
 
 from rlmenv.sandbox.guest import files, processes
-from rlmenv.sandbox.guest.protocol import WAKE_UP, close_fds, receive_fds
+from rlmenv.sandbox.guest.protocol import WAKE_UP, close_fds, receive_fds, send_fds
 
 _ALL_SIGNALS = tuple(_signal.valid_signals())
 _LIMITS_WITH_A_RESERVE = (resource.RLIMIT_NPROC, resource.RLIMIT_NOFILE)
@@ -54,6 +54,10 @@ class Checkpointer:
         before.restore()
         files.rewind(before.offsets)
         return self._received_fds.pop()
+
+    def send_to_host(self, fd: int) -> None:
+        """Pass an open file over the control socket, on which the host otherwise never reads."""
+        send_fds(self._control, b"\0", [fd])
 
     def close(self) -> None:
         """Close a new fork's copies of the descriptors that lead to its parent's checkpoint."""

@@ -40,10 +40,10 @@ class Confinement:
         self._installation = readable.installation()
         self._generators = readable.generators(self._installation)
 
-    def apply(self, options: dict[str, Any], folder: str) -> tuple[str, list[str]]:
+    def apply(self, options: dict[str, Any], folder: str, inputs: list[str]) -> tuple[str, list[str]]:
         """Confine this process, and return its scratch volume and the guards that are not in force.
 
-        The scratch volume is `folder`, unless the worker has a private one.
+        The scratch volume is `folder`, unless the worker has a private one. `inputs` are further real paths to read.
         """
         held = {"files": False, "network": False, "signals": False, "memory": _limit_memory(options["memory_limit_mb"])}
         held |= {"processes": False, "disk": False}
@@ -54,10 +54,10 @@ class Confinement:
             os.mkdir(folder, 0o700)
             scratch = folder
         else:
-            scratch = self._isolate(options, folder, held)
+            scratch = self._isolate(options, folder, inputs, held)
         return scratch, [guard for guard, holds in held.items() if not holds]
 
-    def _isolate(self, options: dict[str, Any], folder: str, held: dict[str, bool]) -> str:
+    def _isolate(self, options: dict[str, Any], folder: str, inputs: list[str], held: dict[str, bool]) -> str:
         named = [os.path.realpath(path) for path in options["readable_paths"]]
         visible = [*self._installation, *named]
         hidden = self._generators + (readable.generators(named) if named else [])
@@ -66,7 +66,7 @@ class Confinement:
             _limit(resource.RLIMIT_NPROC, options["max_processes"], reserve=_CHECKPOINT_RESERVE)
 
         scratch = _SHARED_MEMORY
-        would_hide = any(files.is_within(path, scratch) for path in visible)
+        would_hide = any(files.is_within(path, scratch) for path in (*visible, *inputs))
         held["disk"] = own_mounts and not would_hide and _mount_scratch(scratch, options["disk_limit_mb"])
         if not held["disk"]:
             scratch = folder
@@ -79,7 +79,7 @@ class Confinement:
         if unprivileged and self._abi:
             granted = readable.without(hidden, visible)
             split = [path for path in {*visible} - {*granted} if os.path.isdir(path)]  # Imports must list these.
-            landlock.restrict(self._abi, granted, [scratch, os.devnull], listable=split)
+            landlock.restrict(self._abi, granted + inputs, [scratch, os.devnull], listable=split)
         if unprivileged and self._filter is not None and self._filter.install():
             files.ignore_metadata_changes(scratch)
             # Without Landlock, /proc would show other processes' memory and environment.

@@ -58,6 +58,11 @@ def ignore_metadata_changes(scratch: str) -> None:
     os.chmod, os.utime = lenient(os.chmod), lenient(os.utime)
 
 
+def folder_name(number: int) -> str:
+    """Name a sandbox's own folder on its group's scratch volume."""
+    return f"scratch-{number}"
+
+
 def enter(folder: str) -> None:
     """Make `folder` the working, home and temporary folder."""
     os.chdir(folder)

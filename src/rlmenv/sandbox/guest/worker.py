@@ -39,6 +39,12 @@ class Worker:
     def start(self, variables: dict[str, Any], extension_class: Any, settings: Any) -> None:
         self._interpreter.start(variables, extension_class, self._call_host, settings)
 
+    def share_volume(self) -> None:
+        """Send the host a descriptor of the scratch volume, which may be mounted for this process group alone."""
+        volume = os.open(self._scratch, os.O_RDONLY | os.O_DIRECTORY)
+        self._checkpointer.send_to_host(volume)
+        os.close(volume)
+
     def serve(self) -> NoReturn:
         while True:
             self._forks = processes.reap(self._forks)
@@ -116,7 +122,7 @@ class Worker:
         self._interpreter.reset_after_fork()
 
     def _folder(self, number: int) -> str:
-        return os.path.join(self._scratch, f"scratch-{number}")
+        return os.path.join(self._scratch, files.folder_name(number))
 
 
 def _refuse_fork(channel_fd: int, reason: str) -> None:

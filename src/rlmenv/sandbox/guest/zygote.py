@@ -97,12 +97,14 @@ def _worker_main(fds: list[int], template: WorkerTemplate, variables: dict[str, 
     try:
         confine = channel.next_command()
         folder = os.path.realpath(confine["folder"])
-        scratch, missing = template.confinement.apply(confine["options"], folder)
+        scratch, missing = template.confinement.apply(confine["options"], folder, confine["inputs"])
         worker = Worker(channel, fds, scratch, confine["options"]["max_output_length"])
 
         start = channel.next_command()  # A preforked worker waits here for its sandbox.
         if start["seed"] is not None:
             random.seed(start["seed"])
+        if start["share_volume"]:
+            worker.share_volume()
         worker.start(variables | _inline_context(start["context"]), template.extension_class, start["settings"])
     except Exception as error:
         channel.send({"op": "ready", "error": f"The sandbox's worker could not start: {type(error).__name__}: {error}"})

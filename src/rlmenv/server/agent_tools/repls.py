@@ -2,16 +2,22 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+from rlmenv.concurrency import in_thread
 from rlmenv.context import ContextShape
 from rlmenv.env.repl_environment import EnvOptions
 from rlmenv.env.subcall_source import SubcallSource
+from rlmenv.episode.citations import Citations
+from rlmenv.episode.outputs import Changes, Delivery
 from rlmenv.episode.repl import ReplHandle, Submission
+from rlmenv.episode.workspace import Workspace
 from rlmenv.errors import FailureKind, SandboxError, SandboxLostError
-from rlmenv.inputs import Source, load_context
+from rlmenv.inputs import Inputs
 from rlmenv.options import with_options
 from rlmenv.types import CodeBlockResult
 
@@ -19,31 +25,43 @@ _EPISODE_ONLY = ("context", "task_prompt", "rubric")
 _CALLBACKS = ("llm_query_fn", "llm_batch_fn", "subcall_fn", "subcall_batch_fn")
 
 
+@dataclass(frozen=True)
+class CellReply:
+    """What an agent's cell gave: its result, any answer, what it changed in `output/`, and where that was delivered."""
+
+    result: CodeBlockResult
+    submission: Submission | None
+    changes: Changes
+    files: list[Path]
+    undelivered: dict[str, str]
+
+
 class ReplPool:
     """A pool holds what all agents share, and bounds the number of their REPLs.
 
     Args:
-        paths: Files, folders or globs. They are read here, once.
+        inputs: What every REPL starts with.
         options: Keyword options of `REPLEnvironment`. Those that shape only an episode have no effect.
         max_sessions: How many REPLs may be alive at once.
         allowed_models: The models, besides the operator's own, that a sub-call may name.
-        on_notice: A function that is told of files that were skipped or repaired.
+        delivery: Where files under `output/` go. A server's clients get none, as they must not write to its disk.
     """
 
     def __init__(
         self,
-        paths: Sequence[Source] | None,
+        inputs: Inputs,
         options: Mapping[str, Any] | None,
         max_sessions: int,
         *,
         allowed_models: Sequence[str] = (),
-        on_notice: Callable[[str], None] | None = None,
+        delivery: Delivery | None = None,
     ) -> None:
         flat = {name: value for name, value in (options or {}).items() if name not in _EPISODE_ONLY}
         sub_model, sub_price = flat.pop("sub_model", None), flat.pop("sub_price", None)
         callbacks = [flat.pop(name, None) for name in _CALLBACKS]
         self.options = with_options(EnvOptions(), flat | {"tools": flat.get("tools") or ()})
-        self.context = load_context(list(paths), on_notice=on_notice) if paths else ""
+        self.workspace = replace(Workspace.of(inputs), delivery=delivery)
+        self.context = inputs.context
         # An agent is a client with no token of its own, so its cells may name only the models on offer.
         source = SubcallSource.of(sub_model, sub_price, *callbacks)
         self.subcalls = source.after_client_reset(None, None, tuple(allowed_models))
@@ -66,7 +84,7 @@ class ReplPool:
             )
         self.live += 1
         try:
-            return await ReplHandle.open(self.context, self.options.run.episode, None)
+            return await ReplHandle.open(self.context, self.options.run.episode, None, self.workspace)
         except BaseException:
             self.live -= 1
             raise
@@ -83,14 +101,16 @@ class AgentRepl:
     def __init__(self, pool: ReplPool) -> None:
         self.pool = pool
         self.variables: dict[str, str] = {}
-        self._subcalls = pool.subcalls.handler(pool.subcalls.scope(pool.options.for_children()))
+        self._citations = Citations(pool.context, pool.workspace.inputs.name)
+        scope = pool.subcalls.scope(pool.options.for_children(), None, self._citations)
+        self._subcalls = pool.subcalls.handler(scope and replace(scope, workspace=pool.workspace))
         self._repl: ReplHandle | None = None
         self._numbers = itertools.count(1)
         self._lock = asyncio.Lock()
         self._running: set[asyncio.Task[Any]] = set()
 
-    async def run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
-        """Run a cell, and return its result and any answer that it gave."""
+    async def run(self, code: str) -> CellReply:
+        """Run a cell, and take what it wrote under `output/`."""
         # The SDK cancels a handler again at every await. A task of its own is cancelled once, and so can roll back.
         task = asyncio.create_task(self._run(code))
         for running in (self._running, self.pool.running):
@@ -110,11 +130,13 @@ class AgentRepl:
             task.cancel()
         self._drop_repl()
 
-    async def _run(self, code: str) -> tuple[CodeBlockResult, Submission | None]:
+    async def _run(self, code: str) -> CellReply:
         async with self._lock:
             self._repl = self._repl or await self.pool.open()
             try:
-                outcome = await self._repl.run(f"agent.c{next(self._numbers)}", code, self._subcalls)
+                outcome = await self._repl.run(
+                    f"agent.c{next(self._numbers)}", code, self._subcalls, citations=self._citations
+                )
                 if outcome.failure is FailureKind.SANDBOX_LOST:  # There is no episode here for that to end.
                     raise SandboxLostError(outcome.result.exception)
             except SandboxError as error:
@@ -124,7 +146,12 @@ class AgentRepl:
                     "with the same `context`."
                 ) from error
             self.variables = outcome.result.locals_snapshot or self.variables
-            return outcome.result, outcome.submission
+            assert self._repl.output is not None
+            changes = await in_thread(self._repl.output.changes, self.pool.options.run.max_out_bytes)
+            if (delivery := self.pool.workspace.delivery) is None:
+                return CellReply(outcome.result, outcome.submission, changes, [], {})
+            await in_thread(delivery.take, changes)
+            return CellReply(outcome.result, outcome.submission, changes, *delivery.hand_over())
 
     def _drop_repl(self) -> None:
         repl, self._repl, self.variables = self._repl, None, {}

@@ -5,6 +5,7 @@ registered, and in where a session keeps its state. The SDK is slow to import, s
 is needed.
 """
 
+import base64
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
 from importlib.metadata import version
@@ -90,4 +91,9 @@ async def _call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> t
         reply = await tools.call_tool(repl, name, arguments)
     text = reply.text.encode(errors="backslashreplace").decode()  # A lone surrogate would end the session.
     # The versions spell their fields differently in Python, but both read the protocol's own names.
-    return types.CallToolResult.model_validate({"content": [{"type": "text", "text": text}], "isError": reply.failed})
+    images = [
+        {"type": "image", "mimeType": kind, "data": base64.b64encode(data).decode()} for kind, data in reply.images
+    ]
+    return types.CallToolResult.model_validate(
+        {"content": [{"type": "text", "text": text}, *images], "isError": reply.failed}
+    )

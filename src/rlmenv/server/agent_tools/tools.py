@@ -1,12 +1,16 @@
 """This module defines the agents' three tools as plain data and text, so that listing them needs no SDK."""
 
 import inspect
+import re
 from dataclasses import dataclass
 from typing import Any
 
 from rlmenv.episode.guest.repl import Repl
+from rlmenv.episode.outputs import Changes
 from rlmenv.errors import RLMEnvError, describe
-from rlmenv.server.agent_tools.repls import AgentRepl, ReplPool
+from rlmenv.inputs.notices import reason_lines, show_name
+from rlmenv.rlm.surroundings import describe_inputs, describe_readable
+from rlmenv.server.agent_tools.repls import AgentRepl, CellReply, ReplPool
 from rlmenv.text import excerpt, one_line
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -17,20 +21,30 @@ _ONE_CELL = {
     "additionalProperties": False,
 }
 _READ_ONLY = {"readOnlyHint": True, "openWorldHint": False}
+_IMAGE_TYPES = {
+    "image/png": rb"\x89PNG\r\n",
+    "image/jpeg": rb"\xff\xd8\xff",
+    "image/gif": rb"GIF8[79]a",
+    "image/webp": rb"(?s)RIFF.{4}WEBP",
+}
+_MOST_IMAGES = 8
+_LARGEST_IMAGE = 3_750_000  # In base64 this is 5 MB, which is the most that some hosts' models take.
+_LISTED_FILES = 20
 
 
 @dataclass(frozen=True)
 class ToolReply:
-    """A reply is the text that an agent reads, and whether MCP marks it as an error."""
+    """A reply is the text that an agent reads, whether MCP marks it as an error, and images with their media types."""
 
     text: str
     failed: bool = False
+    images: tuple[tuple[str, bytes], ...] = ()
 
 
 def instructions(pool: ReplPool) -> str:
     """Write what the server tells an agent when it connects."""
     return (
-        f"This server holds data for you to query with Python. {_summary(pool)} "
+        f"This server holds data for you to query with Python. {_summary(pool)}{_more_to_know(pool)} "
         "Call describe_context first, then search and compute with run_python, and print only what you need."
     )
 
@@ -41,7 +55,7 @@ def list_tools(pool: ReplPool) -> list[dict[str, Any]]:
         {"name": "run_python", "description": _run_python_description(pool), "inputSchema": _ONE_CELL},
         {
             "name": "describe_context",
-            "description": "Show the type and size of `context`, the files in it, and how it starts.",
+            "description": "Show the type and size of `context`, its files, what was left out, and how it starts.",
             "inputSchema": _NO_ARGUMENTS,
             "annotations": _READ_ONLY,
         },
@@ -70,15 +84,45 @@ async def call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> To
 
 async def _run_python(repl: AgentRepl, code: str) -> ToolReply:
     try:
-        result, submission = await repl.run(code)
+        reply = await repl.run(code)
     except RLMEnvError as error:
         return ToolReply(describe(error), failed=True)
-    parts = [result.stdout, result.stderr]
+    result, submission = reply.result, reply.submission
+    images = _images_in(reply.changes)
+    parts = [result.stdout, result.stderr, *_say_of_files(repl.pool, reply, list(images))]
     if submission is not None:
         answer = excerpt(submission.text, repl.pool.options.run.episode.sandbox.max_output_length)
         parts.append(f"Nothing is submitted here, and the REPL stays open. Give your user the answer: {answer}")
     text = "\n".join(part.removesuffix("\n") for part in parts if part)
-    return ToolReply(text or "(no output)", failed=not result.success)
+    return ToolReply(text or "(no output)", not result.success, tuple(images.values()))
+
+
+def _images_in(changes: Changes) -> dict[str, tuple[str, bytes]]:
+    images = [
+        (name, (media_type, content))
+        for name, content in changes.items()
+        for media_type, signature in _IMAGE_TYPES.items()
+        if isinstance(content, bytes) and len(content) <= _LARGEST_IMAGE and re.match(signature, content)
+    ]
+    return dict(images[:_MOST_IMAGES])
+
+
+def _say_of_files(pool: ReplPool, reply: CellReply, shown: list[str]) -> list[str]:
+    lines = [f"Shown below: {', '.join(map(show_name, shown))}"] if shown else []
+    lines += [f"Saved: {show_name(str(path))}" for path in reply.files[:_LISTED_FILES]]
+    lines += [f"...and {len(reply.files) - _LISTED_FILES:,} more."] * (len(reply.files) > _LISTED_FILES)
+    if pool.workspace.delivery is not None:
+        return lines + reason_lines("Not delivered", reply.undelivered)
+    kept = {name: "this server returns only images; print the rest" for name in reply.changes if name not in shown}
+    return lines + reason_lines("Not delivered", kept)
+
+
+def _more_to_know(pool: ReplPool) -> str:
+    inputs = pool.workspace.inputs
+    counts = (
+        f" Not in it: {len(inputs.only_files):,} files that are only on disk, and {len(inputs.left_out):,} left out."
+    )
+    return counts if inputs.only_files or inputs.left_out else ""
 
 
 def _summary(pool: ReplPool) -> str:
@@ -90,7 +134,8 @@ def _summary(pool: ReplPool) -> str:
         )
     if shape.length:
         return f"`context` is a str of {shape.length:,} characters."
-    return "`context` is an empty str, because this server was given no files."
+    why = "its file is not text" if pool.workspace.inputs.files else "this server was given no files"
+    return f"`context` is an empty str, because {why}."
 
 
 def _describe_context(pool: ReplPool) -> str:
@@ -98,6 +143,7 @@ def _describe_context(pool: ReplPool) -> str:
     lines = [_summary(pool), *(f"{path!r}: {length:,} characters" for path, length in shape.parts)]
     if unlisted := (shape.part_count or 0) - len(shape.parts):
         lines.append(f"...and {unlisted:,} more. list(context) has every path.")
+    lines += [*describe_inputs(pool.workspace), *describe_readable(pool.options.run)]
     if shape.preview:
         lines += ["It starts:", shape.preview]
     return "\n".join(lines)
@@ -112,7 +158,9 @@ def _run_python_description(pool: ReplPool) -> str:
         f"and the value of its last expression, up to {episode.sandbox.max_output_length:,} characters. "
         f"A cell may run for {episode.sandbox.step_timeout_s:g} s.",
         f"find_passages(query, top_k={search['top_k'].default}, size={search['size'].default}) "
-        "gives the passages of `context` that best match some words.",
+        "gives the passages of `context` that best match some words, and cite(quote) gives a quotation's place.",
+        "An image that you save under `output/` comes back as an image."
+        + (" Every file there is saved for the user." if pool.workspace.delivery else ""),
     ]
     if pool.subcalls.is_configured:
         lines.append("llm_query(prompt) and llm_query_batched(prompts) ask a model about text that you pass it.")
