@@ -2,7 +2,7 @@
 
 Each measurement is a fresh process that reads a generated log from the page cache. The two readers take turns, and
 the best of the repeats counts. Time is processor time, which other work on the machine disturbs least.
-The exit status is 1 if a text is misread, or if UTF-8 takes more than twice the plain time or memory.
+The exit status is 1 if a text is misread, or if UTF-8 outside an archive takes more than twice the plain time or memory.
 """
 
 import argparse
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,10 +30,11 @@ class Kind:
     encoding: str = "utf-8"
     newline: str = "\n"
     compressed: bool = False
+    zipped: bool = False
 
     @property
     def has_target(self) -> bool:
-        return self.encoding.startswith("utf-8")
+        return self.encoding.startswith("utf-8") and not self.zipped
 
 
 KINDS = {
@@ -43,10 +45,11 @@ KINDS = {
     "UTF-16": Kind("Zoë 東京", "utf-16"),
     "Windows-1252": Kind("Zoë", "cp1252"),
     "gzip": Kind("zoe", compressed=True),
+    "zip": Kind("zoe", zipped=True),
 }
 
 
-def write_log(path: Path, kind: Kind, megabytes: int) -> None:
+def write_log(path: Path, kind: Kind, megabytes: int) -> Path:
     block = "".join(
         f"2026-03-01T12:{n % 60:02}:{n * 7 % 60:02}Z INFO user={kind.user} GET /orders/{n * 7919} 200 {n % 900} ms"
         + kind.newline
@@ -57,11 +60,16 @@ def write_log(path: Path, kind: Kind, megabytes: int) -> None:
     with gzip.open(path, "wt", 1, **options) if kind.compressed else open(path, "w", **options) as file:
         for _ in range(repeats):
             file.write(block)
+    if kind.zipped:
+        with zipfile.ZipFile(packed := path.with_suffix(".zip"), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.write(path, path.name)
+        return packed
+    return path
 
 
 def read_plainly(path: Path, kind: Kind) -> str:
     """The peer is told the encoding, and leaves line ends as they are."""
-    data = path.read_bytes()
+    data = zipfile.Path(path, "server.log").read_bytes() if kind.zipped else path.read_bytes()
     return (gzip.decompress(data) if kind.compressed else data).decode(kind.encoding)
 
 
@@ -75,6 +83,7 @@ def measure_here(reader: str, path: Path, kind: Kind) -> tuple[float, float, str
     memory, start = peak_megabytes(), time.process_time()
     text = read_plainly(path, kind) if reader == "plain" else load_context(path, on_notice=lambda _: None)
     seconds, peak = time.process_time() - start, peak_megabytes() - memory
+    text = text["server.log"] if isinstance(text, dict) else text
     expected_form = text.replace("\r\n", "\n") if reader == "plain" else text
     return seconds, peak, hashlib.sha256(expected_form.encode()).hexdigest()
 
@@ -86,7 +95,7 @@ def measure(reader: str, path: Path, kind_name: str) -> list:
 
 def compare(path: Path, name: str, megabytes: int, repeats: int) -> list[str]:
     """Print one row of the table, and return what failed."""
-    write_log(path, KINDS[name], megabytes)
+    path = write_log(path, KINDS[name], megabytes)
     runs = [measure("loader", path, name) + measure("plain", path, name) for _ in range(repeats)]
     seconds, peak, digest, plain_seconds, plain_peak, plain_digest = map(min, zip(*runs, strict=True))
     time_ratio, memory_ratio = seconds / plain_seconds, peak / plain_peak

@@ -15,12 +15,13 @@ LOG = "12:00 INFO request served\n" * 5000
         (random.Random(0).randbytes(4000), "binary, not text"),
         (b"\0" * 100, "binary, not text"),
         (b"abc\0def", "binary, not text"),
+        (b"\0\1\2\3", "binary, not text"),
         (b"\xa7\r\r\n\0\0\0\0\x02\0\0\0" + LOG.encode(), "binary, not text"),
         (b"GIF89a\1\0\1\0\x80\0\0", "an image"),
         (b"\x89PNG\r\n", "an image"),
         (gzip.compress(b"SQLite format 3\0"), "an SQLite database"),
     ],
-    ids=["random", "zeros", "short", "bytecode", "gif", "png", "db.gz"],
+    ids=["random", "zeros", "short", "numbers", "bytecode", "gif", "png", "db.gz"],
 )
 def test_binary_files_are_refused(write, refusal, data, cause):
     write({"thing": data})

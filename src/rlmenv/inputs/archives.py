@@ -141,7 +141,8 @@ def _choose(
     folders: set[str] = set()
     size = count = 0
     for count, member in enumerate(members, start=1):
-        parts = path_parts(member.name)
+        # Names are written as UTF-8 in any locale.
+        parts = [os.fsdecode(part.encode(errors="surrogateescape")) for part in path_parts(member.name)]
         name = "/".join(parts)
         key = prefix + relative_name(name, "")
         if member.is_folder or not parts:

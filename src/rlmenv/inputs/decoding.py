@@ -21,6 +21,7 @@ _SAMPLE_BYTES = 4096
 _WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
 _CHUNK_BYTES = 1 << 16
 _MOST_CHAOS = 0.35  # On the library's scale of how garbled a text looks, prose in any script is below this.
+_WORDS = re.compile(r"(?s)(?=.*[ \r\n])[^\x00-\x06\x0e-\x1a]*")
 _DECLARATION = re.compile(
     rb"""(?ix) (?: <meta\s[^>]*charset | \A<\?xml\s[^>]*encoding | \A(?:.*\n)?[ \t]*\#.*?coding )
     \s*[=:]\s*["']?([\w.-]+)"""
@@ -30,6 +31,7 @@ _NOT_WESTERN = re.compile(
     rb"""(?x) ([\x80-\xff])(?!\1)[\x80-\xff]{3,} | [\x80-\xff]?[\x81\x8d\x8f\x90\x9d] | (?<![a-z])\xff[\x80-\xff]*
     | [\xe0-\xf4][\x80-\xbf]+\Z"""
 )
+_WHOLE_1252 = "".join(bytes([byte]).decode("cp1252", "ignore") or chr(byte) for byte in range(256))
 
 # macOS writes é as e and a combining accent, which a search for é would miss.
 _COMBINING_ACCENT = re.compile(r"[\u0300-\u033f]")
@@ -64,8 +66,11 @@ def _wide_encoding(sample: bytes) -> str | None:
     for match in matches:  # The library scores a terminal's colour codes as garbled, so plain letters come first.
         if match.encoding != "utf_8" and len(re.findall(r"[ -~\n]", text := str(match))) > max(1, 0.6 * len(text)):
             return codecs.lookup(match.encoding).name
-    best = next((match.encoding for match in matches if match.encoding == "utf_8" or match.chaos < _MOST_CHAOS), None)
-    return codecs.lookup(best).name if best in _WIDE_ENCODINGS else None
+    best = next((match for match in matches if match.encoding == "utf_8" or match.chaos < _MOST_CHAOS), None)
+    # A few bytes of numbers often pass for rare characters, but seldom for words or lines.
+    if best and best.encoding in _WIDE_ENCODINGS and _WORDS.fullmatch(str(best)):
+        return codecs.lookup(best.encoding).name
+    return None
 
 
 def _sample_unless_utf8(stream: IO[bytes]) -> bytes | None:
@@ -130,6 +135,13 @@ def decode(data: bytes, given: str | None = None, notify: Notify = lambda notice
     if may_have_accents and _COMBINING_ACCENT.search(text):
         return _LETTER_WITH_ACCENTS.sub(lambda match: unicodedata.normalize("NFC", match[0]), text)
     return text
+
+
+def decode_as_release_1(data: bytes, given: str | None = None) -> str:
+    """Return what `decode` does, except that the five bytes which Windows-1252 leaves unassigned keep their numbers."""
+    if not given and find_encoding(io.BytesIO(data)) == "cp1252":
+        return decode(codecs.charmap_decode(data, "strict", _WHOLE_1252)[0].encode(), "utf-8")
+    return decode(data, given)
 
 
 def _normalise_line_ends(text: str) -> str:

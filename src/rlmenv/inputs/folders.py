@@ -119,7 +119,7 @@ class Exclusions:
 
     def match(self, key: str) -> str | None:
         """Return `key` if it is excluded, or the key of the excluded folder above it. A folder's key ends in "/"."""
-        path = ""
+        path: str = ""
         for part in re.findall("[^/]+/?", key) if self._rules else ():
             path += part
             is_excluded = False

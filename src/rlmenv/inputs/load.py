@@ -11,7 +11,7 @@ from typing import IO
 
 from rlmenv.errors import InputError
 from rlmenv.inputs import archives, documents
-from rlmenv.inputs.decoding import decode
+from rlmenv.inputs.decoding import decode, decode_as_release_1
 from rlmenv.inputs.documents import Reading, release_1
 from rlmenv.inputs.folders import Exclusions, FolderWalk
 from rlmenv.inputs.loaded import ScratchFolder
@@ -120,6 +120,8 @@ class Load:
         if read_document := self._document_reader(item, data[:HEAD_BYTES]):
             attachment = partial(self._read_attachment, item)
             text = read_document(data, Reading(self.rules.max_bytes, self.rules.encoding, notify, attachment))
+        elif self.rules.as_release_1:
+            text = decode_as_release_1(data, self.rules.encoding)
         else:
             text = decode(data, self.rules.encoding, notify)
 

@@ -16,7 +16,7 @@ from rlmenv.inputs.notices import NotText, UnusableInput, too_large
 HEAD_BYTES = 8192
 """How much of an input's start decides its format."""
 
-TAR = re.compile(rb"(?s).{257}ustar(\x00| +\x00)")
+TAR = re.compile(rb"(?s:.{257})ustar(\x00| +\x00)")
 
 _CHUNK_BYTES = 1 << 16
 _MOST_GZIP_LAYERS = 3
@@ -25,7 +25,7 @@ _ROWS = "Export its rows as CSV or JSON Lines"
 _OCR = "Extract its text with an OCR tool"
 # No text starts like these.
 _BINARY_FORMATS = (
-    (rb"PK\x03\x04", "a zip-based file", _EXPORT),
+    (rb"PK\x03\x04", "a zip-based file", "Unpack it, or export it as text, CSV or PDF"),
     (rb"\xd0\xcf\x11\xe0", "an old or encrypted Office document", _EXPORT),
     (TAR.pattern, "a tar archive", "Unpack it and pass the folder"),
     (rb"BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf", "a compressed file", "Decompress it, or use gzip"),
@@ -33,6 +33,7 @@ _BINARY_FORMATS = (
     (rb"SQLite format 3\x00", "an SQLite database", _ROWS),
     (rb"PAR1\x15", "a Parquet file", _ROWS),
 )
+_BINARY_START = re.compile(b"|".join(signature for signature, _, _ in _BINARY_FORMATS))
 # These only name a file that has been found to be binary, since a text could start like some of them.
 _OTHER_FORMATS = (
     (rb"(?s)GIF8[79]a|RIFF.{4}WEBP|II\*\x00|MM\x00\*|BM.{4}\x00{4}|.{4}ftyp(?:hei[cx]|avif)", "an image", _OCR),
@@ -92,7 +93,8 @@ def refuse_binary(head: bytes, suffix: str = "", encoding: str | None = None) ->
     head = gunzipped_head(head)
     if is_gzip(head) or is_pdf(head, suffix):
         return
-    _refuse_formats(head, _BINARY_FORMATS)
+    if _BINARY_START.match(head):
+        _refuse_formats(head, _BINARY_FORMATS)
     found = find_encoding(io.BytesIO(head), encoding)
     # Nearly any bytes are valid in an old encoding, so a guess of one says nothing about whether they are text.
     text = head.decode(found if found.startswith("utf") else encoding or "utf-8", "replace")

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import IO, BinaryIO
 
@@ -42,12 +43,12 @@ class Input:
         """Return the input for a file that a walk found."""
         return cls(file.key, file.key, file.path, file.size, named=False, in_project=file.in_project)
 
-    @property
+    @cached_property
     def name(self) -> str:
         """The name is the last part of the key."""
         return self.key.rpartition("/")[2]
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         """The suffix is in lower case, and is the one before any `.gz`."""
         return os.path.splitext(self.name.lower().removesuffix(".gz"))[1]

@@ -12,7 +12,7 @@ from typing import Any
 
 from rlmenv.context import digest
 from rlmenv.errors import InputError
-from rlmenv.inputs import load_context
+from rlmenv.inputs import load_as_release_1, load_context
 from rlmenv.inputs.notices import show_name
 from rlmenv.rubrics.numerals import is_expression, read_number
 from rlmenv.tasks.files.answer_shapes import Shape, shape_of
@@ -52,7 +52,7 @@ _LIKELY_COLUMNS = {
 }
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class _FileContext:
     """A context in files, folders or globs of its own. Its key is the digest of its content."""
 
@@ -64,6 +64,14 @@ class _FileContext:
         if digest(context) != self.key:
             raise changed_on_disk(", ".join(self.paths))
         return context
+
+    @functools.cached_property
+    def first_release_key(self) -> str:
+        """The first release read pages and documents otherwise, and its folders hold hashes of this key."""
+        try:
+            return digest(load_as_release_1(self.paths))
+        except InputError:  # It could not have stored this task.
+            return self.key
 
 
 def read_tasks(paths: Sequence[str], options: LoadOptions) -> list[TaskSpec]:
