@@ -2,7 +2,7 @@
 
 Each measurement is a fresh process that reads a generated log from the page cache. The two readers take turns, and
 the best of the repeats counts. Time is processor time, which other work on the machine disturbs least.
-The exit status is 1 if a text is misread, or if UTF-8 outside an archive takes more than twice the plain time or memory.
+The exit status is 1 if a text is misread, or if unzipped UTF-8 takes more than twice the plain time or memory.
 """
 
 import argparse

@@ -119,9 +119,8 @@ class Exclusions:
 
     def match(self, key: str) -> str | None:
         """Return `key` if it is excluded, or the key of the excluded folder above it. A folder's key ends in "/"."""
-        path: str = ""
-        for part in re.findall("[^/]+/?", key) if self._rules else ():
-            path += part
+        for part in re.finditer("[^/]+/?", key) if self._rules else ():
+            path = key[: part.end()]
             is_excluded = False
             for pattern, rule in self._rules:
                 if rule.applies_to(path.removesuffix("/"), is_folder=path.endswith("/")):
