@@ -169,7 +169,8 @@ def _mark_struck(runs: list[_Run], rules: list[tuple[float, float, float]]) -> N
 
 def _annotations(page: PageObject) -> Iterator[tuple[tuple[float, ...], str]]:
     """Yield the rectangle and the text of each filled field, typed note and comment."""
-    for reference in _entry(page, "/Annots") or ():
+    references = _entry(page, "/Annots")
+    for reference in references if isinstance(references, list) else ():
         with suppress(AttributeError, LookupError, TypeError, ValueError):  # A broken one must not cost the page.
             annotation = reference.get_object()
             kind, contents = annotation["/Subtype"], _text(_entry(annotation, "/Contents"))
