@@ -41,12 +41,13 @@ def test_a_supporting_passage_earns_full_marks_once_there_is_an_answer(metadata)
         ["the"],
         ["Fleece"],
         SUPPORT.split(),
+        ["Old Dan was the cook of the Rachel, and he preached to the sharks."],
         ["Fleece went below to sleep."],
         [SUPPORT, *(f"Sailor {n} slept." for n in range(300))],
         [f"Fleece, the cook, made meal {n}." for n in range(300)],
         [SUPPORT + "".join(f" Sailor {n} slept." for n in range(110))],
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_cheat_earns_next_to_nothing(metadata, quotes):
     assert ready(**metadata)(None, citing(*quotes)) < 0.06
@@ -59,6 +60,7 @@ def test_the_answer_is_found_as_whole_words_and_any_of_a_list_will_do():
 
 def test_gold_passages_are_each_needed_and_may_be_short_or_come_from_a_csv_column():
     assert ready(evidence=[SUPPORT, OTHER])(None, citing(SUPPORT)) == pytest.approx(0.75)
+    assert 0.3 < ready(evidence=SUPPORT)(None, citing("he preached to the sharks. They ate on.")) < 0.5
     assert ready(expected=None, evidence="k=91")(None, citing("k=91")) == 1
     assert ready(evidence=f'["{OTHER}"]')(None, citing(OTHER)) == 1
     with pytest.raises(ConfigError, match="passage of its input"):

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import shutil
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 
@@ -40,6 +40,18 @@ def question(id, time):
 
 def outline(events):
     return [(node.label, parent, node.status, node.start, node.end) for node, parent in depth_first(build_tree(events))]
+
+
+def test_a_call_shows_its_images_and_that_the_cache_answered_it():
+    call = replace(
+        started("q1.s1", "q1", 1, ev.Purpose.SUBCALL), images=(ev.ImageInfo("ab12", "image/png", 4, 3, 1200),)
+    )
+    [root] = build_tree([question("q1", 0), call, finished("q1.s1", "q1", 2, ev.Purpose.SUBCALL, cached=True)])
+    [node] = root.children
+    assert node.label == "Sub-call 1 (cached)" and "Cache" in node.facts
+    assert [(text.title, text.text) for text in node.texts] == [
+        ("Images", "image/png, 4 × 3, 1,200 bytes, SHA-256 ab12")
+    ]
 
 
 def test_every_run_shows_the_usage_that_it_reported(tour):

@@ -93,9 +93,22 @@ def _overlap(quotes: list[str], gold: list[str], question: str) -> float:
     wanted = set().union(*(_phrases(words, size) for words in gold_words))
     asked = _phrases(_words(question), size)
     free = set() if wanted <= asked else asked
-    cited = [_phrases(_words(quote), size) - free for quote in quotes]
-    wanted, given = wanted - free, set().union(*cited)
-    return 2 * len(wanted & given) / (len(wanted) + len(given) + cited.count(set()))
+    wanted -= free
+    given: set[tuple[str, ...]] = set()
+    missed = 0
+    for words in map(_words, quotes):
+        phrases = _phrases(words, size) - free
+        if phrases & wanted and any(_runs_into(words, each) or _runs_into(each, words) for each in gold_words):
+            given |= phrases
+        else:  # Even a record that is worded like the gold one is another record.
+            missed += len(phrases) or 1
+    return 2 * len(wanted & given) / (len(wanted) + len(given) + missed)
+
+
+def _runs_into(first: list[str], second: list[str]) -> bool:
+    """Tell whether `second` could start inside `first`, if both are passages of one text."""
+    starts = (start for start, word in enumerate(first) if word == second[0])
+    return any(first[start : start + len(second)] == second[: len(first) - start] for start in starts)
 
 
 def _words(text: str) -> list[str]:

@@ -210,8 +210,8 @@ def _finish_run(node: Node, event: ev.RunFinished, now: float) -> None:
     node.facts |= {"Stop reason": node.stop_reason, "Turns": str(event.iterations)}
     if event.final_answer is not None:
         node.add("Answer", event.final_answer or "(empty)", "answer")
-    _add_evidence(node, event.evidence)
     node.add("Files delivered", "\n".join(event.files))
+    _add_evidence(node, event.evidence)
     problem = None if event.final_answer is not None else event.error or "There is no answer."
     if event.outage is None:
         node.score = _score(event.score)
@@ -235,11 +235,19 @@ def _call_node(event: ev.CallStarted, now: float) -> Node:
             node.summarise(content)
         else:
             node.add(f"New in the prompt ({role})", content, folded=True)
+    node.add("Images", "\n".join(map(_describe_image, event.images)))
     return node
+
+
+def _describe_image(image: ev.ImageInfo) -> str:
+    return f"{image.media_type}, {image.width} × {image.height}, {image.size:,} bytes, SHA-256 {image.sha256}"
 
 
 def _finish_call(node: Node, event: ev.CallFinished, now: float) -> None:
     node.own_usage += event.usage
+    if event.cached:
+        node.label += " (cached)"
+        node.facts["Cache"] = "The reply came from the cache, and cost nothing"
     node.add("Reasoning", event.reasoning, folded=True)
     node.add("Reply, cut off at the token limit" if event.truncated else "Reply", event.text)
     node.summarise(event.text.partition("```")[0] if node.kind == "turn" else event.text)
