@@ -46,7 +46,13 @@ nav:
       - migrating.md
   - Ask:
       - asking.md
+      - recipes.md
       - inputs.md
+      - documents.md
+      - files.md
+      - pictures.md
+      - evidence.md
+      - cache.md
       - models.md
       - providers.md
       - configuration.md

@@ -7,8 +7,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-# A line that the loader writes. The bracket comes first because the regex engine scans for a literal far faster.
-_MARKER = r"(?m)\[(?<![^\n]\[)(?:(?:page|slide) ([0-9]{1,9})|sheet (.{1,100}))\]\r?$"
+# A line that the loader writes. One that begins a mail or an attachment ends the page before it.
+# The bracket comes first because the regex engine scans for a literal far faster.
+_KINDS = r"(?:page|slide) ([0-9]{1,9})|sheet (.{1,100})|attach(?:ment|ed) .{1,100}|message [0-9]+"
+_MARKER = rf"(?m)\[(?<![^\n]\[)(?:{_KINDS})\]\r?$"
 _LONGEST_MARKER = 120
 
 

@@ -60,7 +60,7 @@ def test_no_answer_is_status_one(notes):
     with ModelServer("Hm.") as server:
         done = ask(server, "q", notes, "--max-llm-calls", "2", "--quiet")
     assert (done.returncode, done.stdout) == (1, "")
-    assert done.stderr == "rlmenv: no answer. max_llm_calls exceeded: the budget of 2 model calls is spent.\n"
+    assert done.stderr == "rlmenv: no answer. --max-llm-calls exceeded: the budget of 2 model calls is spent.\n"
 
 
 def test_follow_up_questions_keep_variables(notes):
@@ -74,7 +74,7 @@ def test_follow_up_questions_keep_variables(notes):
     [
         (["missing.txt"], "missing.txt"),
         (["--model", "openai:gpt-x"], "OPENAI_API_KEY"),
-        (["--max-iterations", "0"], "max_iterations"),
+        (["--max-iterations", "0"], "--max-iterations"),
         (["--schema", "{nope"], "--schema is not valid JSON"),
     ],
 )

@@ -85,16 +85,16 @@ def test_classify_pays_again_only_for_its_last_group_and_for_replies_that_it_cou
 
     async def model(messages):
         asked.append(prompt := messages[0]["content"])
-        if '"row 0"' in prompt:
+        if '"row 0"' in prompt or '"row 1"' in prompt:
             return '"yes"' if "JSON" in prompt else "It depends."
         return "\n".join(f"{number}. yes" for number in re.findall(r"^(\d+)\. ", prompt, re.MULTILINE)) or "yes"
 
     code = "FINAL(classify([f'row {n}' for n in range(int(context))], ['yes', 'no']).count('yes'))"
-    assert ask(code, model, "399") == "399"
+    assert ask(code, model, "391") == "391"
     paid = len(asked)
-    assert ask(code, model, "403") == "403"
+    assert ask(code, model, "395") == "395"
     rows = sorted(int(row) for row in re.findall(r"row (\d+)", " ".join(asked[paid:])))
-    assert rows == [0, *range(398, 403)]
+    assert rows == [0, 1, *range(390, 395)]
 
 
 def test_childrens_turns_are_cached_but_their_cells_run_and_the_trace_needs_no_cache(tmp_path):
@@ -189,3 +189,19 @@ def test_an_evaluation_refuses_a_cache(tmp_path):
 def test_a_cache_is_a_path(cache):
     with pytest.raises(ConfigError, match="path of a folder"):
         LocalRLMRunner(Script(), cache=cache)
+
+
+def test_a_resumed_run_does_not_take_one_cached_sample_twice(tmp_path):
+    def runner(**options):
+        return LocalRLMRunner(
+            root, sub_model=load_model("m", base_url=server.base_url), cache=tmp_path / "c", **options
+        )
+
+    def root(messages):
+        return repl("first = llm_query('x')" if len(messages) == 2 else "FINAL(first + llm_query('x'))")
+
+    with ModelServer(["0", "1"]) as server:
+        trace = runner().run("", "q", trace=tmp_path / "run.jsonl").trace_path
+        lines = trace.read_text().splitlines(keepends=True)
+        trace.write_text("".join(itertools.takewhile(lambda line: '"q1.t2' not in line, lines)))
+        assert runner().resume(trace).final_answer == "01"

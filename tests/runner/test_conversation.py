@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from rlmenv import AccountLimitError, ContextWindowError, EpisodeError, LocalRLMRunner
+from rlmenv import AccountLimitError, ContextWindowError, EpisodeError, LocalRLMRunner, replay_trace
 from rlmenv.trace.reader import read_trace
 from tests.support.scripts import Script, repl
 
@@ -121,3 +121,26 @@ def test_notes_never_take_the_last_call():
 
     with LocalRLMRunner(model, context_window=3000, max_llm_calls=1).conversation("") as conversation:
         assert [conversation.ask("Again?").final_answer for _ in range(5)] == ["1"] * 5
+
+
+def test_a_variable_is_read_as_plain_data_and_reading_it_leaves_no_mark(tmp_path):
+    cells = [
+        "rows = [{'n': 1, 'tags': {'a'}}]\nblob = object()\nFINAL(1)",
+        "import warnings\nwarnings.warn('x')\nFINAL(2)",
+    ]
+    with LocalRLMRunner(Script(*map(repl, cells))).conversation("", trace=tmp_path / "run.jsonl") as conversation:
+        with pytest.raises(EpisodeError, match="Ask a question first"):
+            conversation.get_variable("rows")
+        conversation.ask("One.")
+        assert conversation.get_variable("rows") == [{"n": 1, "tags": ["a"]}]
+        with pytest.raises(KeyError, match="rows, blob"):
+            conversation.get_variable("row")
+        with pytest.raises(EpisodeError, match="cannot leave the REPL"):
+            conversation.get_variable("blob")
+        conversation.ask("Two.")
+    assert replay_trace(tmp_path / "run.jsonl").matches
+
+
+def test_a_results_repr_is_short():
+    result = LocalRLMRunner(Script(repl("cite('long')\nFINAL(context)"))).run("long " * 10_000, "Repeat it.")
+    assert len(repr(result)) < 250 and "stop_reason='final'" in repr(result) and "evidence=<1>" in repr(result)

@@ -17,8 +17,8 @@ import regex  # type: ignore[import-untyped]
 from jsonschema import ValidationError
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
-from rlmenv.episode.guest.values import texts_in
 from rlmenv.errors import ConfigError
+from rlmenv.places import texts_in
 from rlmenv.text import one_line, problem_at
 
 _BASE_SECONDS = 0.5

@@ -142,4 +142,5 @@ def _as_answer(expected: Any) -> str:
 def _in_place_of(observation: REPLObservation, result: CodeBlockResult, answer: str | None) -> REPLObservation:
     """The same step, with nothing in it that the policy wrote."""
     metadata = observation.metadata | {"final_answer": answer}
+    metadata.pop("evidence", None)
     return observation.model_copy(update={"result": result, "available_variables": [], "metadata": metadata})

@@ -107,7 +107,7 @@ class Exclusions:
     REASON = "excluded"
 
     def __init__(self, patterns: Iterable[str] = (), folders: Iterable[str | os.PathLike[str]] = ()) -> None:
-        self._folders = {os.path.realpath(os.path.expanduser(folder)) for folder in folders}
+        self._skipped = {os.path.realpath(os.path.expanduser(folder)) for folder in folders}
         self._rules: list[tuple[str, _IgnoreRule]] = []
         for pattern in patterns:
             # Unlike a line of a file, a pattern is never a comment, and a shell's completion may start it with `./`.
@@ -130,9 +130,10 @@ class Exclusions:
                 return path
         return None
 
-    def skips(self, folder: str) -> bool:
-        """Return whether a walk must stay out of this folder."""
-        return bool(self._folders) and os.path.realpath(folder) in self._folders
+    def skips(self, entry: os.DirEntry[str]) -> bool:
+        """Return whether a walk must pass over this file or folder."""
+        names = map(os.path.basename, self._skipped)  # Most entries are spared the look-up of their real path.
+        return (entry.name in names or entry.is_symlink()) and os.path.realpath(entry.path) in self._skipped
 
 
 @dataclass(frozen=True)
@@ -192,8 +193,8 @@ class FolderWalk:
                 is_ignored = rules.ignores(entry.path, is_folder=is_folder)
                 if excluded := self._exclusions.match(self._key(entry.path) + "/" * is_folder):
                     self._notices.left_out[excluded] = Exclusions.REASON
-                elif is_folder and self._exclusions.skips(entry.path):
-                    self._leave_out(entry.path, "the run's own output or cache", is_folder=True)
+                elif self._exclusions.skips(entry):
+                    self._leave_out(entry.path, "the run's own output, cache or trace", is_folder=is_folder)
                 elif entry.name in _VERSION_CONTROL:
                     self._leave_out(entry.path, "version control", is_folder=is_folder)
                 elif has_secret_name(entry.name):

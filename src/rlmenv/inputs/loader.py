@@ -68,7 +68,7 @@ def load_inputs(
     Args:
         *sources: Any number of them, or one list.
         encoding: As for `load_context`, as are `max_bytes`, `html`, `exclude` and `on_notice`.
-        skip: Folders to leave out where a walk meets them, such as the one that a run writes to.
+        skip: Folders and files to leave out where a walk meets them, such as the one that a run writes to.
 
     Raises:
         InputError: A source that was named is unusable, there is nothing at all, or there is too much.

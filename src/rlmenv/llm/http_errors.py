@@ -131,7 +131,7 @@ _ERRORS: dict[Cause, tuple[type[ModelError], str, str]] = {
     Cause.BUSY: (ModelUnavailableError, "is busy or failing", "Try again later, or with fewer calls at once."),
     Cause.OVERSIZED: (ModelUnavailableError, "sent too large a reply", "Check that the base URL is a model API's."),
     Cause.RATE_LIMIT: (ModelUnavailableError, "keeps to its rate limit", "Try again later, or have the limit raised."),
-    Cause.TIMEOUT: (ModelTimeoutError, "did not reply in time", "Try again, or raise the client's `timeout_s`."),
+    Cause.TIMEOUT: (ModelTimeoutError, "did not reply in time", "Try again, or raise timeout_s (--request-timeout)."),
     Cause.KEY: (ModelAccessError, "rejected the key", "{key_advice}"),
     Cause.QUOTA: (ModelAccessError, "says that the quota is spent", "Add credit, or use another key or model."),
     Cause.NOT_FOUND: (ModelAccessError, "does not offer {model}", "Check the model's name and the base URL."),

@@ -230,7 +230,8 @@ class LocalClient(SamplerClient):
         except TimeoutError as error:
             if self.timeout_s is None:
                 raise crash_of(self.model, error) from error
-            raise ModelTimeoutError(f"{self.model} did not reply in {self.timeout_s:g} s. Raise timeout_s.") from None
+            problem = f"{self.model} did not reply in {self.timeout_s:g} s"
+            raise ModelTimeoutError(f"{problem}. Raise timeout_s (--request-timeout).") from None
         except Exception as error:
             if is_out_of_memory(error) and len(prompt) > self._known_to_fit:
                 size = f"The prompt has {len(prompt):,} tokens"

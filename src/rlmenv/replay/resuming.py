@@ -28,6 +28,8 @@ from rlmenv.trace.reader import Trace
 def with_recording(scope: Scope, recording: Recording) -> Scope:
     """Wrap a root's scope so that it pays for nothing in `recording`. Its budget counts what that cost."""
     below = f"{scope.id}."
+    if cache := scope.caller.cache:
+        cache.skip(key for id, key in recording.requested.items() if id.startswith(below) and recording.is_settled(id))
     for call in recording.calls:
         if call.id.startswith(below):
             scope.ledger.charge(call.usage, lineage(call.id))

@@ -73,6 +73,8 @@ def _as_call(statement: ast.stmt) -> ast.stmt:
                 key.value: value for key, value in zip(keys, values, strict=True) if isinstance(key, ast.Constant)
             }
             return _final(entries["content"]) if entries.keys() >= {"content", "ready"} else statement
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name("answer"), "update"), [], keywords)):
+            return next((_final(each.value) for each in keywords if each.arg == "content"), statement)
         case ast.Expr(ast.Call(ast.Name("FINAL_VAR"), [ast.Constant(str(name))])) if name.isidentifier():
             return _final(ast.Name(name, ast.Load()))
     return statement

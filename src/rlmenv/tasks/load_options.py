@@ -75,7 +75,7 @@ def parse_size(size: str | int) -> int:
     """Return the number of bytes in `"1MB"`, `"2.5 kb"`, `"64KiB"` or `4096`. KB and MB are powers of 1,000."""
     match = _SIZE.fullmatch(str(size).strip().lower())
     amount = Fraction(match[1].replace("_", "")) * _UNITS[match[2] or ""] if match else Fraction(0)
-    if amount < 1 or amount.denominator != 1:
+    if amount < 1 or (amount.denominator != 1 and amount < 1000):  # 1.3GiB is no whole number of bytes.
         raise ConfigError(f"{size!r} is not a size. Write a whole number of bytes, such as 4096, 64KB or 1.5MB.")
     return int(amount)
 

@@ -141,12 +141,17 @@ class TaskSet(Sequence[TaskSpec]):
         return f"<TaskSet {self.name}: {len(self):,} tasks>"
 
 
+def first_release_key(task: TaskSpec) -> str:
+    """Return the context key that the first release gave a task. It differs for pages, documents and archives."""
+    return getattr(task.context_source, "first_release_key", task.context_key)
+
+
 def first_release_fingerprint(tasks: TaskSet) -> str:
     """Return the fingerprint that the first release stored for these tasks, so that its folders can be resumed."""
     if not any(task._former for task in tasks):
         return tasks.fingerprint
     return digest_all(
-        [t.id, t.task_prompt, *(t._former or (t.expected_answer, t.metric)), t.context_key] for t in tasks
+        [t.id, t.task_prompt, *(t._former or (t.expected_answer, t.metric)), first_release_key(t)] for t in tasks
     )
 
 

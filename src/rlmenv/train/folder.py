@@ -34,6 +34,7 @@ class TrainingFolder(RunFolder[dict[str, Any]]):
     log_name = "log.jsonl"
     digest_settings: ClassVar = {
         "rubric": "the rubric, its settings or its code have changed",
+        "contexts": "the tasks' files have changed",
         "task_metadata": "the tasks' metadata has changed",
     }
 

@@ -21,6 +21,7 @@ from rlmenv.rubrics import as_rubric
 from rlmenv.rubrics.fingerprint import fingerprint
 from rlmenv.rubrics.loading import load_rubric
 from rlmenv.tasks import TaskSet
+from rlmenv.tasks.taskset import first_release_key
 from rlmenv.train import trainers
 from rlmenv.train.dependencies import require_server, require_trackers, require_train_extra
 from rlmenv.train.distillation import write_chats
@@ -108,8 +109,10 @@ def _settings(options: TrainOptions, data: TrainingData) -> dict[str, Any]:
     flags = {"step_rewards": bool(options.step_rewards), "lora": bool(options.lora)}
     settings = vars(options) | flags | {"materials": data.fingerprint}
     del settings["server"]  # Its address may change, and may hold a key.
+    tasks = list(itertools.chain(data.grpo_tasks or (), *data.tests.values()))
+    if keys := [task.context_key for task in tasks if task.context_key != first_release_key(task)]:
+        settings["contexts"] = digest(keys)  # "materials" covers only what the first release could read.
     if options.rubric is not None:
-        tasks = itertools.chain(data.grpo_tasks or (), *data.tests.values())
         settings["rubric"] = digest(sorted(map(list, fingerprint(options.rubric).items())))
         settings["task_metadata"] = digest_all(dict(task.metadata) for task in tasks)
     return settings

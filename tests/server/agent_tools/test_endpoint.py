@@ -79,7 +79,10 @@ async def test_each_session_keeps_its_own_variables_over_the_operators_files(tmp
         assert "no variables yet" in await call(second, "list_variables")
         description = await call(second, "describe_context")
         assert "2 files, 16 characters" in description and "'b.txt': 5 characters" in description
-        assert "PermissionError" in await run(first, f"open({str(tmp_path / 'b.txt')!r}).read()", fails=True)
+        assert await run(first, "open('input/b.txt').read()") == "'gamma'"
+        (tmp_path / "later.txt").write_text("delta")
+        assert "PermissionError" in await run(first, f"open({str(tmp_path / 'later.txt')!r}).read()", fails=True)
+        assert "returns only images" in await run(first, "open('output/a.txt', 'w').write('x')")
 
 
 async def test_no_ending_no_reset_and_no_reward_reaches_an_agent():

@@ -1,5 +1,6 @@
 """`rlmenv mcp`, started by the SDK's client as an agent's host would start it."""
 
+import base64
 import json
 import signal
 import subprocess
@@ -55,3 +56,20 @@ def test_standard_input_cannot_be_the_context():
 def test_building_the_endpoint_does_not_import_the_sdk():
     code = "import sys, rlmenv; rlmenv.create_repl_app(); print('mcp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "False\n"
+
+
+async def test_an_agent_is_told_of_every_file_and_gets_images_as_images(tmp_path):
+    picture = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+    (tmp_path / "data").mkdir()
+    for name, content in {"a.txt": b"text", "logo.png": picture, ".env": b"KEY=1"}.items():
+        (tmp_path / "data" / name).write_bytes(content)
+    arguments = [*COMMAND[1:], "mcp", "data", "--out", "got"]
+    command = StdioServerParameters(command=COMMAND[0], args=arguments, cwd=tmp_path, env=clean_environment())
+    async with connected(stdio_client(command, sys.__stderr__)) as (session, _):
+        described = (await session.call_tool("describe_context", {})).content[0].text
+        assert "(image): logo.png" in described and "secrets): .env" in described
+        code = "import shutil\nfor name in 'a.txt', 'logo.png':\n    shutil.copy('input/' + name, 'output')"
+        text, image = (await session.call_tool("run_python", {"code": code})).model_dump(by_alias=True)["content"]
+        assert (image["mimeType"], base64.b64decode(image["data"])) == ("image/png", picture)
+        assert f"Saved: {tmp_path / 'got' / 'a.txt'}" in text["text"]
+        assert len((await session.call_tool("run_python", {"code": "1"})).content) == 1

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from rlmenv.episode.guest.labelling import LabelPrompts
-from rlmenv.episode.guest.values import texts_in, to_json, to_schema
+from rlmenv.episode.guest.values import to_json, to_schema
 from rlmenv.errors import SubcallError
+from rlmenv.places import texts_in
 
 
 class HostCalls:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rlmenv.errors import SubcallError
 
-_TEXTS_PER_GROWTH = 100
+_CALLS_BEFORE_PACKING = 200
 _MOST_TEXTS_PER_CALL = 50
 _MOST_PACKED_CHARACTERS = 8000
 
@@ -69,13 +69,13 @@ def _checked(texts: Iterable[str], labels: Iterable[str], per_call: int | None) 
 
 
 def _groups(texts: list[str], per_call: int | None) -> list[list[str]]:
-    """One text in a call is the most accurate, so the first 200 go alone and later ones share more and more.
+    """One text in a call is the most accurate, so they share calls only as far as their number demands.
 
-    A group depends only on the texts before it. So a cache still has every group but the last when texts are appended.
+    The size is a power of two, so that appending texts seldom changes it, and a cache still has the earlier groups.
     """
+    most = per_call or min(_MOST_TEXTS_PER_CALL, 2 ** ((len(texts) - 1) // _CALLS_BEFORE_PACKING).bit_length())
     groups: list[list[str]] = []
-    for position, text in enumerate(texts):
-        most = per_call or min(_MOST_TEXTS_PER_CALL, position // _TEXTS_PER_GROWTH)
+    for text in texts:
         if groups and len(groups[-1]) < most and sum(map(len, groups[-1])) + len(text) <= _MOST_PACKED_CHARACTERS:
             groups[-1].append(text)
         else:

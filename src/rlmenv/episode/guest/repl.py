@@ -9,7 +9,8 @@ from rlmenv.episode.guest import labelling, passages
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS, Answers, PrintedMarkers
 from rlmenv.episode.guest.calls import HostCalls
 from rlmenv.episode.guest.objects import unpack_objects
-from rlmenv.episode.guest.values import texts_in, to_json
+from rlmenv.episode.guest.values import to_json
+from rlmenv.places import texts_in
 
 HELPER_NAMES = (
     "FINAL",
@@ -85,7 +86,7 @@ class Repl:
     def SHOW_VARS(self) -> str:
         """List the variables made so far, with their types and sizes."""
         lines = [
-            f"{name}: {type(value).__name__}" + (f" of length {len(value):,}" if type(value) in _SIZED else "")
+            f"{name}: {_describe(value)}"
             for name, value in list(self._namespace.items())
             if not name.startswith("_") and (name == "context" or name not in self._fixed)
         ]
@@ -101,6 +102,11 @@ class Repl:
     def _is_data(self, marker: str) -> bool:
         sources = [self._fixed["context"], self._host.marked_replies]
         return any(marker in text for _, text in texts_in(sources))
+
+
+def _describe(value: Any) -> str:
+    kind = str if type(value) is passages.Passage else type(value)
+    return kind.__name__ + (f" of length {len(value):,}" if kind in _SIZED else "")
 
 
 def _enter_workspace(namespace: dict[str, Any], workspace: dict[str, Any]) -> None:

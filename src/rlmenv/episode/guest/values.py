@@ -5,21 +5,12 @@ pydantic could do both, but every worker would pay for importing it.
 
 import types
 import typing
-from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import ItemsView, KeysView, Mapping, ValuesView
 from typing import Any
 
 from rlmenv.episode.guest.arrays import is_array, without_arrays
 
 _SCALARS = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
-
-
-def texts_in(value: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    """Yield every string in a JSON-like value, with the keys and indexes that lead to it."""
-    if isinstance(value, str):
-        yield path, value
-    elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from texts_in(item, f"{path}/{key}" if path else str(key))
 
 
 def to_json(value: Any) -> Any:
