@@ -127,7 +127,7 @@ def test_a_skipped_folder_is_left_out_only_beneath_the_root(write, inputs, tmp_p
     write({"a.txt": "a", "sub/out/rows.csv": "x"})
     os.symlink(".", "here")
     skip = [tmp_path / "sub/out"]
-    assert inputs("here", skip=skip).left_out["sub/out/"] == "the run's own output or cache"
+    assert inputs("here", skip=skip).left_out["sub/out/"] == "the run's own output, cache or trace"
     assert (list(inputs(".", skip=skip).files), list(inputs("sub/out", skip=skip).files)) == (["a.txt"], ["rows.csv"])
 
 

@@ -85,7 +85,7 @@ def test_classify_pays_again_only_for_its_last_group_and_for_replies_that_it_cou
 
     async def model(messages):
         asked.append(prompt := messages[0]["content"])
-        if '"row 0"' in prompt or '"row 1"' in prompt:
+        if re.search(r"row [01]\b", prompt):
             return '"yes"' if "JSON" in prompt else "It depends."
         return "\n".join(f"{number}. yes" for number in re.findall(r"^(\d+)\. ", prompt, re.MULTILINE)) or "yes"
 

@@ -10,7 +10,7 @@ _PATCH_PIXELS = 28  # The side of the square for which Claude and Qwen-VL count 
 _USUAL_TOKENS = 1600  # Many providers scale a larger image down to about this.
 _MOST_FOR_TILES = 6500  # Others count whole tiles, however small the image: up to 6,404 tokens at Together.
 _MOST_PATCHES = 16_384
-_MOST_FOR_4O_MINI = 2833 + 8 * 5667  # It is billed as gpt-4o is, in tokens that are 33 times cheaper.
+_MOST_FOR_4O_MINI = 2833 + 8 * 5667  # OpenAI bills its images as the larger model's, in far cheaper tokens.
 
 
 @dataclass(frozen=True, slots=True)
