@@ -48,6 +48,11 @@ def test_the_model_is_told_of_every_file_and_code_opens_a_database():
         assert told in model.heard(0)
 
 
+def test_code_that_reads_only_a_file_is_not_taken_for_a_guess():
+    Path("data/readme.txt").write_text("Sales.\n" * 1000)
+    assert LocalRLMRunner(Script(repl(SUM))).run(load_inputs("data"), "Sum?").iterations == 1
+
+
 def test_inputs_are_read_only_and_what_was_left_out_is_out_of_reach():
     code = """
 import os

@@ -29,7 +29,7 @@ _SHOWN_TO_SMALL_MODELS = 1200
 _SHOWN_TO_TRAINED_MODELS = 2400
 # A small model learns nothing from the frames of a traceback, and a CPU takes seconds to read them.
 _FRAMES = re.compile(r"^Traceback \(most recent call last\):\n(?:  .*\n)+", re.MULTILINE)
-_SOURCES = r"context|find_passages|(?:llm|rlm)_\w+|open"  # Code that names one of these has looked.
+_SOURCES = r"context|find_passages|(?:llm|rlm)_\w+|open|input|cite"  # Code that names one of these has looked.
 
 _CITING = (
     "`cite(quote)` records a passage of the input as evidence, and raises if it is not there word for word. "

@@ -36,6 +36,7 @@ _ENVIRONMENT = {
     "OPENBLAS_NUM_THREADS": "1",  # Native thread pools do not survive a fork.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
+    "MPL_IGNORE_SYSTEM_FONTS": "1",  # They cannot be read, and looking for them prints an error.
 }
 _NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
 _SEND_TIMEOUT_S = 30.0
