@@ -124,3 +124,18 @@ def test_deep_nesting_loses_no_text(opening):
 def test_a_table_cannot_grow_past_the_limit(write, refusal):
     write({"a.html": "<table><tr>" + "<td>a" * 200 + "<tr><td>b" * 200})
     assert "once converted to text" in refusal("a.html", max_bytes=20_000)
+
+
+@pytest.mark.parametrize(
+    ("style", "text"),
+    [
+        ("font-size:6.5pt;position:relative;top:-3.5pt;vertical-align:baseline", "10^{3}"),
+        ("top: .25em; position: relative", "10_{3}"),
+        ("position:relative;top:-1px", "103"),
+        ("position:relative;top:40px", "103"),
+        ("position:relative;margin-top:-9px", "103"),
+        ("position:absolute;top:-9px", "103"),
+    ],
+)
+def test_text_that_is_moved_off_its_line_is_marked(style, text):
+    assert html_to_text(f'10<span style="{style}">3</span>') == f"{text}\n"

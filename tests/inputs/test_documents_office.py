@@ -11,6 +11,7 @@ from openpyxl.cell.rich_text import CellRichText, TextBlock
 from openpyxl.cell.text import InlineFont
 from openpyxl.comments import Comment
 from openpyxl.styles import Font
+from PIL import Image
 from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
@@ -146,6 +147,8 @@ def test_a_number_keeps_the_meaning_of_its_format(read):
         ("007", "@", "007"),
         (501, "00000", "00501"),
         (12345678, r"000\-00\-0000", "012-34-5678"),
+        (612345678, '0#" "##" "##" "##" "##', "06 12 34 56 78"),
+        (5.5, 'General" kg"', "5.5 kg"),
         (42, '"INV-"0000', "INV-0042"),
         (0.07, "0%", "7%"),
         (0.1 + 0.2, "General", "0.3"),
@@ -157,9 +160,14 @@ def test_a_number_keeps_the_meaning_of_its_format(read):
         (datetime.date(2024, 2, 1), "dd/mm/yy", "2024-02-01"),
         (datetime.datetime(2024, 2, 1, 9, 30), "[$-409]m/d/yy h:mm", "2024-02-01 09:30:00"),
         (1.5, "[h]:mm", "36:00:00"),
+        (103.68 / 86400, "[mm]:ss.0", "0:01:43.680000"),
+        (1.25, "h:mm", "30:00:00"),
+        (0.25, "h:mm", "06:00:00"),
+        (45000.25, "h:mm", "2023-03-15 06:00:00"),
         (1e12, "dd/mm/yy", "1000000000000"),
         (False, "General", "FALSE"),
         (3, ";;;", "[hidden: 3]"),
+        (3, ";;", "[hidden: 3]"),
     ]
     book = workbook()
     for row, (value, number_format, _) in enumerate(cases, start=1):
@@ -220,6 +228,41 @@ def test_slides_give_their_notes_tables_groups_and_charts(read):
     )
 
 
+def test_a_chart_keeps_its_dates_percentages_and_levels(read):
+    months, halves = CategoryChartData(number_format="0%"), CategoryChartData()
+    months.categories = [datetime.date(2024, 1, 1), datetime.date(2024, 2, 1)]
+    months.add_series("Share", (0.075, None))
+    for year in map(halves.add_category, ("2023", "2024")):
+        year.add_sub_category("H1")
+        year.add_sub_category("H2")
+    halves.add_series("Sales", (1, 2, 3, 4))
+    deck = pptx.Presentation()
+    shapes = deck.slides.add_slide(deck.slide_layouts[6]).shapes
+    for chart in (months, halves):
+        shapes.add_chart(XL_CHART_TYPE.LINE, 0, 0, 9, 9, chart)
+    assert read(saved(deck)) == (
+        "[slide 1]\n[chart]\n| 2024-01-01 | 2024-02-01\nShare | 7.5% |\n\n"
+        "[chart]\n| 2023 | | 2024 |\n| H1 | H2 | H1 | H2\nSales | 1 | 2 | 3 | 4\n"
+    )
+
+
+def test_pictures_and_objects_leave_a_mark_but_pictures_alone_are_no_text(read, refusal):
+    Image.new("RGB", (1, 1)).save(picture := io.BytesIO(), "PNG")
+    document, deck = docx.Document(), pptx.Presentation()
+    document.sections[0].header.paragraphs[0].add_run().add_picture(picture)
+    document.add_picture(picture)
+    shapes = deck.slides.add_slide(deck.slide_layouts[6]).shapes
+    shapes.add_picture(picture, 0, 0).element.nvPicPr.cNvPr.set("descr", "")
+    assert all("with no text" in refusal(io.BytesIO(saved(each))) for each in (document, deck))
+
+    document.add_paragraph("Sales")
+    shapes.add_ole_object(io.BytesIO(b"x"), "Excel.Sheet.12", 0, 0, 9, 9)
+    assert read(saved(document)) == "[image]\n\nSales\n"
+    assert read(saved(deck)) == "[slide 1]\n[image]\n\n[embedded object: Excel.Sheet.12]\n"
+    old = '<p><r><pict><imagedata/></pict><object><imagedata/><OLEObject ProgID="Equation.3"/></object></r></p>'
+    assert read(word(old)) == "[image] [embedded object: Equation.3]\n"
+
+
 def test_the_limit_holds_after_unpacking_and_after_conversion(write, refusal):
     wide = workbook()
     for number in range(1, 301):
@@ -259,4 +302,4 @@ def test_a_missing_extra_gives_its_install_command(write, refusal, monkeypatch):
     write({"a.docx": word(paragraph("Hi"))})
     monkeypatch.delitem(sys.modules, "rlmenv.inputs.documents.word", raising=False)
     monkeypatch.setitem(sys.modules, "docx.oxml", None)
-    assert 'pip install ".[office]"' in refusal("a.docx")
+    assert 'needs python-docx. Run `pip install ".[office]"`' in refusal("a.docx")

@@ -3,6 +3,7 @@ import email.message
 import io
 import json
 import os
+import sqlite3
 from pathlib import Path
 
 import pytest
@@ -186,3 +187,13 @@ def test_a_mail_with_a_secret_gives_its_text_but_not_its_file(write, inputs, att
 def test_a_mail_that_cannot_be_checked_is_left_out(write, inputs):
     write({"a.eml": mail({".env": "x" * 2000}), "a.txt": "a"})
     assert list(inputs(".", max_bytes=1000).left_out) == ["a.eml"]
+
+
+def test_a_database_that_is_still_open_gets_a_notice(tmp_path, inputs):
+    database = sqlite3.connect(path := tmp_path / "a.db")
+    database.executescript("pragma journal_mode=wal; create table t(a);")
+    [(heading, keys)] = inputs(path).notes.items()
+    assert "-wal" in heading
+    assert keys == ["a.db"]
+    database.close()
+    assert not inputs(path).notes

@@ -113,7 +113,7 @@ class Exclusions:
             # Unlike a line of a file, a pattern is never a comment, and a shell's completion may start it with `./`.
             rule = _parse_rule(re.sub(r"^(!?)\./", r"\1/", re.sub("^#", r"\\#", pattern)), "")
             if rule is None:
-                raise ConfigError(f"exclude takes patterns as in .gitignore, such as *.log or old/, not {pattern!r}.")
+                raise ConfigError(f"exclude must be a pattern as in .gitignore, such as *.log, not {pattern!r}.")
             self._rules.append((pattern, rule))
         self.unmatched = dict.fromkeys(pattern for pattern, rule in self._rules if rule.ignores)
 

@@ -30,11 +30,12 @@ from rlmenv.inputs.secret_files import SECRET, has_binary_secret_name, has_secre
 from rlmenv.inputs.sources import Input
 
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
-_MAIL_SUFFIXES = (".eml", ".mbox", ".mht", ".mhtml", ".msg")
+_MAIL_SUFFIXES = (*documents.MAIL_SUFFIXES, ".msg")
 _LITTER = "left by the system or an editor"
 _SYSTEM_FILE = re.compile(r"(?i)(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db)$")
 _LOCK_FILE = re.compile(r"(?i)~\$.*\.(?:doc|xls|ppt)[xmb]?$")
 _NAMED_SECRET = f"Loaded because it was named, but {SECRET}"  # Perhaps by a shell's `*`.
+_OPEN_DATABASE = "Its newest rows may be in a -wal file, which mode=ro reads if it was loaded and immutable=1 does not"
 
 
 @dataclass(frozen=True)
@@ -207,6 +208,9 @@ class Load:
             self.notices.add(item.key, _NAMED_SECRET)
         self.files[item.key] = os.path.realpath(str(item.origin))
         self.only_files[item.key] = reason
+        with suppress(OSError):
+            if "SQLite" in reason and os.path.getsize(f"{self.files[item.key]}-wal"):
+                self.notices.add(item.key, _OPEN_DATABASE)
 
     def _needs_file(self, item: Input, head: bytes) -> bool:
         """Return whether a stream must be saved, for code to open or to be unpacked."""

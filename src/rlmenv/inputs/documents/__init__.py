@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable
 
 from rlmenv.inputs.documents.reading import Reading
+from rlmenv.inputs.reading import is_pdf
 
-__all__ = ["Reading", "html_to_text", "looks_like_html", "reader_for"]
+__all__ = ["MAIL_SUFFIXES", "Reading", "html_to_text", "looks_like_html", "reader_for"]
 
 _OFFICE_SUFFIX = re.compile(r"\.(do[ct]|xl[st]|pp[st]|pot)[xm]?")
 _OTHER_OFFICE_SUFFIXES = (".msg", ".odp", ".ods", ".odt", ".xlsb")
@@ -14,7 +15,7 @@ _OFFICE_START = re.compile(
     rb"(?s)(?=PK\x03\x04.{26}(\[Content_Types]|(_rels|docProps|customXml|word|xl|ppt)/))"
     rb".*?PK\x03\x04.{26}(word|xl|ppt)/[\w/]+\.xml"
 )
-_MAIL_SUFFIXES = (".eml", ".mbox", ".mht", ".mhtml")
+MAIL_SUFFIXES = (".eml", ".mbox", ".mht", ".mhtml")
 _MAIL_START = re.compile(rb"(\xef\xbb\xbf)?\s*(From |[!-9;-~]+:)")
 _PAGE_START = re.compile(r"(?is)\s*(?:<\?xml[^>]*>\s*)?(?:<!--.*?-->\s*)?<(?:!doctype\s+html|html)[\s>]")
 
@@ -23,8 +24,7 @@ def reader_for(head: bytes, suffix: str) -> Callable[[bytes, Reading], str] | No
     """Return the reader of a document that starts with `head`, or None if it is not in a format that has one."""
     from rlmenv.inputs.documents import notebook, office, pdf
 
-    # Only a file that is named as a PDF may have other bytes before its header.
-    if b"%PDF-" in head[:1024] if suffix == ".pdf" else re.match(rb"\s*%PDF-\d\.\d", head):
+    if is_pdf(head, suffix):
         return pdf.read
     if head.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # The second starts an old or encrypted Office file.
         is_zip = head.startswith(b"PK")
@@ -34,7 +34,7 @@ def reader_for(head: bytes, suffix: str) -> Callable[[bytes, Reading], str] | No
             return office.read if is_zip else office.refuse
     elif suffix == ".ipynb":
         return notebook.read
-    elif suffix in _MAIL_SUFFIXES and _MAIL_START.match(head):
+    elif suffix in MAIL_SUFFIXES and _MAIL_START.match(head):
         from rlmenv.inputs.documents import mail
 
         return mail.read

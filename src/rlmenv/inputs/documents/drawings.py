@@ -1,11 +1,12 @@
 """This module reads DrawingML, the markup of shapes, charts and diagrams in all three Office formats."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
 from xml.etree.ElementTree import fromstring
 
 from rlmenv.inputs.documents.marks import aside, join_runs, marks_of
-from rlmenv.inputs.documents.office import Element, attribute, name_of
+from rlmenv.inputs.documents.office import Element, attribute, is_on, name_of
 from rlmenv.inputs.documents.tables import Table
 
 
@@ -45,20 +46,37 @@ def linked_text(graphic: Element, links: Mapping[str, Any], max_bytes: int) -> s
 
 
 def _chart(chart: Element, max_bytes: int) -> str:
-    """Return a chart's titles, and a row for the values of each series under a row for their categories."""
-    table = Table(max_bytes)
-    row = 0
-    last_categories: dict[int, str] = {}
+    """Return a chart's titles, and a row for the values of each series under the rows for their categories."""
+    is_1904 = is_on(attribute(chart.find("{*}date1904")))
+    rows: list[tuple[str, dict[int, str]]] = []
+    last_categories = None
     for series in chart.iterfind(".//{*}ser"):
-        categories, values = (
-            {int(point.get("idx")): point.findtext("{*}v") or "" for point in series.iterfind(f"{{*}}{axis}//{{*}}pt")}
-            for axis in (("cat", "val") if series.find("{*}val") is not None else ("xVal", "yVal"))
-        )
-        name = series.findtext("{*}tx//{*}v") or ""
-        for label, points in [("", categories)] * (categories != last_categories) + [(name, values)]:
-            table.add(row, 0, label)
-            for index, text in points.items():
-                table.add(row, index + 1, text)
-            row += 1
+        axes = ("cat", "val") if series.find("{*}val") is not None else ("xVal", "yVal")
+        categories, values = (_levels(series, axis, is_1904) for axis in axes)
+        if categories != last_categories:
+            rows += [("", points) for points in categories]
+        rows += [(series.findtext("{*}tx//{*}v") or "", points) for points in values]
         last_categories = categories
+
+    table = Table(max_bytes)
+    for row, (label, points) in enumerate(rows):
+        table.add(row, 0, label)
+        for index, text in points.items():
+            table.add(row, index + 1, text)
     return f"{aside('chart', ', '.join(drawn_lines(chart))) or '[chart]'}\n{table.text()}"
+
+
+def _levels(series: Element, axis: str, is_1904: bool) -> list[dict[int, str]]:
+    """Return the text of each point on an axis. Categories may have levels, such as years above quarters."""
+    from rlmenv.inputs.documents.number_formats import number_writer  # Text alone has no need of openpyxl.
+
+    levels = []
+    for level in series.iterfind(f"{{*}}{axis}//{{*}}pt/.."):
+        points = {int(point.get("idx")): point.findtext("{*}v") or "" for point in level.iterfind("{*}pt")}
+        if number_format := level.findtext("{*}formatCode"):
+            write = number_writer(number_format, is_1904)
+            for index, text in points.items():
+                with suppress(ValueError):  # Such as #N/A.
+                    points[index] = write(float(text))
+        levels.append(points)
+    return levels[::-1]  # The file has the innermost first.

@@ -4,10 +4,7 @@ openpyxl's ordinary mode makes an object for every cell that a merge covers, and
 is merged or hidden. So the rows are streamed through its parser here.
 """
 
-import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from datetime import datetime, time, timedelta
 from functools import cache
 from typing import IO, Any
 
@@ -16,22 +13,19 @@ from openpyxl.cell.rich_text import CellRichText
 from openpyxl.comments.comment_sheet import CommentSheet
 from openpyxl.packaging.relationship import get_dependents, get_rels_path
 from openpyxl.reader.excel import ExcelReader
-from openpyxl.styles.numbers import is_date_format, is_timedelta_format
 from openpyxl.utils import range_boundaries
-from openpyxl.utils.datetime import from_excel
 from openpyxl.utils.escape import unescape
 from openpyxl.worksheet._reader import FORMULA_TAG, WorkSheetParser
 from openpyxl.xml.functions import fromstring, iterparse
 
 from rlmenv.inputs.documents.drawings import drawn_lines
 from rlmenv.inputs.documents.marks import Marks, aside, comment, join_runs, marked, marks_of, one_line
+from rlmenv.inputs.documents.number_formats import number_writer
 from rlmenv.inputs.documents.office import is_on, name_of
 from rlmenv.inputs.documents.reading import Reading
 from rlmenv.inputs.documents.tables import Table
 
 _LAST_COLUMN = 16384
-_LITERAL = re.compile(r'"[^"]*"|\[[^]]*]|[\\_*].')  # The parts of a number format that stand for no digit.
-_UNIT = re.compile(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*]|[_*].|([$£¥₠-₿])')
 _EAST_ASIAN_DATES = {*range(27, 37), *range(50, 59)}  # These built-in formats are unknown to openpyxl.
 
 
@@ -53,9 +47,9 @@ def _add_cells(table: Table, book: Any, sheet: Any, path: str, reading: Reading)
     @cache
     def style(number: int) -> tuple[Callable[[float], str], Marks]:
         cell = ReadOnlyCell(sheet, 1, 1, None, style_id=number)
-        marks = _font_marks(cell.font) | marks_of(hidden=cell.number_format == ";;;")
+        marks = _font_marks(cell.font) | marks_of(hidden=cell.number_format in (";;", ";;;"))
         number_format = "yyyy-mm-dd" if cell.style_array.numFmtId in _EAST_ASIAN_DATES else cell.number_format
-        return _number_writer(number_format, book.wb.epoch), marks
+        return number_writer(number_format, is_1904=book.wb.epoch.year == 1904), marks
 
     # Some libraries store 0 for each formula, and ask Excel to calculate them all when it opens the file.
     zeros_are_stale = b'fullCalcOnLoad="1"' in book.archive.read(book.parser.workbook_part_name)
@@ -118,45 +112,3 @@ def _cell_text(value: Any, write_number: Callable[[float], str], marks: Marks) -
 def _font_marks(font: Any) -> Marks:
     place = getattr(font, "vertAlign", None)
     return marks_of(struck=getattr(font, "strike", None), raised=place == "superscript", lowered=place == "subscript")
-
-
-def _number_writer(number_format: str, epoch: datetime) -> Callable[[float], str]:
-    """Return a function that writes a number with the meaning of its format, but without the format's rounding."""
-    first = number_format.partition(";")[0]
-    digits = _LITERAL.sub("", first)
-    if is_date_format(first):
-        return lambda number: _date(number, epoch, is_timedelta_format(first))
-    if "%" in digits:
-        return lambda number: f"{number * 100:.15g}%"
-    if re.fullmatch(r"[0 ()/-]+", digits) and digits.count("0") > 1:  # It is a code, such as 00000 or 000-00-0000.
-        return lambda number: _code(int(number), first) if number >= 0 and number % 1 == 0 else _plain(number)
-    unit, *others = (_unit(each) for each in number_format.split(";")[:2])  # The second is for negative numbers.
-    if unit and others in ([], [unit]) and re.search(r"[0#][^0#,]*$", digits):  # A last comma means thousands.
-        return lambda number: f"{_plain(number)} {unit}"
-    return _plain
-
-
-def _unit(number_format: str) -> str:
-    return "".join("".join(parts) for parts in _UNIT.findall(number_format)).strip(" \xa0()+-")
-
-
-def _plain(number: float) -> str:
-    return str(number) if isinstance(number, int) else f"{number:.15g}"  # Excel keeps 15 digits.
-
-
-def _code(number: int, pattern: str) -> str:
-    parts = re.findall(f"{_LITERAL.pattern}|.", pattern)
-    digits = str(number).zfill(parts.count("0"))
-    extra = len(digits) - parts.count("0")
-    places = iter([digits[: extra + 1], *digits[extra + 1 :]])
-    return "".join(next(places) if part == "0" else part.strip('"\\') for part in parts if part[0] not in "[_*")
-
-
-def _date(number: float, epoch: datetime, is_duration: bool) -> str:
-    with suppress(OverflowError, ValueError):
-        value = from_excel(number, epoch, timedelta=is_duration)
-        if isinstance(value, timedelta):
-            minutes, seconds = divmod(round(abs(value.total_seconds())), 60)
-            return f"{'-' * (number < 0)}{minutes // 60}:{minutes % 60:02}:{seconds:02}"
-        return str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
-    return _plain(number)

@@ -28,6 +28,8 @@ _STYLE_MARKS = re.compile(
     r"""(?ix) (?<![\w-]) (?: (?P<hidden> display\s*:\s*none | visibility\s*:\s*hidden ) | (?P<struck> line-through )
     | vertical-align\s*:\s* (?: (?P<raised> super ) | (?P<lowered> sub ) ) )"""
 )
+# Word and the tools that write company filings raise a footnote's number by moving it.
+_MOVED = re.compile(r"(?is)(?=.*position\s*:\s*relative).*?(?<![\w-])top\s*:\s*(-?(?:\d*\.)?\d+)\s*(pt|px|r?em)")
 # A cell, row or item ends the last one in its container. lxml misses that if a tag was left open in the last one.
 _ENDED_BY = {"td": ("td", "th"), "th": ("td", "th"), "tr": ("tr",), "li": ("li",)}
 _TABLE_PARTS = ("td", "th", "tr", "thead", "tbody", "tfoot")
@@ -98,6 +100,8 @@ class _Converter(MarkdownConverter):
 
     def _marks(self, node: Tag) -> Marks:
         marks = _style_marks(str(node.get("style", ""))) | marks_of(hidden=node.has_attr("hidden"))
+        if node.name in ("span", "font"):
+            marks |= _moved_marks(str(node.get("style", "")))
         for name in node.get_attribute_list("class"):
             # A block that its class hides is usually a tab or a menu, which another rule shows.
             marks |= self._class_marks.get(name, frozenset()) - marks_of(hidden=node.name != "span")
@@ -174,6 +178,13 @@ def _number(tag: Tag, attribute: str, default: int) -> int:
 
 def _style_marks(declarations: str) -> Marks:
     return frozenset(str(match.lastgroup) for match in _STYLE_MARKS.finditer(declarations))
+
+
+def _moved_marks(declarations: str) -> Marks:
+    """Return the mark of text that is moved by less than a line, but by more than the nudge that lines up an icon."""
+    moved = _MOVED.match(declarations)
+    points = float(moved[1]) * {"pt": 1, "px": 0.75}.get(moved[2].lower(), 12) if moved else 0
+    return marks_of(raised=-10 < points < -1.5, lowered=1.5 < points < 10)
 
 
 def _class_marks(css: str) -> Iterator[tuple[str, Marks]]:

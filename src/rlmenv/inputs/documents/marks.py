@@ -15,6 +15,9 @@ _MARKS = {
 }
 _LINE = re.compile(r"\S(?:.*\S)?")
 
+IMAGE = "[image]"
+"""What stands for a picture that has no description."""
+
 Marks = frozenset[str]
 """The names of the marks that apply to a piece of text."""
 

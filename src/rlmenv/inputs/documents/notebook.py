@@ -7,6 +7,7 @@ from typing import Any
 
 from rlmenv.inputs.decoding import decode
 from rlmenv.inputs.documents import html_to_text
+from rlmenv.inputs.documents.marks import IMAGE
 from rlmenv.inputs.documents.reading import Reading, join_blocks
 
 _COLOUR = re.compile(r"\x1b\[[\d;?]*[A-Za-z]")
@@ -38,7 +39,7 @@ def _output(output: Any, max_bytes: int) -> Any:
     if "text/html" in forms and (text := html_to_text("".join(forms["text/html"]), max_bytes)):
         return text  # The plain form of a table has no borders, and that of a page is only the name of an object.
     if any(form.startswith("image/") for form in forms):
-        return "[image]"
+        return IMAGE
     return forms.get("text/markdown") or forms.get("text/plain", "")
 
 

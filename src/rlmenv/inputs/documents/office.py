@@ -1,6 +1,7 @@
 """This module opens the zip that a Word, Excel or PowerPoint file is, and holds what their readers share."""
 
 import io
+import re
 import shutil
 import warnings
 import zipfile
@@ -15,6 +16,7 @@ Element = Any
 
 # By the folder that holds a document's parts: the module that reads it, and its name in messages.
 _FORMATS = {"word": ("word", "Word document"), "xl": ("excel", "workbook"), "ppt": ("slides", "presentation")}
+_NO_TEXT = re.compile(r"(?:\s|\[(?:image|slide \d+|hidden slide)])*+")
 _STRICT = b"purl.oclc.org/ooxml"
 _SAVE_AS = "Save it as an ordinary .docx, .xlsx or .pptx file, or export it as PDF."
 
@@ -29,11 +31,9 @@ def read(data: bytes, reading: Reading) -> str:
             return refuse(data, reading)
     module, kind = _FORMATS[folders[0]]
     with explaining_failure(kind, "office"), warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", module="openpyxl"
-        )  # It warns of each feature that it would lose if it saved the file.
+        warnings.filterwarnings("ignore", module="openpyxl")  # It warns of each feature that saving would lose.
         text = join_blocks(import_module(f"{__package__}.{module}").blocks(unpacked, reading), reading.max_bytes)
-    if not text:
+    if _NO_TEXT.fullmatch(text):
         raise NotText(
             f"is a {kind} with no text. If it holds pictures of text, use an OCR tool.", f"{kind} with no text"
         )

@@ -33,10 +33,10 @@ def read_pages(data: bytes, max_bytes: int, notify: Notify, text_of: Callable[[A
     if not any(pages):
         raise NotText(
             "is a PDF with no text: its pages are scanned images or blank. Add text with an OCR tool such as ocrmypdf.",
-            "scanned or blank PDF; it needs OCR",
+            "scanned or blank PDF; read it as images or with OCR",
         )
     if not all(pages):
-        notify(f"PDF has no text on {_show_blank(pages)} (if scanned, it needs OCR)")
+        notify(f"PDF has no text on {_show_blank(pages)} (if scanned, read it as images or with OCR)")
     if len(pages) == 1:
         return f"{pages[0]}\n"
     return "\n".join(f"[page {number}]\n{page}\n" for number, page in enumerate(pages, start=1))

@@ -58,6 +58,7 @@ def explaining_failure(kind: str, extra: str = "") -> Iterator[None]:
     except Exception as error:  # On a damaged file, these libraries raise all kinds.
         if extra and isinstance(error, ImportError):
             library, install = str(error.name).partition(".")[0], install_command(extra)
+            library = f"python-{library}" if library in ("docx", "pptx") else library  # PyPI's docx is another package.
             raise UnusableInput(
                 f"is a {kind}, and reading one needs {library}. Run {install}.",
                 f"{kind} needs {library}: run {install}",

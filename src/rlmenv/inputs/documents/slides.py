@@ -7,24 +7,19 @@ from pptx.oxml import parse_xml
 from pptx.package import Package
 
 from rlmenv.inputs.documents.drawings import drawn_lines, linked_text
-from rlmenv.inputs.documents.marks import aside, comment, marked, marks_of, one_line
+from rlmenv.inputs.documents.marks import IMAGE, aside, comment, marked, marks_of, one_line
 from rlmenv.inputs.documents.office import Element, attribute, is_on, name_of
 from rlmenv.inputs.documents.reading import Reading, join_blocks
 from rlmenv.inputs.documents.tables import Table
 
 
 def blocks(file: IO[bytes], reading: Reading) -> Iterator[str]:
-    """Yield the text of each slide after a line such as `[slide 2]`, or nothing if no slide has any."""
+    """Yield the text of each slide after a line such as `[slide 2]`."""
     package: Any = Package.open(file)  # Unlike `Presentation`, this also opens shows and templates.
-    waiting = []
-    has_text = False
     for number, slide in enumerate(package.main_document_part.presentation.slides, start=1):
         text = join_blocks(_slide(slide, reading.max_bytes), reading.max_bytes)
         hidden = "" if is_on(slide.element.get("show", "1")) else "[hidden slide]\n"
-        waiting.append(f"[slide {number}]\n{hidden}{text}")
-        if has_text := has_text or bool(text):
-            yield from waiting
-            waiting.clear()
+        yield f"[slide {number}]\n{hidden}{text}"
 
 
 def _slide(slide: Any, max_bytes: int) -> Iterator[str]:
@@ -49,10 +44,13 @@ def _shape(shape: Element, part: Any, max_bytes: int) -> str:
         text = join_blocks((_shape(member, part, max_bytes) for member in members), max_bytes)
     elif (table := shape.find(".//{*}tbl")) is not None:
         text = _table(table, max_bytes)
+    elif (embedded := shape.find(".//{*}oleObj")) is not None:
+        text = aside("embedded object", embedded.get("progId") or "unknown")
     elif (graphic := shape.find("{*}graphic/{*}graphicData")) is not None:
         text = linked_text(graphic, part.rels, max_bytes)
     else:
         text = "\n".join(drawn_lines(shape)) or aside("image", attribute(about, "descr") or "")
+        text = text or (IMAGE if kind == "pic" else "")
     if text and _is_title(shape):
         text = f"# {one_line(text)}"
     return marked(text, marks_of(hidden=is_on(attribute(about, "hidden"))))

@@ -13,7 +13,7 @@ from docx.oxml import parse_xml
 from docx.package import Package
 
 from rlmenv.inputs.documents.drawings import linked_text
-from rlmenv.inputs.documents.marks import Marks, aside, comment, join_runs, marks_of
+from rlmenv.inputs.documents.marks import IMAGE, Marks, aside, comment, join_runs, marks_of
 from rlmenv.inputs.documents.office import Element, attribute, is_on, name_of
 from rlmenv.inputs.documents.reading import Reading, join_blocks, text_or_reason
 from rlmenv.inputs.documents.tables import Table
@@ -50,8 +50,8 @@ class _Document:
         self._note_counts: Counter[str] = Counter()
 
     def margins(self, kind: str) -> Iterable[str]:
-        """Return the distinct headers or footers."""
-        return dict.fromkeys(aside(kind, self._text(root)) for root in self._parts(kind))
+        """Return the distinct headers or footers, without their logos."""
+        return dict.fromkeys(aside(kind, self._text(root).replace(IMAGE, "")) for root in self._parts(kind))
 
     def blocks(self, parent: Element, marks: Marks = _NO_MARKS) -> Iterator[str]:
         """Yield the text of each paragraph and table under an element."""
@@ -126,7 +126,7 @@ class _Document:
         )
 
     def _aside(self, element: Element) -> str | None:
-        """Return the text of a note, a text box, a picture or a chart, or None for any other element."""
+        """Return the text of a note, a text box, a picture, an object or a chart, or None for any other element."""
         name = name_of(element)
         kind = name.removesuffix("Reference")
         if kind != name and (note := self._notes.pop((kind, attribute(element, "id")), None)) is not None:
@@ -137,7 +137,12 @@ class _Document:
         if name == "txbxContent":
             return f"[text box: {text}] " if (text := self._text(element).strip()) else ""
         if name == "docPr":
-            return aside("image", element.get("descr", ""))
+            is_picture = element.find("../{*}graphic/{*}graphicData/{*}pic") is not None
+            return aside("image", element.get("descr", "")) or (IMAGE if is_picture else "")
+        if name == "imagedata":  # It is the older form of a picture.
+            return IMAGE
+        if name == "object":
+            return aside("embedded object", attribute(element.find("{*}OLEObject"), "ProgID") or "unknown")
         if name == "graphicData":
             return linked_text(element, self._part.rels, self._reading.max_bytes) or None
         return None
