@@ -37,9 +37,7 @@ print(top)
 
 def read_rows(path: str | None) -> list[tuple[str, str]]:
     if path is None:
-        return [
-            (f"Why has payment {n} not arrived on my card?", f"intent_{n % 77}") for n in range(ROWS + APPENDED)
-        ]
+        return [(f"Why has payment {n} not arrived on my card?", f"intent_{n % 77}") for n in range(ROWS + APPENDED)]
     with open(path, encoding="utf-8", newline="") as file:
         rows = [(" ".join(row["text"].split()), row["category"]) for row in csv.DictReader(file)]
     random.Random(0).shuffle(rows)
@@ -51,7 +49,7 @@ def scripted(labels: dict[str, str], request: Request) -> str:
     if len(request.messages) > 1:
         is_done = "Counter(labels)" in request.messages[-2]["content"]
         return "FINAL_VAR(top)" if is_done else WORK if len(request.messages) > 2 else LOOK
-    numbered = re.findall(r'^(\d+)\. (.*)$', request.prompt, re.MULTILINE)
+    numbered = re.findall(r"^(\d+)\. (.*)$", request.prompt, re.MULTILINE)
     return "\n".join(f"{number}. {labels[text]}" for number, text in numbered)
 
 

@@ -1,11 +1,14 @@
 """`ask` as an analyst uses it: files in and out, evidence, and a job that recurs."""
 
 import json
+import subprocess
+import zipfile
 from pathlib import Path
 
 import pytest
 
 from rlmenv import ConfigError, InputError
+from tests.support.command import COMMAND, clean_environment
 from tests.support.model_server import ModelServer
 from tests.support.scripts import repl
 
@@ -56,3 +59,18 @@ def test_a_trace_chooses_neither_the_endpoint_nor_the_cache_of_a_later_run(comma
         assert command("ask", "--like", "run.jsonl", "notes.txt", *model).stdout == "1\n"
         assert command("ask", "--resume", "run.jsonl", *model).stdout == "1\n"
     assert not Path("paid").exists()
+
+
+def test_a_terminated_run_delivers_its_files_and_leaves_nothing_unpacked(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("a.txt", "text")
+    (tmp_path / "temporary").mkdir()
+    with ModelServer([repl("open('output/a', 'w').write('kept')"), repl("while True: pass")]) as server:
+        words = [*COMMAND, "ask", "Q?", "a.zip", "--model", "m", "--base-url", server.base_url, "--out", "got"]
+        environment = clean_environment(TMPDIR=str(tmp_path / "temporary"))
+        with subprocess.Popen(words, cwd=tmp_path, env=environment, stderr=subprocess.PIPE, text=True) as run:
+            next(line for line in run.stderr if "while True" in line)
+            run.terminate()
+            run.stderr.read()
+    assert run.returncode == 143 and (tmp_path / "got" / "a").read_text() == "kept"
+    assert not list((tmp_path / "temporary").glob("rlmenv-inputs-*"))

@@ -14,9 +14,9 @@ def _in_folder(tmp_path, monkeypatch):
 
 
 def again(cells, old="a " * 4417, new="a b c", reply="FINAL('fresh')", **options):
-    LocalRLMRunner(Script(*cells)).run(old, "How many words?", trace="old.jsonl", **options)
+    LocalRLMRunner(Script(*cells)).run(old, "How many words?", trace="old.jsonl", out="old", **options)
     model = Script(reply)
-    with LocalRLMRunner(model).conversation(new, trace="new.jsonl") as conversation:
+    with LocalRLMRunner(model).conversation(new, trace="new.jsonl", out="new") as conversation:
         return conversation.ask_like("old.jsonl"), model
 
 
@@ -32,11 +32,18 @@ def again(cells, old="a " * 4417, new="a b c", reply="FINAL('fresh')", **options
         "answer = {'content': 4417, 'ready': True}",
         "answer.update(content=4417, ready=True)",
         "cite('a a a')\nFINAL(4417)",
+        "import json\nwords = json.loads(str(len(context)))\nresult = {'n': 4417}\nFINAL(json.dumps(result))",
+        "total = len(context)\ntotal = 4417\nFINAL(str(total))",
+        "said = 'It is 4417.'\nprint(len(said))\nFINAL_VAR('said')",
+        "FINAL(f'Read {len(context)} characters, which are 4417 words.')",
+        "if 'a' in context:\n    FINAL('4417 words')",
+        "report = '4417'\nwith open('output/a', 'w') as f:\n    f.write(report)\nFINAL(report)",
+        "report = '4417'\nf = open('output/a', 'w')\nf.write(report)\nf.close()\nFINAL(report)",
     ],
 )
 def test_an_answer_that_was_written_down_is_never_shown_or_given(ending):
     result, model = again([repl("print('words:', len(context.split()))"), repl(ending)])
-    assert (result.final_answer, result.usage.calls) == ("fresh", 1)
+    assert (result.final_answer, result.usage.calls, result.files) == ("fresh", 1, [])
     assert "words: 3" in model.heard(0) and "Error" not in model.heard(0) and "4417" not in str(model.turns)
 
 
@@ -47,6 +54,12 @@ def test_an_answer_that_was_written_down_is_never_shown_or_given(ending):
         "n = 0\nfor word in context.split():\n    n += 1\nFINAL_VAR('n')",
         "if context:\n    answer['content'] = len(context.split())\n    answer['ready'] = True",
         "answer.update(content=len(context.split()), ready=True)",
+        "d = {'answer': context.split(), 'ready': True}\nFINAL(len(d['answer']))",
+        "def count():\n    return len(context.split(GAP))\nGAP = ' '\nprint(GAP)\nFINAL(count())",
+        "answer['content'] = len(context.split()) - 1\nanswer['content'] += 1\nanswer['ready'] = True",
+        "found = []\ndef fill():\n    found.extend(context.split())\nfill()\nFINAL(len(found))",
+        "import heapq\nheap = []\nfor word in context.split():\n    heapq.heappush(heap, word)\nFINAL(len(heap))",
+        "import io\nwith io.StringIO(context) as f:\n    words = f.read().split()\nFINAL(len(words) * f.closed)",
         "gap = ' '\nprint(gap)\nFINAL(len(context.split(gap)))",
     ],
 )
@@ -61,6 +74,14 @@ def test_a_failed_cell_gives_only_what_ran_and_the_new_trace_is_an_ordinary_one(
     assert result.output == 3 and "result(3)" in model.heard(0) and "nope" not in str(model.turns)
     assert replay_trace("new.jsonl").matches
     assert LocalRLMRunner(Script("unused")).resume("new.jsonl").output == 3
+
+
+def test_a_file_that_is_made_from_the_input_is_made_again_whole():
+    code = (
+        "import csv, os\nos.mkdir('output/new')\nf = open('output/new/a', 'w')\nw = csv.writer(f)\nw.writerow(['word'])"
+    )
+    result, _ = again([repl(code), repl("w.writerows(context.split())\nf.close()\nFINAL('done')")])
+    assert result.files[0].read_text().split() == ["word", "a", "b", "c"]
 
 
 def test_code_that_opened_the_old_file_opens_the_new_one():

@@ -1,5 +1,6 @@
 """The cache of sub-calls' replies, in real runs."""
 
+import argparse
 import functools
 import itertools
 import re
@@ -205,3 +206,11 @@ def test_a_resumed_run_does_not_take_one_cached_sample_twice(tmp_path):
         lines = trace.read_text().splitlines(keepends=True)
         trace.write_text("".join(itertools.takewhile(lambda line: '"q1.t2' not in line, lines)))
         assert runner().resume(trace).final_answer == "01"
+
+
+def test_a_function_that_reads_its_model_from_parsed_arguments_is_another_model_under_others():
+    def model_for(arguments):
+        return FunctionClient(lambda messages: arguments.model, "sub_model")
+
+    small, again, large = (identity_of(model_for(argparse.Namespace(model=name))) for name in ("s", "s", "l"))
+    assert small == again != large

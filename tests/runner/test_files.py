@@ -28,8 +28,11 @@ def folder(tmp_path, monkeypatch):
         database.executescript("pragma journal_mode=wal; create table sales(n); insert into sales values (40), (2);")
 
 
-SUM = "import sqlite3\nFINAL(sqlite3.connect('file:input/sales.db?immutable=1', uri=True)"
-SUM += ".execute('select sum(n) from sales').fetchone()[0])"
+SUM = """
+import glob, shutil, sqlite3
+for path in glob.glob('input/sales.db*'):
+    shutil.copy(path, '.')
+FINAL(sqlite3.connect('sales.db').execute('select sum(n) from sales').fetchone()[0])"""
 
 
 def run(code, context="", *, out=None, trace=None, **options):
@@ -44,8 +47,14 @@ def test_the_model_is_told_of_every_file_and_code_opens_a_database():
     Path("extra").mkdir()
     model = Script(repl(SUM))
     assert LocalRLMRunner(model, readable_paths=["extra"]).run(load_inputs("data"), "Sum?").final_answer == "42"
-    for told in ("`input/`", "(SQLite database): sales.db", "secrets): .env", "immutable=1", "`output/`", "/extra."):
+    for told in ("`input/`", "(SQLite database): sales.db", "secrets): .env", "NAME-wal", "`output/`", "/extra."):
         assert told in model.heard(0)
+
+
+def test_a_database_that_is_in_use_gives_all_of_its_rows():
+    with contextlib.closing(sqlite3.connect("data/sales.db")) as database:
+        database.executescript("insert into sales values (1)")
+        assert run(SUM, load_inputs("data")).final_answer == "43"
 
 
 def test_code_that_reads_only_a_file_is_not_taken_for_a_guess():
@@ -78,6 +87,7 @@ def test_a_child_reads_inputs_and_its_files_are_delivered():
     result = LocalRLMRunner(model).run(load_inputs("data"), "root", out="got", trace="run.jsonl")
     assert tree("got") == {"a.txt": "Sales.\n", "a-2.txt": "root"} and len(result.files) == 2
     assert replay_trace("run.jsonl", context=load_inputs("data")).matches
+    assert LocalRLMRunner(model).resume("run.jsonl", context=load_inputs("data"), out="got").files == result.files
     with pytest.raises(InputError, match="Give its input"):
         replay_trace("run.jsonl")
 
@@ -112,6 +122,29 @@ def test_a_trace_cannot_reach_a_file_other_than_the_one_that_it_was_recorded_on(
     with contextlib.closing(sqlite3.connect("data/sales.db")) as database:
         database.executescript("insert into sales values (1)")
     assert replay_trace("run.jsonl").divergence.where == "input"
+
+
+def test_a_trace_cannot_reach_what_a_files_text_does_not_show():
+    Path("page.html").write_text("<p>Hello<script>KEY=dummy</script>")
+    run("FINAL(1)", load_inputs("page.html"), trace=TraceFile("run.jsonl", paths=["page.html"]))
+    Path("page.html").write_text("<p>Hello<script>KEY=a1b2c</script>")
+    assert replay_trace("run.jsonl").divergence.where == "input"
+
+
+def test_a_renamed_file_and_a_folder_that_got_the_runs_files_are_no_change():
+    run("FINAL(open('input/readme.txt').read())", load_inputs("data/readme.txt"), trace="one.jsonl")
+    Path("moved.txt").write_text("Sales.\n")
+    assert replay_trace("one.jsonl", context=load_inputs("moved.txt")).matches
+    code = "open('output/a.txt', 'w').write('a')\nopen('output/b.bin', 'wb').write(bytes(9))\nuser_input = FINAL(1)"
+    run(code, load_inputs("data"), out="data", trace=TraceFile("data/run.jsonl", paths=["data"]))
+    run(code, load_inputs("data"), out="got", trace="stored.jsonl")
+    assert replay_trace("data/run.jsonl").matches and replay_trace("stored.jsonl").matches
+
+
+def test_a_file_that_was_left_open_is_whole_and_one_beside_the_folder_is_reported():
+    code = "import csv\nwriter = csv.writer(open('output/rows.csv', 'w'))\nwriter.writerows([n] for n in range(3000))"
+    result = run(code + "\nopen('chart.png', 'wb').write(b'x')\nFINAL(1)", out="got")
+    assert len(tree("got")["rows.csv"].split()) == 3000 and list(result.undelivered) == ["../chart.png"]
 
 
 def test_only_plain_files_within_the_limit_are_delivered():

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -95,9 +96,23 @@ def ask(
     )
     if like is not None and resume is not None:
         raise ConfigError("--resume goes on with a run, and --like starts a new one. Give only one of them.")
-    if like is not None:
-        raise typer.Exit(_repeat(request, like))
-    raise typer.Exit(_start(request) if resume is None else _resume(request, resume))
+    with _cleaning_up_when_ended():
+        if like is not None:
+            raise typer.Exit(_repeat(request, like))
+        raise typer.Exit(_start(request) if resume is None else _resume(request, resume))
+
+
+@contextlib.contextmanager
+def _cleaning_up_when_ended() -> Iterator[None]:
+    """Make `kill` and a closed terminal exit in good order, so that files are delivered and temporary ones removed."""
+    fatal = [each for each in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(each) is signal.SIG_DFL]
+    try:
+        for each in fatal:
+            signal.signal(each, lambda number, frame: sys.exit(128 + number))
+        yield
+    finally:
+        for each in fatal:
+            signal.signal(each, signal.SIG_DFL)
 
 
 @dataclass(frozen=True)
@@ -155,7 +170,7 @@ def _new_session(request: _Request, like: Trace | None = None) -> Iterator["_Ses
     schema = _read_schema(request.schema)
     rubric = _load_rubric(request.rubric, request.models)
     # What the command itself has written may lie in the folder that it is asked about.
-    own = [request.out, request.limits.get("cache"), like and like.path]
+    own = [request.out, request.limits.get("cache"), like and like.path, *request.loading.get("skip", ())]
     loading: dict[str, Any] = request.loading | {
         "skip": [os.path.abspath(os.path.expanduser(path)) for path in own if path]
     }
@@ -206,6 +221,7 @@ class _Session:
     def answer(self, ask: Callable[..., RLMRunResult], expect: Any, spent: Usage | None = None) -> int:
         """Run one question, show its result, and return its exit status."""
         request = self.request
+        repeated = {"--rubric": request.rubric, "--out": request.out, "--cache": request.limits.get("cache")}
         try:
             with self.progress, contextlib.redirect_stdout(sys.stderr):  # A rubric may print.
                 self.progress.usage += spent or Usage()
@@ -216,15 +232,15 @@ class _Session:
             say_error(error)
             if request.as_json:
                 self._print_record(replace(result_of_error(error, self.progress.usage), files=self.progress.files))
-            say_how_to_resume(self.conversation.trace_path, rubric=request.rubric)
+            say_how_to_resume(self.conversation.trace_path, repeated)
             return exit_status(error)
         except KeyboardInterrupt:
             if not request.interactive:
-                say_how_to_resume(self.conversation.trace_path, rubric=request.rubric)
+                say_how_to_resume(self.conversation.trace_path, repeated)
             raise
         if result.final_answer is None:
             say(f"rlmenv: no answer. {with_flag_names(result.error or '')}")
-            say_how_to_resume(result.trace_path, result.stop_reason, request.rubric)
+            say_how_to_resume(result.trace_path, repeated, result.stop_reason)
         self._show(result, expect)
         return FAILED if result.final_answer is None else 0
 

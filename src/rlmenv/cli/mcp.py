@@ -16,6 +16,7 @@ from rlmenv.cli.output import say, with_flag_names
 from rlmenv.episode.outputs import Delivery, out_folder
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs import Inputs, load_inputs
+from rlmenv.inputs.loaded import remove_scratch_folders
 from rlmenv.server.agent_tools.repls import ReplPool
 
 app = flags.subcommand()
@@ -55,6 +56,17 @@ def mcp(
 
     if sys.stdin.isatty():
         say("Waiting for an MCP client on standard input. An agent's host should start this command; Ctrl-C ends it.")
-    # The SDK's read of standard input cannot be cancelled, so Ctrl-C would hang. The sandbox ends with this process.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    asyncio.run(serve_stdio(pool))
+
+    async def serve() -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(each, _end_at_once, each)
+        await serve_stdio(pool)
+
+    asyncio.run(serve())
+
+
+def _end_at_once(number: int) -> None:
+    """The SDK's read of standard input cannot be cancelled, so an orderly exit would hang. The sandbox ends too."""
+    remove_scratch_folders()
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)

@@ -13,7 +13,8 @@ from rlmenv.cli.models import load_shaped_reward
 from rlmenv.cli.output import FAILED, exit_status, print_json, print_text, say, say_error, usage_record
 from rlmenv.cli.resume import RECORDED_RUBRIC, say_looser_sandbox_flags
 from rlmenv.replay import replay_trace, rescore_trace
-from rlmenv.replay.header import FROM_TRACE, Header
+from rlmenv.replay.header import Header
+from rlmenv.replay.recorded_input import FROM_TRACE, load_as_recorded
 from rlmenv.replay.replaying import as_recorded
 from rlmenv.rubrics import as_rubric
 from rlmenv.text import excerpt
@@ -43,7 +44,7 @@ def replay(
         found = as_recorded(opened)
     else:
         say_looser_sandbox_flags(recorded, sandbox)
-        found = replay_trace(opened, context=recorded.load(*paths) if paths else FROM_TRACE, **sandbox)
+        found = replay_trace(opened, context=load_as_recorded(recorded, *paths) if paths else FROM_TRACE, **sandbox)
         if found.divergence is None:
             say(f"The replay matches the trace. Cells run: {found.cells:,}. Model calls: 0.")
         else:

@@ -24,7 +24,8 @@ from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs import Inputs
 from rlmenv.llm.model_strings import provider_of, runs_in_process
 from rlmenv.options import with_options
-from rlmenv.replay.header import FROM_TRACE, Header, can_be_read_again, recorded_input
+from rlmenv.replay.header import Header
+from rlmenv.replay.recorded_input import FROM_TRACE, can_be_read_again, load_as_recorded, recorded_input
 from rlmenv.rlm.scope import RunOptions
 from rlmenv.rubrics import Rubric, skipped
 from rlmenv.runner.conversation import Conversation
@@ -62,11 +63,11 @@ def new_trace(path: str, paths: list[str], loading: dict[str, Any], models: Flag
     return trace
 
 
-def say_how_to_resume(trace: Path | None, reason: StopReason | None = None, rubric: str | None = None) -> None:
-    """Tell the user the command that resumes a run, if it was recorded."""
+def say_how_to_resume(trace: Path | None, repeated: Flags, reason: StopReason | None = None) -> None:
+    """Tell the user the command that resumes a run, if it was recorded. `repeated` has the flags that a trace lacks."""
     if trace is not None:
         limit = " with a higher limit" if reason in (StopReason.BUDGET, StopReason.MAX_ITERATIONS) else ""
-        words = ["--resume", str(trace), *(["--rubric", rubric] if rubric else [])]
+        words = ["--resume", str(trace), *(str(word) for pair in repeated.items() if pair[1] for word in pair)]
         say(f"To go on without paying again, run this{limit}: rlmenv ask {shlex.join(words)}")
 
 
@@ -97,7 +98,7 @@ class Resumption:
 
     def loading(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return the options with which to load another input."""
-        return self._recorded.context.loading.model_dump(exclude_none=True, exclude={"skip", "max_bytes"}) | given
+        return self._recorded.context.loading.model_dump(exclude_none=True, exclude={"max_bytes"}) | given
 
     def say_what_is_left(self, limits: dict[str, Any]) -> None:
         """Tell the user what the run has spent, and what remains of the budget."""
@@ -119,7 +120,9 @@ class Resumption:
             arguments = arguments[1:]
         elif arguments and " " in arguments[0] and not os.path.exists(arguments[0]):
             raise InputError("--resume goes on with the recorded question. To ask more after it, add --interactive.")
-        workspace = recorded_input(self.trace, self._recorded.load(*arguments) if arguments else FROM_TRACE)
+        workspace = recorded_input(
+            self.trace, load_as_recorded(self._recorded, *arguments) if arguments else FROM_TRACE
+        )
         source = ", ".join(arguments or self._recorded.context.paths) or "the text in the trace"
         say(f"Resuming {one_line(self.question.task_prompt)!r} on {one_line(source, 1000)}.")
         return workspace.inputs

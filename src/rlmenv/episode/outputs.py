@@ -8,7 +8,7 @@ import os
 import stat
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
@@ -33,6 +33,7 @@ Changes: TypeAlias = dict[str, bytes | Refusal]
 """The content of files, or the reason for which it is not read, by their paths in `output/`."""
 
 _LINK = Refusal("it is a link")
+_STRAY = Refusal("it was not written under output/")
 
 
 class OutputFolder:
@@ -41,6 +42,7 @@ class OutputFolder:
     def __init__(self, descriptor: int) -> None:
         self._descriptor: int | None = descriptor
         self._seen: dict[str, bytes | Refusal] = {}
+        self._strays: set[str] = set()
         self._lock = threading.Lock()
 
     def changes(self, max_bytes: int) -> Changes:
@@ -55,10 +57,20 @@ class OutputFolder:
             seen, self._seen = self._seen, marks
         return {name: each for name, each in found.items() if seen.get(name) != marks[name]}
 
+    def strays(self) -> Changes:
+        """Name the new files that lie beside `output/`, where a model may have meant them for the user."""
+        with self._lock, contextlib.suppress(OSError):
+            if self._descriptor is not None:
+                with os.scandir(self._descriptor) as entries:
+                    names = {entry.name for entry in entries if entry.is_file(follow_symlinks=False)}
+                new, self._strays = sorted(names - self._strays), names
+                return {f"../{name}": _STRAY for name in new[:MAX_FILES] if not name.startswith((".", "tmp"))}
+        return {}
+
     def branch(self, descriptor: int) -> "OutputFolder":
         """Give the view of a fork's folder, in which what was taken here is not new."""
         branch = OutputFolder(descriptor)
-        branch._seen = dict(self._seen)
+        branch._seen, branch._strays = self._seen, self._strays
         return branch
 
     def close(self) -> None:
@@ -143,6 +155,13 @@ class Delivery:
                 if refusal := content if isinstance(content, Refusal) else self._deliver(name, content):
                     self.undelivered[name] = refusal.reason
             return self.files[earlier:]
+
+    def recall(self, files: Iterable[str]) -> None:
+        """List the files that a trace says were delivered, if they are still in the folder that the user named."""
+        with self._lock:
+            for path in map(Path, map(os.path.normpath, files)):
+                if self.out and path.is_relative_to(self.out) and path.is_file() and path not in self.files:
+                    self.files.append(path)
 
     def hand_over(self) -> tuple[list[Path], dict[str, str]]:
         """Give `files` and `undelivered`, and start again with the whole allowance."""

@@ -78,14 +78,10 @@ class Workspace:
         inputs = replace(named.inputs, context=packed, name=name or inputs.name)
         return cls(inputs, InputFolder(inputs.files), has_packed(packed), isinstance(context, Inputs), named.listings)
 
-    def without_files(self) -> "Workspace":
-        """Give a copy that has the context alone."""
-        return replace(self, inputs=Inputs(self.inputs.context, self.inputs.name))
-
     def files_digest(self) -> str | None:
-        """Name the files that are not in the context, by their sizes and first bytes. With no `input/`, give `None`."""
-        inputs = self.inputs
-        return digest({key: _mark(inputs.files[key]) for key in sorted(inputs.only_files)}) if inputs.files else None
+        """Name the files by their sizes and first bytes, since their text may not show all that they hold."""
+        files = self.inputs.files
+        return digest({key: _mark(files[key]) for key in sorted(files)}) if files else None
 
 
 class _NamedPaths:

@@ -35,7 +35,7 @@ _LITTER = "left by the system or an editor"
 _SYSTEM_FILE = re.compile(r"(?i)(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs\.db)$")
 _LOCK_FILE = re.compile(r"(?i)~\$.*\.(?:doc|xls|ppt)[xmb]?$")
 _NAMED_SECRET = f"Loaded because it was named, but {SECRET}"  # Perhaps by a shell's `*`.
-_OPEN_DATABASE = "Its newest rows may be in a -wal file, which mode=ro reads if it was loaded and immutable=1 does not"
+_OPEN_DATABASE = "Its newest rows may be in a -wal file, without which they are missed"
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,9 @@ from rlmenv.inputs.notices import note_lines, reason_lines
 
 _ONLY_FILES_NAMED = 20
 
+_scratch_paths: set[str] = set()
+os.register_at_fork(after_in_child=_scratch_paths.clear)  # A fork's exit must not remove what its parent uses.
+
 
 class ScratchFolder:
     """A private temporary folder. It is made when it is first needed, and removed when nothing refers to it."""
@@ -24,7 +27,8 @@ class ScratchFolder:
         """Return a path in the folder that nothing has taken."""
         if not self._path:
             self._path = os.path.realpath(tempfile.mkdtemp(prefix="rlmenv-inputs-"))
-            weakref.finalize(self, shutil.rmtree, self._path, ignore_errors=True)
+            _scratch_paths.add(self._path)
+            weakref.finalize(self, _remove, self._path)
         self._count += 1
         return os.path.join(self._path, str(self._count))
 
@@ -34,6 +38,18 @@ class ScratchFolder:
         for folder, _, names in os.walk(self._path) if self._path else ():
             for path in {os.path.join(folder, name) for name in names} - kept:
                 os.unlink(path)
+
+
+def remove_scratch_folders() -> None:
+    """Remove every scratch folder, for a process that is about to end without its exit handlers."""
+    for path in list(_scratch_paths):
+        _remove(path)
+
+
+def _remove(path: str) -> None:
+    if path in _scratch_paths:
+        _scratch_paths.discard(path)
+        shutil.rmtree(path, ignore_errors=True)
 
 
 @dataclass(frozen=True, repr=False)

@@ -3,17 +3,12 @@
 A trace is data. It may name files and limits, but it cannot grant itself anything.
 """
 
-import os
-import re
-from dataclasses import replace
-from typing import Any, Final
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
-from rlmenv.context import context_sha256
 from rlmenv.episode.workspace import Workspace
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.inputs import Inputs, load_as_release_1, load_inputs
 from rlmenv.inputs.sources import name_of
 from rlmenv.llm.base import LLMClient
 from rlmenv.llm.request_options import request_options_of
@@ -22,23 +17,14 @@ from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, Rubric, TaskInfo
 from rlmenv.tasks import METRICS
 from rlmenv.text import one_line
-from rlmenv.trace.events import CellStarted, RunStarted
-from rlmenv.trace.format import FORMAT
+from rlmenv.trace.events import RunStarted
 from rlmenv.trace.reader import Trace
-
-FROM_TRACE: Final[Any] = object()
-"""Passed as `context`, it means the one that the trace holds or names. (`None` is a valid context.)"""
 
 LOADER = 2
 """The version of the rules by which files become a context. The first release's traces, which state none, have 1."""
 
 _USERS_OWN = frozenset({"tools", "cache", "cache_max_bytes", "max_out_bytes"})
 _SANDBOX_LIMITS = ("step_timeout_s", "memory_limit_mb", "max_processes", "disk_limit_mb")
-_TRACE_OPENING = re.compile(rf'\{{"format":"{FORMAT}",[^\n]{{0,80}}"created":(\d+\.\d+)')
-
-
-class InputChangedError(InputError):
-    """The context is not the one with which the trace was recorded."""
 
 
 class _Loading(BaseModel, defer_build=True):
@@ -57,8 +43,11 @@ class _Input(BaseModel, defer_build=True):
     loading: _Loading = _Loading.model_construct()
 
 
-class _Workspace(BaseModel, defer_build=True):
+class RecordedWorkspace(BaseModel, defer_build=True):
+    """What a header says of a workspace. `key` is the name under `input/` of an input that is one file."""
+
     name: str | None = None
+    key: Annotated[str, Field(pattern="^[^/\\x00]+$")] | None = None
     files: str | None = None
     was_loaded: bool = False
 
@@ -76,7 +65,7 @@ class Header(BaseModel, defer_build=True):
     sub_request_options: dict[str, Any] = {}
     context: _Input
     loader: int = 1
-    workspace: _Workspace | None = None
+    workspace: RecordedWorkspace | None = None
     tools: dict[str, str] = {}
     options: dict[str, str | int | float | list[str] | None] = {}
     metadata: dict[str, Any] = {}
@@ -119,32 +108,6 @@ class Header(BaseModel, defer_build=True):
                 loose[name] = value
         return loose
 
-    def load(self, *paths: str) -> Inputs:
-        """Read `paths` as the recorded input was read."""
-        loading = self.context.loading.model_dump(exclude_none=True)
-        if self.loader == 1:
-            inputs = Inputs(
-                load_as_release_1(*paths, **{name: loading[name] for name in loading.keys() - {"exclude", "skip"}})
-            )
-        else:
-            inputs = load_inputs(*paths, on_notice=lambda notice: None, **loading)
-        if isinstance(inputs.context, str):
-            return inputs
-        context = self._without_later_traces(inputs.context)
-        files = {key: path for key, path in inputs.files.items() if key in context or key in inputs.only_files}
-        return replace(inputs, context=context, files=files)
-
-    def _without_later_traces(self, context: dict[str, str]) -> dict[str, str]:
-        # A trace that was written into the folder that it is about is no change to that folder.
-        created = {key: float(match[1]) for key, text in context.items() if (match := _TRACE_OPENING.match(text))}
-        traces = {key for key, time in created.items() if time >= self.created}
-        context = {key: text for key, text in context.items() if key not in traces}
-        # Nor is the page that `view` put beside it, unless a file of that name was part of the input.
-        pages = {f"{os.path.splitext(key)[0]}.html" for key in traces}
-        if pages.isdisjoint(context) or context_sha256(context) == self.context.sha256:
-            return context
-        return {key: text for key, text in context.items() if key not in pages}
-
 
 def settings_of(scope: Scope, rubric: Rubric) -> dict[str, Any]:
     """Give the entries that a run writes to a new trace's header, or that a resume replaces there."""
@@ -164,7 +127,10 @@ def input_entries(workspace: Workspace | None) -> dict[str, Any]:
     """Give the entries that a new trace's header has on its input, besides the context's own. This reads files."""
     if workspace is None:
         return {"loader": LOADER}
-    described = _Workspace(name=workspace.inputs.name, files=workspace.files_digest(), was_loaded=workspace.was_loaded)
+    inputs = workspace.inputs
+    described = RecordedWorkspace(
+        name=inputs.name, key=inputs.key, files=workspace.files_digest(), was_loaded=workspace.was_loaded
+    )
     return {"loader": LOADER, "workspace": described.model_dump()}
 
 
@@ -188,40 +154,3 @@ def default_rubric(task: TaskInfo) -> Rubric:
     if task.metric is not None and task.metric not in METRICS:
         raise InputError(f"The trace's task has the unknown metric {one_line(task.metric)!r}. Give a rubric.")
     return REPLRubric(outcome=METRICS[task.metric or "exact"]())
-
-
-def recorded_input(trace: Trace, context: Any = FROM_TRACE) -> Workspace:
-    """Give the trace's input, or `context`. Either must have the recorded hashes, so a trace cannot fish for a file."""
-    recorded = Header.of(trace)
-    known, what = recorded.context, "the one given"
-    if context is FROM_TRACE and known.stored:
-        context, what = trace.stored_context(), "the copy in the trace (it was edited, or a credential in it is hidden)"
-    elif context is FROM_TRACE and known.paths and all(map(can_be_read_again, known.paths)):
-        what = one_line(", ".join(known.paths), 300)
-        try:
-            context = recorded.load(*known.paths)
-        except InputError as error:
-            raise InputError(f"The trace's input cannot be loaded: {error} If it has moved, give it.") from None
-    elif context is FROM_TRACE:
-        label = one_line(known.source or ", ".join(known.paths), 300)
-        raise InputError(f"The trace {trace.path} only refers to its input, as {label!r}. Give that input.")
-    then = recorded.workspace or _Workspace()
-    now = replace(Workspace.of(context, recorded.input_name), was_loaded=then.was_loaded)
-    if then.files is None:
-        now = now.without_files()
-    elif not now.inputs.files and (now.has_objects or _names_input_folder(trace)):
-        raise InputError(f"The run used files that the trace {trace.path} does not hold. Give its input.")
-    if context_sha256(now.inputs.context) != known.sha256 or now.files_digest() not in (None, then.files):
-        raise InputChangedError(f"The input has changed: {what} differs from what the run read. Give the original.")
-    return now
-
-
-def _names_input_folder(trace: Trace) -> bool:
-    return any(isinstance(event, CellStarted) and "input" in event.code for event in trace.events)
-
-
-def can_be_read_again(path: str) -> bool:
-    """Say whether `path` is a file, a folder or a glob, rather than a pipe or a device."""
-    if path == "-" or re.match(r"/+(?:proc/|dev/(?:fd/|std))", os.path.abspath(path)):
-        return False
-    return os.path.isfile(path) or os.path.isdir(path) or not os.path.exists(path)

@@ -23,7 +23,8 @@ from rlmenv.episode.workspace import Workspace
 from rlmenv.errors import FailureKind
 from rlmenv.failures import exception_name
 from rlmenv.options import with_options
-from rlmenv.replay.header import FROM_TRACE, Header, InputChangedError, recorded_input
+from rlmenv.replay.header import Header
+from rlmenv.replay.recorded_input import FROM_TRACE, InputChangedError, recorded_input
 from rlmenv.replay.recording import Recording
 from rlmenv.replay.steps import Step, steps_by_run
 from rlmenv.rlm.scope import RunOptions

@@ -142,6 +142,8 @@ class _ResumingHost:
         for ending in filter(None, map(recording.endings.get, settled)):  # These children do not run again.
             if self.root.citations is not None:
                 self.root.citations.add(ending.evidence)
+            if self.root.workspace is not None and self.root.workspace.delivery is not None:
+                self.root.workspace.delivery.recall(ending.files)
 
         unsettled = [call for call in calls if call.id not in settled]
         answers = await self.live.answer(unsettled, batched=batched)

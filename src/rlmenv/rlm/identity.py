@@ -1,7 +1,9 @@
 """What tells one model from another in a cache: all that shapes its replies, and none of its credentials."""
 
 import os
+from argparse import Namespace
 from collections.abc import Mapping
+from configparser import RawConfigParser
 from typing import Any
 
 from rlmenv.context import digest
@@ -73,5 +75,9 @@ class _ModelReader(_Reader):
     def _attributes(self, value: object) -> dict[str, Any]:
         if isinstance(value, LLMClient) and _is_ours(value):
             return {"identity": identity_of(value)}
+        if isinstance(value, Namespace):  # A script's settings, in these two forms, often name its model.
+            return dict(vars(value))
+        if isinstance(value, RawConfigParser):
+            return {section: dict(entries) for section, entries in value.items()}
         address = {"base_url": getattr(value, "base_url", None)} if hasattr(type(value), "base_url") else {}
         return super()._attributes(value) | address

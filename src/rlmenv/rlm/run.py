@@ -180,7 +180,8 @@ def _deliver(run: Run, result: RLMRunResult) -> None:
     """Hand over what the run wrote, however it ended. The root's result lists the whole tree's files."""
     workspace, output = run.scope.workspace, run.episode.repl.output
     if workspace is not None and (delivery := workspace.delivery) is not None and output is not None:
-        written = delivery.take(output.changes(run.scope.options.max_out_bytes))
+        strays = {} if run.scope.parent else output.strays()
+        written = delivery.take(output.changes(run.scope.options.max_out_bytes) | strays)
         result.files = written if run.scope.parent else list(delivery.files)
         result.undelivered = {} if run.scope.parent else dict(delivery.undelivered)
 

@@ -5,7 +5,10 @@ from rlmenv.inputs.notices import show_name, show_size
 from rlmenv.rlm.scope import RunOptions
 
 _NAMED_PATHS = 10
-_SQLITE = "Open a SQLite file with sqlite3.connect('file:input/NAME?immutable=1', uri=True)."
+_SQLITE = (
+    "Open a SQLite file with sqlite3.connect('input/NAME'). Only if a query then says that it cannot open or write the "
+    "database, copy it with any NAME-wal file into your working folder, and open the copy."
+)
 _INCOMPLETE = "If the answer may depend on something that you could not read, say so in it."
 
 
@@ -38,9 +41,13 @@ def describe_inputs(workspace: Workspace, *, brief: bool = False) -> list[str]:
     inputs, lines = workspace.inputs, []
     if inputs.files and (inputs.only_files or not brief):
         is_one = len(inputs.files) == 1 and not isinstance(inputs.context, dict)
-        place = f"`input/{show_name(next(iter(inputs.files)))}`" if is_one else "`input/`, by their paths"
+        place = (
+            f"`input/{show_name(next(iter(inputs.files)))}`"
+            if is_one
+            else "`input/` has a link to each file, by its path"
+        )
         lines.append(f"The input is also on disk, read-only, for a library to open: {place}.")
     lines += inputs.lines()
     if any("SQLite" in reason for reason in inputs.only_files.values()):
-        lines.append(_SQLITE)  # A database in write-ahead mode cannot otherwise be opened in a read-only folder.
+        lines.append(_SQLITE)  # One in write-ahead mode cannot be opened in a read-only folder.
     return lines + [_INCOMPLETE] * bool((inputs.only_files or inputs.left_out) and workspace.was_loaded and not brief)

@@ -218,7 +218,7 @@ class Conversation:
         answer_type = None if output_type is None else AnswerType(output_type)
         task = Task(self._context, last.task_prompt, expected_answer, answer_type, context_name=self._context_name)
         await self._require_secret_trace(task)
-        loop = ReusingLoop(reusable_cells(earlier, self._context_name))
+        loop = ReusingLoop(reusable_cells(earlier, self._workspace.inputs.key if self._workspace else None))
         return _unless_failed(await self._play(self._recording.new_id("q"), task, timeout_s, loop))
 
     def get_variable(self, name: str) -> Any:

@@ -12,7 +12,8 @@ from rlmenv.episode.subcalls import SubcallHandler
 from rlmenv.episode.tools import Tools
 from rlmenv.episode.workspace import Workspace
 from rlmenv.options import CountOrZero, FlatOptions, Text, check, flatten_options, with_options
-from rlmenv.replay.header import FROM_TRACE, Header, default_rubric, recorded_input, recorded_task
+from rlmenv.replay.header import Header, default_rubric, recorded_task
+from rlmenv.replay.recorded_input import FROM_TRACE, recorded_input
 from rlmenv.rlm.loop import model_subcalls
 from rlmenv.rlm.models import Facts, Model, ModelLike, PriceLike, SubModelChoice, resolve_client
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT

@@ -59,7 +59,7 @@ def test_building_the_endpoint_does_not_import_the_sdk():
 
 
 async def test_an_agent_is_told_of_every_file_and_gets_images_as_images(tmp_path):
-    picture = b"\x89PNG\r\n\x1a\n" + bytes(range(256))
+    picture = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1" + bytes(range(256))
     (tmp_path / "data").mkdir()
     for name, content in {"a.txt": b"text", "logo.png": picture, ".env": b"KEY=1"}.items():
         (tmp_path / "data" / name).write_bytes(content)

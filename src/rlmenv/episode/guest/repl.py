@@ -1,6 +1,9 @@
 """This module is the sandbox extension that turns a bare worker into an RLM's REPL, and its helpers."""
 
 import builtins
+import contextlib
+import gc
+import io
 import os
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +29,7 @@ HELPER_NAMES = (
 RESERVED_NAMES = ("context", "answer", *HELPER_NAMES)
 
 _SIZED = (str, bytes, list, tuple, set, frozenset, dict)
+_BUFFERED = {id(kind) for kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)}  # A metaclass can hash.
 
 
 class Repl:
@@ -71,6 +75,8 @@ class Repl:
 
     def after_cell(self) -> dict[str, Any]:
         report: dict[str, Any] = {}
+        if self._workspace is not None:
+            _flush_output()
         try:
             if self._wanted is not None:
                 return {"value": to_json(self._namespace[self._wanted])}
@@ -107,6 +113,15 @@ class Repl:
 def _describe(value: Any) -> str:
     kind = str if type(value) is passages.Passage else type(value)
     return kind.__name__ + (f" of length {len(value):,}" if kind in _SIZED else "")
+
+
+def _flush_output() -> None:
+    """A script's open files are flushed when it exits, and a REPL never does. Finding them reads the whole heap."""
+    with contextlib.suppress(OSError, KeyError):
+        if os.listdir(os.path.join(os.environ["HOME"], "output")):  # A cell may have left its working folder.
+            for file in [each for each in gc.get_objects() if id(type(each)) in _BUFFERED]:
+                with contextlib.suppress(Exception):
+                    file.flush()
 
 
 def _enter_workspace(namespace: dict[str, Any], workspace: dict[str, Any]) -> None:

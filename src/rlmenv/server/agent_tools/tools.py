@@ -1,10 +1,11 @@
 """This module defines the agents' three tools as plain data and text, so that listing them needs no SDK."""
 
+import contextlib
 import inspect
-import re
 from dataclasses import dataclass
 from typing import Any
 
+from rlmenv.episode.guest.image_headers import read_header
 from rlmenv.episode.guest.repl import Repl
 from rlmenv.episode.outputs import Changes
 from rlmenv.errors import RLMEnvError, describe
@@ -21,14 +22,7 @@ _ONE_CELL = {
     "additionalProperties": False,
 }
 _READ_ONLY = {"readOnlyHint": True, "openWorldHint": False}
-_IMAGE_TYPES = {
-    "image/png": rb"\x89PNG\r\n",
-    "image/jpeg": rb"\xff\xd8\xff",
-    "image/gif": rb"GIF8[79]a",
-    "image/webp": rb"(?s)RIFF.{4}WEBP",
-}
 _MOST_IMAGES = 8
-_LARGEST_IMAGE = 3_750_000  # In base64 this is 5 MB, which is the most that some hosts' models take.
 _LISTED_FILES = 20
 
 
@@ -98,13 +92,12 @@ async def _run_python(repl: AgentRepl, code: str) -> ToolReply:
 
 
 def _images_in(changes: Changes) -> dict[str, tuple[str, bytes]]:
-    images = [
-        (name, (media_type, content))
-        for name, content in changes.items()
-        for media_type, signature in _IMAGE_TYPES.items()
-        if isinstance(content, bytes) and len(content) <= _LARGEST_IMAGE and re.match(signature, content)
-    ]
-    return dict(images[:_MOST_IMAGES])
+    images: dict[str, tuple[str, bytes]] = {}
+    for name, content in changes.items():
+        with contextlib.suppress(ValueError):  # It is no image, or more than a model takes.
+            if isinstance(content, bytes) and len(images) < _MOST_IMAGES:
+                images[name] = read_header(content)[0], content
+    return images
 
 
 def _say_of_files(pool: ReplPool, reply: CellReply, shown: list[str]) -> list[str]:
