@@ -153,7 +153,8 @@ def test_each_setting_of_a_hosted_model_counts_and_no_credential_does():
     assert identity("http://localhost:1/v1?key=a", api_key="b", headers={"X-Token": "c"}, timeout_s=1) == identity()
 
 
-def test_new_weights_in_a_folder_are_another_model(tmp_path):
+def test_new_weights_in_a_folder_are_another_model(tmp_path, monkeypatch):
+    monkeypatch.setattr("rlmenv.llm.local.require_local_extra", lambda: None)  # No weights are loaded.
     (tmp_path / "config.json").write_text("{}")
     before = identity_of(load_model(f"local:{tmp_path}"))
     assert identity_of(load_model(f"local:{tmp_path}")) == before
