@@ -8,7 +8,6 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
@@ -45,7 +44,7 @@ def option(text: str, default: object, *names: str, **settings: Any) -> Any:
 def size_option(text: str, default: object, *, unit: int = 1, **settings: Any) -> Any:
     """Declare a flag that takes a size such as 2GB, or a bare number. Its value counts in `unit` bytes."""
     shown = show_size(default * unit) if isinstance(default, int) and default * unit >= MIB else default
-    return option(text, shown, parser=partial(_read_size, unit=unit), metavar=SIZE, **settings)
+    return option(text, shown, parser=lambda size: _read_size(size, unit), metavar=SIZE, **settings)
 
 
 def default_of(function: Callable[..., Any], parameter: str) -> Any:

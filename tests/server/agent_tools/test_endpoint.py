@@ -147,6 +147,8 @@ async def test_a_cancelled_cell_is_rolled_back():
         else:
             stuck.cancel()
         assert await run(session, "value") == "'before'"
+        # One more round trip, since the client of mcp 2 raises if the cancelled call is answered while it closes.
+        assert await run(session, "'time' in globals()") == "False"
 
 
 async def test_a_lost_process_is_reported_and_replaced():
