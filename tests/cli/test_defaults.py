@@ -88,7 +88,7 @@ def test_the_working_folder_can_lower_limits_and_can_be_trusted(parsed):
 def test_only_the_user_chooses_where_files_go_and_the_tops_folder_is_an_evaluations(parsed):
     write('out = "results"\ncache = "replies"\ndisk_limit_mb = "2GiB"', '[ask]\nout = "elsewhere"')
     flags, said = parsed("ask")
-    assert flags == {"cache": users_file().parent / "replies", "disk_limit_mb": 2048}
+    assert Path(flags.pop("cache")) == users_file().parent / "replies" and flags == {"disk_limit_mb": 2048}
     assert "Refused from rlmenv.toml: ask.out. " in said
     assert parsed("ask", "--config", "rlmenv.toml")[0]["out"] == Path("elsewhere")
     assert parsed("eval", "needle")[0]["out"] == Path("results")
