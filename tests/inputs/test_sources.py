@@ -119,3 +119,14 @@ def test_notices_are_logged_by_default(write, caplog):
 def test_importing_loads_no_package_that_only_some_inputs_need():
     code = "import sys, rlmenv.inputs; print({'pypdf', 'pathspec'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_an_environment_imports_no_reader_until_one_is_used():
+    code = """
+import sys
+from rlmenv import LocalREPLEnv, Rubric
+assert "rlmenv.inputs.loader" not in sys.modules
+from rlmenv.inputs import *
+assert load_context is sys.modules["rlmenv.inputs.loader"].load_context
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

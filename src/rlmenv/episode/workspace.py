@@ -13,7 +13,7 @@ from typing import Any
 from rlmenv.context import digest, has_packed, pack_objects
 from rlmenv.episode.outputs import Delivery
 from rlmenv.errors import InputError
-from rlmenv.inputs import Inputs, list_files
+from rlmenv.inputs import Inputs
 from rlmenv.inputs.loaded import ScratchFolder
 from rlmenv.sandbox.guest import landlock
 from rlmenv.sandbox.limits import SandboxOptions
@@ -98,6 +98,8 @@ class _NamedPaths:
         """Give the path that a file or a folder has in the REPL. It keeps its name, unless another has that."""
         path = os.path.abspath(os.path.expanduser(path))
         if path not in self._places:
+            from rlmenv.inputs import list_files  # An episode with no paths need not import the readers.
+
             self.listings[path], place = list_files(path), Path(path).name
             while place in self._taken:
                 place = f"{len(self.listings)}-{place}"
