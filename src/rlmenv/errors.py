@@ -186,3 +186,8 @@ def describe(error: BaseException) -> str:
     if isinstance(error, RLMEnvError):
         return message
     return f"{type(error).__name__}: {message}" if message else type(error).__name__
+
+
+def install_command(extra: str) -> str:
+    """Return the command that installs an extra, worded for a message."""
+    return f'`pip install ".[{extra}]"` in the rlmenv folder'

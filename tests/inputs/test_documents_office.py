@@ -16,16 +16,10 @@ from pptx.chart.data import CategoryChartData
 from pptx.enum.chart import XL_CHART_TYPE
 
 from rlmenv.inputs.documents import reader_for
+from tests.inputs.packing import zipped
 
 SCHEMAS = "http://schemas.openxmlformats.org"
 LINK = f"{SCHEMAS}/officeDocument/2006/relationships"
-
-
-def zipped(parts):
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        for name, content in parts.items():
-            archive.writestr(name, content)
-    return buffer.getvalue()
 
 
 def saved(document):

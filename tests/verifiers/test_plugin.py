@@ -353,3 +353,9 @@ async def test_a_prompt_that_the_training_client_finds_too_long_is_scored(train_
     trace = await train_on("whole-context")
     assert (trace.errors, trace.reward) == ([], 1.0)
     assert [call.error.status_code for call in trace.calls if call.error] == [400]
+
+
+async def test_a_first_prompt_that_is_too_long_is_an_error_with_no_reward(evaluate, server, tmp_path):
+    server.replies = TOO_LONG
+    trace = await evaluate(write_tasks(tmp_path, "right"))
+    assert not trace.ok and trace.rewards == {}

@@ -104,10 +104,10 @@ class _NamedPaths:
             while place in self._taken:
                 place = f"{len(self.listings)}-{place}"
             self._taken.add(place)
-            self._places[path] = place
+            self._places[path], is_folder = place, os.path.isdir(path)
             for part, entries in self._parts.items():
                 for key, value in getattr(self.listings[path], part).items():
-                    entries[f"{place}/{key}" if os.path.isdir(path) else place] = value
+                    entries[f"{place}/{key}" if is_folder else place] = value
         return f"input/{self._places[path]}"
 
 

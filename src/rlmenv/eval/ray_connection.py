@@ -11,7 +11,7 @@ from unittest import mock
 from urllib.parse import urlsplit
 
 from rlmenv.concurrency import WorkerThread, in_thread
-from rlmenv.errors import ConfigError, describe
+from rlmenv.errors import ConfigError, describe, install_command
 from rlmenv.text import one_line
 
 _LOCAL, _AUTO = "local", "auto"
@@ -25,7 +25,7 @@ async def connect(address: str | None) -> AsyncIterator[Any]:
     try:
         ray = await in_thread(importlib.import_module, "ray")
     except ImportError:
-        raise ConfigError('A cluster needs Ray. Run `pip install ".[ray]"` in the rlmenv folder.') from None
+        raise ConfigError(f"A cluster needs Ray. Run {install_command('ray')}.") from None
     if ray.is_initialized():
         yield ray
         return

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from rlmenv.errors import ConfigError, ModelAccessError
+from rlmenv.errors import ConfigError, ModelAccessError, install_command
 
 BRIEFING_KEY = "rlmenv_briefing"  # The entry of config.json that names the prompt which a model was trained on.
 
@@ -28,8 +28,7 @@ def require_local_extra(*others: str) -> None:
     """Raise `ConfigError` unless torch, transformers and the `others` are installed."""
     if missing := missing_packages("torch", "transformers", *others):
         raise ConfigError(
-            f'A local model needs {" and ".join(missing)}: run `pip install ".[local]"` in the rlmenv folder, '
-            "or choose a hosted model."
+            f"A local model needs {' and '.join(missing)}: run {install_command('local')}, or choose a hosted model."
         )
 
 
@@ -173,9 +172,7 @@ def loading_errors(model: str) -> Iterator[None]:
         first_line = str(error).strip().partition("\n")[0]
         cause = first_line.partition(". ")[0].rstrip(".")[:300] or type(error).__name__
         if isinstance(error, ImportError):
-            raise ConfigError(
-                f'Cannot load {model} ({cause}). Run `pip install ".[local]"` in the rlmenv folder.'
-            ) from error
+            raise ConfigError(f"Cannot load {model} ({cause}). Run {install_command('local')}.") from error
         raise ModelAccessError(
             f"Cannot load the local model {model} ({cause}). Check the id or folder and the network; "
             "a gated model needs HF_TOKEN."

@@ -143,8 +143,7 @@ class ModelCaller:
         if is_retry or (reply := await cache.get(sample, key)) is None:
             reply = sample.fresh[key] = await self._pay(call)
             return reply
-        self.report_start(call)
-        self._report_end(call, Usage(), 0.0, text=reply.text, cached=True)
+        self.report_free(call, reply.text, cached=True)
         return reply
 
     async def _pay(self, call: ModelCall) -> Reply:
@@ -233,6 +232,11 @@ class ModelCaller:
                 self.ledger.release(reservation)
                 said = {"text": reply.text, "reasoning": reply.reasoning, "truncated": reply.truncated}
                 self._report_end(call, used, duration_s, **said, error=problem, failure=failure)
+
+    def report_free(self, call: ModelCall, text: str, *, cached: bool = False) -> None:
+        """Emit both events for a call that was answered with `text` and never sent."""
+        self.report_start(call)
+        self._report_end(call, Usage(), 0.0, text=text, cached=cached)
 
     def _report_end(self, call: ModelCall, used: Usage, duration_s: float, **outcome: Any) -> None:
         self.emit(

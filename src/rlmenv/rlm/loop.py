@@ -19,8 +19,7 @@ from rlmenv.rlm.replies import actions_in, assigned_names, last_answer_in
 from rlmenv.rlm.run import RLMRunResult, Run, play
 from rlmenv.rlm.scope import Scope
 from rlmenv.rlm.subcalls import SubcallDispatcher
-from rlmenv.trace.events import SECOND_ATTEMPT, CallFinished, Purpose
-from rlmenv.types import Usage
+from rlmenv.trace.events import SECOND_ATTEMPT, Purpose
 
 MOST_BLANK_TURNS = 3  # Each may cost a reply of the greatest length.
 
@@ -78,8 +77,7 @@ async def take_turn(run: Run, progress: Progress) -> None:
 async def take_given_turn(run: Run, progress: Progress, text: str) -> None:
     """Take a turn as if the model had replied with `text`. It is reported as a call that used nothing."""
     scope, turn, reply = run.scope, _next_turn(run), Reply(text, 0, 0)
-    scope.caller.report_start(run.history.as_call(scope, turn, Purpose.TURN))
-    scope.emit(CallFinished(id=turn, parent=scope.id, purpose=Purpose.TURN, usage=Usage(), duration_s=0.0, text=text))
+    scope.caller.report_free(run.history.as_call(scope, turn, Purpose.TURN), text)
     run.history.add_reply(reply)
     _keep_for_next_turn(run, turn)
     await _act(run, progress, turn, reply)

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from rlmenv.concurrency import run_blocking
-from rlmenv.errors import ConfigError, SandboxError
+from rlmenv.errors import ConfigError, SandboxError, install_command
 from rlmenv.rubrics.outcomes import OutcomeRubric
 from rlmenv.sandbox.limits import SandboxOptions
 from rlmenv.sandbox.results import CellStatus
@@ -23,9 +23,7 @@ class MathRubric(OutcomeRubric):
 
     def __init__(self) -> None:
         if importlib.util.find_spec("math_verify") is None:
-            raise ConfigError(
-                'MathRubric needs math-verify, from the math extra: run `pip install ".[math]"` in the rlmenv folder.'
-            )
+            raise ConfigError(f"MathRubric needs math-verify, from the math extra: run {install_command('math')}.")
 
     def compare(self, expected: Any, answer: str) -> float:
         return float(run_blocking(_is_equal(str(expected), answer)))

@@ -176,16 +176,8 @@ class Conversation:
     ) -> RLMRunResult:
         """Answer the next question as `ask` does, for async callers."""
         self._require_idle()
-        answer_type = None if output_type is None else AnswerType(output_type)
-        task = Task(
-            self._context,
-            question,
-            expected_answer,
-            answer_type,
-            metadata={} if task_metadata is None else task_metadata,
-            context_name=self._context_name,
-        )
-        await self._require_secret_trace(task)
+        metadata = {} if task_metadata is None else task_metadata
+        task = await self._checked_task(question, expected_answer, output_type, metadata=metadata)
         return _unless_failed(await self._play_new(task, timeout_s))
 
     def ask_like(
@@ -215,9 +207,7 @@ class Conversation:
         Header.of(earlier).require_tools(self._setup.options)
         last = earlier.questions[-1]
         output_type = last.output_schema if output_type is None else output_type
-        answer_type = None if output_type is None else AnswerType(output_type)
-        task = Task(self._context, last.task_prompt, expected_answer, answer_type, context_name=self._context_name)
-        await self._require_secret_trace(task)
+        task = await self._checked_task(last.task_prompt, expected_answer, output_type)
         loop = ReusingLoop(reusable_cells(earlier, self._workspace.inputs.key if self._workspace else None))
         return _unless_failed(await self._play(self._recording.new_id("q"), task, timeout_s, loop))
 
@@ -251,18 +241,9 @@ class Conversation:
         known = recorded_task(self._past, last)
         expected_answer = last.expected_answer if expected_answer is None else expected_answer
         output_type = last.output_schema if output_type is None else output_type
-        answer_type = None if output_type is None else AnswerType(output_type)
-        task = Task(
-            self._context,
-            last.task_prompt,
-            expected_answer,
-            answer_type,
-            metadata=known.metadata,
-            id=known.id,
-            metric=known.metric,
-            context_name=self._context_name,
+        task = await self._checked_task(
+            last.task_prompt, expected_answer, output_type, metadata=known.metadata, id=known.id, metric=known.metric
         )
-        await self._require_secret_trace(task)
         result = _unless_failed(await self._play(last.id, task, timeout_s))
         whole = await in_thread(read_trace, self._past.path)
         return replace(result, child_traces=child_traces_in(whole.events, last.id))
@@ -305,6 +286,12 @@ class Conversation:
         if self._closed or self._busy:
             state = "is closed" if self._closed else "is still answering a question"
             raise EpisodeError(f"This conversation {state}. Start another with runner.conversation(context).")
+
+    async def _checked_task(self, question: str, expected_answer: Any, output_type: Any, **details: Any) -> Task:
+        answer_type = None if output_type is None else AnswerType(output_type)
+        task = Task(self._context, question, expected_answer, answer_type, context_name=self._context_name, **details)
+        await self._require_secret_trace(task)
+        return task
 
     async def _require_secret_trace(self, task: Task) -> None:
         """A trace holds the expected answer, so cells must not be able to read it."""

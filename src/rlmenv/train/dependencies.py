@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from rlmenv.concurrency import run_blocking
-from rlmenv.errors import ConfigError
+from rlmenv.errors import ConfigError, install_command
 from rlmenv.llm.weights import missing_packages
 from rlmenv.train.server_sampler import ServerSampler
 
@@ -15,7 +15,7 @@ _PACKAGES = ("torch", "transformers", "trl", "datasets", "accelerate")
 def require_train_extra(*others: str) -> None:
     """Raise `ConfigError` unless the packages that all training needs are installed, and the `others`."""
     if missing := missing_packages(*_PACKAGES, *others):
-        raise ConfigError(f'Training needs {", ".join(missing)}: run `pip install ".[train]"` in the rlmenv folder.')
+        raise ConfigError(f"Training needs {', '.join(missing)}: run {install_command('train')}.")
 
 
 def require_trackers(names: Iterable[str]) -> None:

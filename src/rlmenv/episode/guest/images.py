@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from rlmenv.episode.guest.image_headers import MAX_IMAGE_BYTES, check_call, read_header
+from rlmenv.errors import install_command
 
 _CONVERTED_SIDE = 2000
 _JPEG_QUALITY = 85  # Even pure noise then stays within the limit of bytes.
@@ -83,7 +84,7 @@ def _from_file(file: io.BufferedIOBase, name: str, page: int | None) -> bytes:
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             f"{name} must be converted before it is sent, and {error.name} is missing. "
-            'The user can install it with `pip install ".[pdf]"` in the rlmenv folder.'
+            f"The user can install it with {install_command('pdf')}."
         ) from None
     except (OSError, RuntimeError, ValueError) as error:
         raise ValueError(f"{name} cannot be sent as an image: {error}") from None

@@ -9,7 +9,6 @@ from itertools import pairwise
 from typing import Any
 
 from rlmenv.places import describe_place, places_in, texts_in
-from rlmenv.search_terms import keywords as keywords
 from rlmenv.search_terms import lower, search_terms
 
 SLICE_CHARS = 4_000_000  # Lower-casing a slice at a time keeps memory flat on a huge text.

@@ -7,7 +7,8 @@ from collections.abc import Callable
 from itertools import groupby
 from typing import Any
 
-from rlmenv.inputs.documents.reading import Reading, explaining_failure, install_command
+from rlmenv.errors import install_command
+from rlmenv.inputs.documents.reading import Reading, explaining_failure
 from rlmenv.inputs.notices import Notify, NotText, UnusableInput, too_large
 
 # Typeset PDFs hold "fi" as one character, which a search for the word would miss.

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeVarTuple
 
-from rlmenv.errors import describe
+from rlmenv.errors import describe, install_command
 from rlmenv.inputs.notices import Notify, UnusableInput, show_name, too_large
 
 _Arguments = TypeVarTuple("_Arguments")
@@ -41,11 +41,6 @@ def text_or_reason(reading: Reading, convert: Callable[[*_Arguments], str], *arg
     except UnusableInput as error:
         reading.notify(f"An attachment or another part was not read ({error.summary})")
         return f"[not read: {error.summary}]"
-
-
-def install_command(extra: str) -> str:
-    """Return the command that installs an extra, worded for a message."""
-    return f'`pip install ".[{extra}]"` in the rlmenv folder'
 
 
 @contextmanager

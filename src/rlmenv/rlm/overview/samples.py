@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 
-from rlmenv.episode.guest.passages import find_passages, keywords
+from rlmenv.episode.guest.passages import find_passages
+from rlmenv.search_terms import keywords
 from rlmenv.text import one_line
 
 SEARCHED_CHARACTERS = 2_000_000

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO, Any, cast
 
-from rlmenv.errors import ConfigError, InputError, describe
+from rlmenv.errors import ConfigError, InputError, describe, install_command
 from rlmenv.inputs.decoding import find_encoding, show_encoding
 from rlmenv.inputs.notices import UnusableInput, show_name, unreadable
 from rlmenv.inputs.reading import HEAD_BYTES, is_gzip, refuse_binary
@@ -327,9 +327,7 @@ class _ParquetTable:
         try:
             arrow, parquet = importlib.import_module("pyarrow"), importlib.import_module("pyarrow.parquet")
         except ImportError:
-            raise ConfigError(
-                f'{self.name} is a Parquet file. To read it, run `pip install ".[parquet]"` in the rlmenv folder.'
-            ) from None
+            raise ConfigError(f"{self.name} is a Parquet file. To read it, run {install_command('parquet')}.") from None
         try:
             with parquet.ParquetFile(self.path, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False) as file:
                 yield file
