@@ -32,10 +32,20 @@ _HEADERS = {
 
 
 def playground_routes() -> list[Route]:
-    """Make the routes of `/web` and its assets. Its links are relative, so it works behind a proxy's path prefix."""
+    """Make the routes of the REPL's playground at `/web`."""
+    return _page_routes("index.html")
+
+
+def schema_playground_routes() -> list[Route]:
+    """Make the routes of a playground at `/web` that builds its form from the action's schema at `/schema`."""
+    return _page_routes("schema.html")
+
+
+def _page_routes(page: str) -> list[Route]:
+    """Serve a page and the assets. Its links are relative, so it works behind a proxy's path prefix."""
     assets = [path for path in sorted(_STATIC.iterdir()) if path.suffix in _MEDIA_TYPES and path.suffix != ".html"]
     return [
-        _file_route("/web", _STATIC / "index.html"),
+        _file_route("/web", _STATIC / page),
         Route("/web/", _without_slash, include_in_schema=False),
         *(_file_route(f"/web/{path.name}", path) for path in assets),
     ]
