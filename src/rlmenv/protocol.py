@@ -16,6 +16,8 @@ MAX_MESSAGE_BYTES = 320 * 2**20
 MAX_UPLOAD_BYTES = 2**30
 LARGE = 100_000
 """From this many characters on, a context is uploaded once and left out of `state`, and JSON is read on a thread."""
+TOKEN_HEADER = "X-RLMEnv-Token"
+"""This header carries the server's token when a proxy, such as a private Space's, takes `Authorization` for its own."""
 
 
 class ErrorCode(StrEnum):

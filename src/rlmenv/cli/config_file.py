@@ -28,7 +28,7 @@ _OF_THE_MODEL = ("base_url", "price", "context_window", "extra_body", "headers",
 _NOT_FROM_THE_TOP = (("ask", "out"), ("replay", "max_output_length"))
 _NOT_KEYS = ("config", "no_config")
 # A relative path to code, a prompt, readable files or the cache must not mean another one in each working folder.
-_BESIDE_THE_FILE = ("rubric", "system_prompt", "sub_system_prompt", "readable_paths", "cache")
+_BESIDE_THE_FILE = ("rubric", "env", "system_prompt", "sub_system_prompt", "readable_paths", "cache")
 _LARGEST_BYTES = 2**20
 
 
@@ -129,7 +129,7 @@ def _checked(entry: Entry, flag: Any, ctx: Any) -> Any:
             with_options(RunOptions(), {flag.name: value})
     except ConfigError as error:
         raise entry.error(error) from None
-    if flag.name not in _BESIDE_THE_FILE or (flag.name == "rubric" and ".py:" not in value):
+    if flag.name not in _BESIDE_THE_FILE or (flag.name in ("rubric", "env") and ".py:" not in value):
         return value
     if isinstance(value, list):
         return [entry.path.parent / path.expanduser() for path in value]

@@ -16,7 +16,7 @@ from rlmenv.errors import RLMEnvError
 # Each is the `app` of the module with its name.
 SUBCOMMANDS = {
     "ask": "Answer a question about files of any size.",
-    "serve": "Serve the REPL environment to OpenEnv clients.",
+    "serve": "Serve the REPL environment, or your own, to OpenEnv clients.",
     "mcp": "Give an agent a sandboxed Python REPL, over MCP.",
     "eval": "Run a model on many tasks, and report its rewards and costs.",
     "compare": "Say whether one evaluation beats another.",

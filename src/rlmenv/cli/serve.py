@@ -1,15 +1,17 @@
-"""`rlmenv serve` serves the REPL environment to OpenEnv clients."""
+"""`rlmenv serve` serves the REPL environment, or a user's own, to OpenEnv clients."""
 
 import os
 from typing import Annotated, Any
 
 import typer
+from fastapi import FastAPI
 
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import DEFAULTS, MIB, default_of, option, size_option
 from rlmenv.cli.models import Flags, load_shaped_reward, subcall_client, with_time_for_requests
 from rlmenv.cli.output import say
+from rlmenv.cli.serve_env import environment_app
 from rlmenv.env.repl_environment import EnvOptions
 from rlmenv.env.subcall_source import DEFAULT_HOSTED_MODEL
 from rlmenv.errors import ConfigError
@@ -25,7 +27,7 @@ from rlmenv.server.served_environment import DEFAULT_MAX_SESSIONS
 _HOST, _PORT = default_of(run, "host"), default_of(run, "port")
 _DRAIN_TIMEOUT_S = default_of(Server, "drain_timeout_s")
 _APP_OPTIONS = (
-    *("token", "no_auth", "allowed_origins", "max_sessions", "idle_timeout_s", "context_cache_mb"),
+    *("token", "no_auth", "allowed_hosts", "allowed_origins", "max_sessions", "idle_timeout_s", "context_cache_mb"),
     *("tasks", "files", "allowed_models"),
     *("max_iterations", "context_preview_length", "rlm_max_depth", "rlm_max_iterations"),
     *flags.PROMPT,
@@ -55,6 +57,13 @@ app = flags.subcommand()
     }
 )
 def serve(
+    ctx: typer.Context,
+    env: Annotated[
+        str | None,
+        typer.Option(
+            metavar="FILE.py:NAME", help="Serve this environment, a class or a factory, in place of the REPL."
+        ),
+    ] = None,
     host: Annotated[str, typer.Option(help="Any address but loopback needs --token or --no-auth.")] = _HOST,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = _PORT,
     token: Annotated[str | None, typer.Option(envvar="RLMENV_TOKEN", help="The secret that clients must show.")] = None,
@@ -129,29 +138,40 @@ def serve(
     ] = None,
     **shared: Any,
 ) -> None:
-    """Serve the REPL environment to OpenEnv clients. Limits hold for each episode, and no client can raise them."""
+    """Serve the REPL environment, or your own, to OpenEnv clients.
+
+    Limits hold for each episode, and no client can raise them.
+    """
     arguments = locals() | shared
-    options = with_time_for_requests(flags.given(arguments, _APP_OPTIONS), shared)
     if not (is_loopback(host) or token or no_auth):
         raise ConfigError(
             f"Anyone who can reach {host} could run code here. Set --token (or RLMENV_TOKEN), or pass --no-auth."
         )
-    if rubric is not None:
-        options |= {"rubric": as_rubric(load_shaped_reward(rubric, shared)), "rubric_for_tasks": True}
-    if model:
+    arguments["allowed_hosts"] = [name.strip() for names in allowed_hosts or () for name in names.split(",")]
+    served, notices = _repl_app(arguments) if env is None else (environment_app(ctx, arguments), [])
+    server = Server(served, drain_timeout_s)
+    with listen(host, port) as listener:
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        say(f"Serving on {url} (playground: /web).")
+        for notice in notices:
+            say(notice)
+        server.run([listener])
+
+
+def _repl_app(arguments: Flags) -> tuple[FastAPI, list[str]]:
+    """Build the app of the REPL environment, with what to tell the operator about its model."""
+    options = with_time_for_requests(flags.given(arguments, _APP_OPTIONS), arguments)
+    if (rubric := arguments["rubric"]) is not None:
+        options |= {"rubric": as_rubric(load_shaped_reward(rubric, arguments)), "rubric_for_tasks": True}
+    if model := arguments["model"]:
         os.environ["LLM_MODEL"] = model  # It is also what a client's token alone selects.
     sub_model = _operators_model(arguments)
     if sub_model:
         options["sub_model"] = sub_model
-    allowed_hosts = [name.strip() for names in allowed_hosts or () for name in names.split(",")]
-    server = Server(create_repl_app(allowed_hosts=allowed_hosts, **options), drain_timeout_s)
-    with listen(host, port) as listener:
-        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        say(f"Serving on {url} (playground: /web).")
-        say(f"Sub-calls go to {sub_model.model}." if sub_model else _NO_MODEL)
-        if sub_model and shared["max_cost_usd"] is not None and not _has_price(sub_model):
-            say(_NO_PRICE)
-        server.run([listener])
+    notices = [f"Sub-calls go to {sub_model.model}." if sub_model else _NO_MODEL]
+    if sub_model and arguments["max_cost_usd"] is not None and not _has_price(sub_model):
+        notices.append(_NO_PRICE)
+    return create_repl_app(**options), notices
 
 
 def _has_price(client: LLMClient) -> bool:

@@ -1,4 +1,4 @@
-"""Find the rubric that a command line names."""
+"""Find the rubric, or any other object, that a command line names."""
 
 import importlib
 import importlib.util
@@ -18,16 +18,19 @@ _FORMS = "Write FILE.py:NAME, MODULE:NAME, or a built-in's name such as FuzzyMat
 _imported: dict[str, ModuleType] = {}
 
 
-def load_object(spec: str) -> Any:
-    """Find the object that `spec` names. This imports, and so runs, the named file or module."""
+def load_object(spec: str, *, builtins: str = "rlmenv.rubrics", forms: str = _FORMS) -> Any:
+    """Find the object that `spec` names. This imports, and so runs, the named file or module.
+
+    A bare name is looked up in the module `builtins`. Each error ends with the advice in `forms`.
+    """
     source, _, name = spec.rpartition(":")
     if not all(part.isidentifier() for part in name.split(".")) or (not source and name.endswith(".py")):
-        raise ConfigError(f"{spec!r} lacks the name of an object. {_FORMS}")
-    module = _import(source or "rlmenv.rubrics")
+        raise ConfigError(f"{spec!r} lacks the name of an object. {forms}")
+    module = _import(source or builtins)
     try:
         return operator.attrgetter(name)(module)
     except AttributeError:
-        raise ConfigError(f"{source or 'rlmenv'} has nothing named {name!r}. {_FORMS}") from None
+        raise ConfigError(f"{source or 'rlmenv'} has nothing named {name!r}. {forms}") from None
 
 
 def load_rubric(spec: str) -> Rubric:

@@ -9,11 +9,15 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rlmenv.protocol import is_loopback
+from rlmenv.protocol import TOKEN_HEADER, is_loopback
 
 SUBPROTOCOL = "rlmenv"
 
 _PUBLIC_PATHS = frozenset({"/", "/health", "/metadata", "/schema", "/docs", "/openapi.json", "/web"})
+_NEEDS_TOKEN = (
+    "This server needs its token: pass token=, or send the header 'Authorization: Bearer TOKEN'. "
+    f"If a proxy takes that header, send '{TOKEN_HEADER}: TOKEN'."
+)
 
 
 class AccessControl:
@@ -52,7 +56,7 @@ class AccessControl:
         if self._token:  # A page that reaches the server under a rebound name has no token, so any name will do.
             if public or any(hmac.compare_digest(shown, self._token) for shown in _tokens(scope, headers)):
                 return None
-            return 401, "This server needs its token: pass token=, or send the header 'Authorization: Bearer TOKEN'."
+            return 401, _NEEDS_TOKEN
         local = (scope.get("server") or ("",))[0]
         if _address(local) and not is_loopback(local) and not self._no_auth:
             return 403, "This server answers only on loopback. The operator can set token=, or opt out with no_auth."
@@ -71,6 +75,7 @@ def _tokens(scope: Scope, headers: Headers) -> Iterator[bytes]:
     scheme, _, value = headers.get("authorization", "").partition(" ")
     if scheme.lower() == "bearer":
         yield value.strip().encode("latin-1")
+    yield headers.get(TOKEN_HEADER, "").strip().encode("latin-1")
     for protocol in scope.get("subprotocols", ()):  # A browser cannot set headers on a WebSocket.
         if protocol.startswith("bearer."):
             try:

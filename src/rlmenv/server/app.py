@@ -89,6 +89,7 @@ def create_app(
     max_concurrent_envs: int | None = None,
     *,
     state_cls: type = State,
+    playground: bool = False,
     **options: Any,
 ) -> FastAPI:
     """Build an ASGI app that serves an environment, ours or OpenEnv's. Start it with `rlmenv.server.run`.
@@ -100,6 +101,7 @@ def create_app(
         env_name: The name in the task routes. By default it is the factory's.
         max_concurrent_envs: Sessions at once. By default 128 with `SUPPORTS_CONCURRENT_SESSIONS`, and else one.
         state_cls: The pydantic model that `/schema` describes as the state.
+        playground: Whether to add a page at `/web` on which to play the environment, and to redirect `/` to it.
         **options: The fields of `ServerOptions`.
     """
     server_options = with_options(ServerOptions(), options)
@@ -109,6 +111,11 @@ def create_app(
     app = _assemble(served, server_options, name, models)
     add_task_routes(app, name, served.call_without_session)
     app.router.routes.append(WebSocketRoute("/mcp", SocketEndpoint(served, rpc_only=True)))
+    if playground:
+        from rlmenv.server.playground import playground_routes, schema_playground_routes
+
+        page = playground_routes() if action_cls is REPLAction else schema_playground_routes()
+        app.router.routes += [Route("/", RedirectResponse("web")), *page]
 
     @app.post("/mcp", tags=["Tools"])
     async def mcp(request: Request) -> Response:

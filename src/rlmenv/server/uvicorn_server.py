@@ -9,11 +9,11 @@ from types import FrameType
 from typing import Any
 
 import uvicorn
-from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
 from rlmenv.errors import ConfigError
 from rlmenv.options import AmountOrZero, check
 from rlmenv.protocol import MAX_MESSAGE_BYTES
+from rlmenv.server.socket_protocol import SocketProtocol
 
 DEFAULT_DRAIN_TIMEOUT_S = 20.0
 
@@ -39,16 +39,6 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _SocketProtocol(WebSocketsSansIOProtocol):
-    def send_receive_event_to_app(self) -> None:
-        """Uvicorn stops reading after every message, at two system calls a step. Stop only once messages pile up."""
-        if self.read_paused or not self.queue.empty():
-            return super().send_receive_event_to_app()
-        self.read_paused = True
-        super().send_receive_event_to_app()
-        self.read_paused = False
-
-
 class Server(uvicorn.Server):
     """This is uvicorn's server, set up for large messages and for clients that block.
 
@@ -59,7 +49,7 @@ class Server(uvicorn.Server):
     def __init__(self, app: Any, drain_timeout_s: float = DEFAULT_DRAIN_TIMEOUT_S, **config: Any) -> None:
         check("drain_timeout_s", drain_timeout_s, AmountOrZero)
         settings: dict[str, Any] = {
-            "ws": _SocketProtocol,
+            "ws": SocketProtocol,
             "ws_max_size": MAX_MESSAGE_BYTES,
             "ws_ping_interval": _PING_INTERVAL_S,
             "ws_ping_timeout": None,  # A trainer that is generating answers no pings.
