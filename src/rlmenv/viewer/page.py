@@ -4,6 +4,7 @@ import base64
 import contextlib
 import hashlib
 import os
+import re
 import stat
 from functools import cache
 from pathlib import Path
@@ -21,6 +22,8 @@ from rlmenv.viewer.tree import Node, build_tree, depth_first
 _STATIC = Path(__file__).with_name("static")
 _SCRIPTS = ("text.js", "state.js", "tree.js", "timeline.js", "detail.js", "controls.js")  # One module, in this order.
 _GENERATOR_TAG = b'<meta name="generator" content="rlmenv view">'
+# An address that starts with a plain name has no scheme and no host, whatever follows that name.
+_RELATIVE_ADDRESS = re.compile(r"[^\x00-\x20:/\\?#]+([/?#]|\Z)")
 
 _MOST_CHARACTERS = 20_000_000
 _SHORTEST_EXCERPT = 200
@@ -32,20 +35,25 @@ _TEMPLATES = jinja2.Environment(
 _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
 
 
-def write_view(trace_path: str | os.PathLike[str], out: str | os.PathLike[str] | None = None) -> Path:
+def write_view(
+    trace_path: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, *, report: str | None = None
+) -> Path:
     """Write a trace as one HTML file, and return its path. The run need not have finished.
 
     Args:
         trace_path: A file written by `trace=` or `--trace`.
         out: The file to write, or a folder for it. By default it is the trace's path, with the suffix `.html`.
+        report: An address relative to the page, such as `../report.html#tasks`, to link as "Back to the report".
 
     Raises:
-        InputError: The trace cannot be read, or the page cannot be written.
+        InputError: The trace cannot be read, the page cannot be written, or `report` is not a relative address.
     """
+    if report is not None and not _RELATIVE_ADDRESS.match(report):
+        raise InputError(f"report={report!r} is not a relative address. Give one such as '../my%20report.html'.")
     source = Path(trace_path).expanduser()
     data = _page_data(read_trace(source), source.name)
     try:
-        page = _TEMPLATES.get_template("page.html").render(_assets(), data=data).encode()
+        page = _TEMPLATES.get_template("page.html").render(_assets(), data=data, report=report).encode()
     except ValueError:
         raise InputError(f"The trace {source} is damaged: a time, a cost or a score is not a finite number.") from None
     target = _target(source, out)
