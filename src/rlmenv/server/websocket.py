@@ -2,13 +2,14 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 from typing import Any
 
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
-from rlmenv.protocol import LARGE, ErrorCode, Feature, decode, encode
+from rlmenv.protocol import ErrorCode, Feature, decode, encode
 from rlmenv.server.access import SUBPROTOCOL
 from rlmenv.server.json_rpc import answer_rpc, refusal_reply
 from rlmenv.server.repl_adapter import REPLAdapter
@@ -18,8 +19,10 @@ from rlmenv.server.sessions import Session
 from rlmenv.server.uploads import Offer
 from rlmenv.text import one_line
 
-_MAX_WAITING_MESSAGES = 1024
-_MAX_WAITING_LARGE_MESSAGES = 8
+CONNECTION_LOST = "rlmenv.connection_lost"
+"""Our server's ASGI extension. Its `future` is done once the connection has ended, whatever is still unread."""
+
+_MAX_WAITING_BYTES = 64 * 2**20
 _FIELDS = frozenset({"type", "data", "timeout_s"})
 
 
@@ -39,7 +42,7 @@ class SocketEndpoint:
         with contextlib.suppress(OSError):  # The client has gone.
             await send({"type": "websocket.accept", "subprotocol": subprotocol})
             try:
-                await self._serve(await self._session(scope), receive, send)
+                await self._serve(await self._session(scope), scope, receive, send)
             except RequestError as refusal:
                 await _send_last(send, {"type": "websocket.send", "text": encode(self._closing_error(refusal))})
             await _send_last(send, {"type": "websocket.close"})
@@ -57,7 +60,7 @@ class SocketEndpoint:
         session.attached, session.used_at = True, time.monotonic()
         return session
 
-    async def _serve(self, session: Session, receive: Receive, send: Send) -> None:
+    async def _serve(self, session: Session, scope: Scope, receive: Receive, send: Send) -> None:
         """Messages are received during a step too, so that a client's disconnection ends the step."""
         waiting: asyncio.Queue[str | bytes] = asyncio.Queue()
         handler = _MessageHandler(self._served, session, self._rpc_only)
@@ -65,6 +68,8 @@ class SocketEndpoint:
         tasks = [receiving, asyncio.create_task(handler.run(waiting, send))]
         try:
             endings: list[asyncio.Future[Any]] = [*tasks, session.ended]
+            if lost := scope.get("extensions", {}).get(CONNECTION_LOST):
+                endings.append(lost["future"])
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
             if session.ended.done():
                 raise RequestError(ErrorCode.SESSION_ERROR, session.ended.result())
@@ -78,13 +83,14 @@ class SocketEndpoint:
 
 
 async def _receive_messages(receive: Receive, waiting: asyncio.Queue[str | bytes]) -> None:
+    size = 0  # Of the messages since the queue was last empty.
     while (event := await receive())["type"] == "websocket.receive":
         raw = event["bytes"] if event.get("text") is None else event["text"]
-        limit = _MAX_WAITING_MESSAGES if len(raw) < LARGE else _MAX_WAITING_LARGE_MESSAGES
+        size = sys.getsizeof(raw) + (0 if waiting.empty() else size)
         waiting.put_nowait(raw)
         del event, raw  # An idle session must not keep its last message alive.
-        if waiting.qsize() >= limit:  # Rarely, because a client's disconnection goes unseen while this waits.
-            await waiting.join()
+        if size > _MAX_WAITING_BYTES and waiting.qsize() > 1:
+            await waiting.join()  # Only `CONNECTION_LOST` shows a disconnection meanwhile.
 
 
 async def _send_last(send: Send, event: dict[str, Any]) -> None:
