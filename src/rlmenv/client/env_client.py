@@ -14,7 +14,7 @@ from rlmenv.concurrency import in_thread, is_async, run_blocking
 from rlmenv.context import WIRE_JSON
 from rlmenv.errors import EpisodeError, InputError
 from rlmenv.options import Amount, check
-from rlmenv.protocol import MAX_MESSAGE_BYTES, Feature, encode, is_large
+from rlmenv.protocol import MAX_MESSAGE_BYTES, TOKEN_HEADER, Feature, encode, is_large
 from rlmenv.types import StepResult
 
 Act = TypeVar("Act")
@@ -35,7 +35,8 @@ class EnvClient(Generic[Act, Obs, St]):
             and only a server that stops answering pings is given up.
         max_message_size_mb: The largest reply. A larger one loses the session.
         token: The server's token, if it has one.
-        headers: Other HTTP headers, such as a proxy needs.
+        headers: Other HTTP headers, such as a proxy needs. If `Authorization` is among them, as for a private Space,
+            `token` travels in `X-RLMEnv-Token`.
     """
 
     def __init__(
@@ -50,7 +51,11 @@ class EnvClient(Generic[Act, Obs, St]):
     ) -> None:
         check("message_timeout_s", message_timeout_s, Amount | None)
         check("max_message_size_mb", max_message_size_mb, Amount)
-        headers = {**(headers or {}), **({"Authorization": f"Bearer {token.strip()}"} if token else {})}
+        headers = dict(headers or {})
+        if token and any(name.lower() == "authorization" for name in headers):
+            headers[TOKEN_HEADER] = token.strip()
+        elif token:
+            headers["Authorization"] = f"Bearer {token.strip()}"
         self._endpoint = Endpoint(base_url, headers, connect_timeout_s, int(max_message_size_mb * 2**20))
         self._message_timeout_s = message_timeout_s
         self._socket: SessionSocket | None = None

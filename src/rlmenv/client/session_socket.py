@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import urlencode, urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
+from websockets.datastructures import Headers
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.frames import CloseCode
 
@@ -18,7 +19,7 @@ from rlmenv.client.errors import MessageTooLargeError, ServerError, SessionLostE
 from rlmenv.concurrency import BackgroundLoop
 from rlmenv.errors import ConfigError, describe
 from rlmenv.options import Amount, Checked
-from rlmenv.protocol import ErrorCode, decode, is_loopback
+from rlmenv.protocol import TOKEN_HEADER, ErrorCode, decode, is_loopback
 from rlmenv.text import one_line
 
 SOCKET_LOOP = BackgroundLoop("rlmenv-client")
@@ -31,6 +32,16 @@ PING_INTERVAL_S = 20.0
 _MISSED_PINGS = 6
 _CLOSE_WAIT_S = 10.0
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
+_PROXY_ADVICE = (
+    "Check the address. A proxy, such as a private Space's, may also need its own token: "
+    "pass headers={'Authorization': 'Bearer PROXY_TOKEN'}."
+)
+
+
+class _Connect(connect):
+    def process_redirect(self, exc: Exception) -> Exception | str:
+        """Follow no redirect with our own token header, which websockets would pass on to another host."""
+        return exc if TOKEN_HEADER in Headers(self.additional_headers or {}) else super().process_redirect(exc)
 
 
 @dataclass(frozen=True)
@@ -53,7 +64,7 @@ class Endpoint(Checked):
         query = f"?{urlencode({'session_id': session_id})}" if session_id else ""
         url = self._url()
         try:
-            return await connect(
+            return await _Connect(
                 url + query,
                 additional_headers=self.headers,
                 open_timeout=self.connect_timeout_s,
@@ -66,6 +77,8 @@ class Endpoint(Checked):
         except InvalidStatus as error:
             status, reason = error.response.status_code, _error_detail(bytes(error.response.body))
             kind = PermissionError if status in (401, 403) else ConnectionError
+            if not reason and status in (401, 403, 404):  # Our server gives its reason, so this is another's answer.
+                reason = _PROXY_ADVICE
             raise kind(f"{url} refused the connection with HTTP {status}. {reason}".strip()) from None
         except (OSError, WebSocketException) as error:
             raise ConnectionError(f"Cannot connect to {url} ({describe(error)}). Is the server running?") from None
@@ -146,10 +159,9 @@ class SessionSocket:
         try:
             with contextlib.suppress(ConnectionClosed, TimeoutError):
                 async with asyncio.timeout(_CLOSE_WAIT_S):
-                    if not self._pending:
+                    if not self._pending:  # Otherwise a goodbye could wait behind requests that nobody reads.
                         await self._socket.send('{"type": "close"}')
                         await self._socket.wait_closed()
-                    await self._socket.close()
         finally:
             self.abort()
 
