@@ -1,6 +1,5 @@
 """This module holds the operations on a served environment that WebSockets, HTTP and JSON-RPC share."""
 
-import functools
 import importlib
 import time
 from collections.abc import Callable
@@ -73,8 +72,10 @@ class ServedEnvironment:
         if not callable(factory):
             raise TypeError(f"Pass the environment's class or a factory, not a {type(factory).__name__} instance.")
         cache = ContextCache(context_cache_mb * 2**20, _MAX_CACHED_CONTEXTS)
+        check("max_concurrent_envs", capacity, Count | None)
+        kind = _class_made_by(factory, may_call=capacity != 1)
         self.metrics = Metrics()
-        self.sessions = SessionPool(self._build, _capacity(factory, capacity), idle_timeout_s, self.metrics.opened.inc)
+        self.sessions = SessionPool(self._build, _capacity(kind, capacity), idle_timeout_s, self.metrics.opened.inc)
         self.metrics.capacity.set(self.sessions.capacity)
         self.metrics.active.set_function(lambda: self.sessions.active)
         self.metrics.cached.set_function(lambda: cache.size)
@@ -83,7 +84,7 @@ class ServedEnvironment:
         self._factory = factory
         self._action_cls = action_cls
         self._tool_actions = _tool_actions(action_cls)
-        one_thread = getattr(getattr(factory, "func", factory), "REQUIRES_SINGLE_THREAD_EXECUTOR", False)
+        one_thread = any(getattr(each, "REQUIRES_SINGLE_THREAD_EXECUTOR", False) for each in (factory, kind))
         self._shared_thread = EnvThread(is_shared=True) if one_thread else None
 
     @property
@@ -175,20 +176,22 @@ def _result(session: Session, observation: Any) -> dict[str, Any]:
     return result
 
 
-def _capacity(factory: Callable[[], Any], asked: int | None) -> int:
-    check("max_concurrent_envs", asked, Count | None)
-    if asked == 1:
-        return 1
-    kind: Any = factory.func if isinstance(factory, functools.partial) else factory
-    if not isinstance(kind, type):
-        sample = factory()
-        sample.close()
-        kind = type(sample)
+def _class_made_by(factory: Callable[[], Any], *, may_call: bool) -> Any:
+    """Find the class on which an environment declares how it may be run."""
+    kind = getattr(factory, "func", factory)
+    if isinstance(kind, type) or not may_call:
+        return kind
+    sample = factory()
+    sample.close()
+    return type(sample)
+
+
+def _capacity(kind: Any, asked: int | None) -> int:
     if getattr(kind, "SUPPORTS_CONCURRENT_SESSIONS", False):
         return asked or DEFAULT_MAX_SESSIONS
-    if asked is not None:
+    if asked not in (None, 1):
         raise ConfigError(
-            f"max_concurrent_envs={asked} needs SUPPORTS_CONCURRENT_SESSIONS = True on {kind.__name__}. "
-            "Set it if its instances share nothing."
+            f"{asked} sessions at once (max_concurrent_envs, --max-sessions or MAX_CONCURRENT_ENVS) need "
+            f"SUPPORTS_CONCURRENT_SESSIONS = True on {kind.__name__}. Set it if its instances share nothing."
         )
     return 1
