@@ -37,10 +37,27 @@ def test_each_note_is_on_its_own_point_and_a_value_that_is_not_finite_has_none()
     assert list(heights) == ["low", "high"] and heights["low"] < heights["high"]
 
 
-def test_labels_that_would_overlap_are_left_out():
-    ticks = {0: "first", 0.1: "crowded", 10: "last"}
-    svg = draw_svg(Chart(title="", series={"": [Point(x, 1) for x in ticks]}, x_label="", x_ticks=ticks))
-    assert {"first", "crowded", "last"} & set(texts(svg, "text")) == {"first", "last"}
+def test_crowded_labels_are_slanted_and_none_is_left_out():
+    def labels(count):
+        ticks = {x: f"{x}00 to {x}50 KB\n5 tasks" for x in range(count)}
+        svg = draw_svg(Chart(title="", series={"": [Point(x, 1) for x in ticks]}, x_label="", x_ticks=ticks))
+        assert {f"{x}00 to {x}50 KB" for x in ticks} <= set(texts(svg, "text"))
+        return "rotate(-35" in svg, "5 tasks" in svg
+
+    assert (labels(3), labels(12)) == ((False, True), (True, False))
+
+
+def test_tied_points_stand_side_by_side_at_their_true_height():
+    tied = {name: [Point(1, 0.5, note=name), Point(2, 1)] for name in "abc"}
+    points = ElementTree.fromstring(draw_svg(chart(**tied))).findall(".//{*}use[{*}title]")
+    a, b, c = (float(point.get("x")) for point in points)
+    assert b - a > 5.5 and c - b > 5.5 and len({point.get("y") for point in points}) == 1
+
+
+def test_a_line_does_not_cross_a_gap():
+    svg = ElementTree.fromstring(draw_svg(chart(line=[Point(1, 1), Point(2, math.nan), Point(3, 1), Point(4, 1)])))
+    [line] = [path.get("d") for path in svg.findall(".//{*}g/{*}path") if "stroke: #6870e8" in path.get("style")]
+    assert [word for word in line.split() if word.isalpha()] == ["M", "M", "L"]
 
 
 def test_the_training_curve_has_a_point_for_each_step_and_no_empty_chart():
