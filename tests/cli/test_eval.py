@@ -32,6 +32,18 @@ def test_the_comparison_is_one_command(tmp_path, monkeypatch):
     assert "In all: 8 episodes" in done.stdout and f"Report: evals/{folder.name}/report.html" in done.stderr
 
 
+def test_the_table_names_each_group_of_sizes_by_its_range(tmp_path, out):
+    sizes = [1_900, 2_100, 5_000, 5_200]
+    rows = [{"task_prompt": f"Add up, number {n}.", "context": "x" * sizes[n], "expected_answer": 1} for n in range(4)]
+    (path := tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    with ModelServer(lambda request: f"FINAL({int(number_of(request.messages) < 3)})") as server:
+        lines = [
+            " ".join(line.split()) for line in run(server, path, "--out", out, "--methods", "plain").stdout.split("\n")
+        ]
+    start = lines.index("Mean reward by size plain") + 1
+    assert lines[start : start + 2] == ["1.9 to 2.1 KB 1.000 (n=2)", "5 to 5.2 KB 0.500 (n=2)"]
+
+
 def test_errors_reach_the_json_and_the_exit_status(tmp_path, out):
     with ModelServer([SOLUTION, Response("bad \x1b[2J prompt", status=400)]) as server:
         done = run(server, write_tasks(tmp_path, 2), "--out", out, "--json", "--retries", 0)

@@ -1,7 +1,9 @@
 """Tasks whose answer is the sum of their context's numbers, and models that can or cannot find it."""
 
 import json
+from dataclasses import dataclass
 
+from rlmenv import InputError, TaskSpec
 from rlmenv.eval import read_results
 from tests.support.scripts import repl
 
@@ -23,6 +25,27 @@ def write_tasks(folder, count=4, *, contexts=None, ids=None):
     path = folder / "tasks.jsonl"
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
+
+
+@dataclass(frozen=True)
+class Filler:
+    """A context of so many characters. With `None`, it cannot be read."""
+
+    size: int | None
+
+    @property
+    def key(self):
+        return str(self.size)
+
+    def load(self):
+        if self.size is None:
+            raise InputError("The file is gone.")
+        return "x" * self.size
+
+
+def sized_tasks(sizes):
+    """Tasks that state no size, and whose answer is 1."""
+    return [TaskSpec(f"t{number}", f"Add up, number {number}.", "1", Filler(size)) for number, size in enumerate(sizes)]
 
 
 def number_of(messages):

@@ -150,7 +150,10 @@ def _show_summary(summary: EvalSummary, *, as_json: bool) -> None:
         for line in warnings:
             say(line)
     else:
-        rows = [[printable(cell) for cell in row] for row in formatting.table_by_method(summary)]
+        table = formatting.table_by_method(summary)
+        if len(summary.size_groups) > 1:
+            table += [[""] * len(table[0]), *formatting.rewards_by_size(summary)]
+        rows = [[printable(cell) for cell in row] for row in table]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["   ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         print_text("\n".join([*lines, "", formatting.totals(summary), *warnings]))

@@ -5,7 +5,7 @@ from rlmenv.eval.evaluation import evaluate, evaluate_async
 from rlmenv.eval.methods import COMPARISON
 from rlmenv.eval.results import EpisodeResult, Status, read_results
 from rlmenv.eval.schedule import EvalProgress, EvalStoppedError
-from rlmenv.eval.summary import Component, EvalSummary, Figures, Spread, read_summary
+from rlmenv.eval.summary import Component, EvalSummary, Figures, SizeGroup, Spread, read_summary
 
 __all__ = [
     "COMPARISON",
@@ -16,6 +16,7 @@ __all__ = [
     "EvalStoppedError",
     "EvalSummary",
     "Figures",
+    "SizeGroup",
     "Spread",
     "Status",
     "compare",

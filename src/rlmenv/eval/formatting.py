@@ -1,6 +1,7 @@
 """An evaluation's figures as text and tables, which the terminal and the report share."""
 
 from collections.abc import Callable
+from decimal import Decimal
 
 from rlmenv.eval.summary import EvalSummary, Figures, Spread
 from rlmenv.types import Usage
@@ -10,9 +11,12 @@ def dollars(amount: float | None) -> str:
     """Format an amount of money, with three significant digits if it is under a dollar."""
     if amount is None:
         return "unknown"
-    if amount >= 1:
-        return f"${amount:,.2f}"
-    return "<$0.0001" if 0 < amount < 1e-4 else f"${amount:.3g}"
+    return f"${amount:,.2f}" if amount >= 1 else f"${_significant(amount, 3)}"
+
+
+def seconds(duration_s: float) -> str:
+    """Format a time in seconds, with two significant digits if it is under a second."""
+    return f"{duration_s:,.1f}" if duration_s >= 1 else _significant(duration_s, 2)
 
 
 def size(characters: int) -> str:
@@ -21,6 +25,13 @@ def size(characters: int) -> str:
         if characters >= scale * 0.9995:
             return f"{characters / scale:.3g} {unit}"
     return f"{characters} B"
+
+
+def size_range(sizes: tuple[int, int]) -> str:
+    """Format the smallest and the largest of some sizes, as in "9.7 to 10.3 KB", or "10 KB" if they are alike."""
+    smallest, largest = map(size, sizes)
+    unit = largest[largest.index(" ") :]
+    return smallest if smallest == largest else f"{smallest.removesuffix(unit)} to {largest}"
 
 
 def counted(count: int, noun: str) -> str:
@@ -49,14 +60,26 @@ def table_by_method(summary: EvalSummary) -> list[list[str]]:
 
 
 def table_by_size(summary: EvalSummary) -> list[list[str]]:
-    """Return a row of headings, and then a row for each context size and method, from the smallest size up."""
+    """Return a row of headings, and then a row for each group of sizes and each method, from the smallest up."""
     rows = [
-        [size(characters), method, *_main_figures(by_size[characters]).values()]
-        for characters in sorted(set[int]().union(*summary.by_size.values()))
-        for method, by_size in summary.by_size.items()
-        if characters in by_size
+        [size_range(group.size_range), method, *_main_figures(figures).values()]
+        for group in summary.size_groups
+        for method, figures in group.by_method.items()
     ]
     return [["Size", "Method", *_main_figures(summary)], *rows]
+
+
+def rewards_by_size(summary: EvalSummary) -> list[list[str]]:
+    """Return a row of headings, and then a row for each group of sizes with each method's mean reward."""
+
+    def cell(figures: Figures | None) -> str:
+        return "-" if figures is None else f"{reward(figures)} (n={figures.tasks:,})"
+
+    rows = [
+        [size_range(group.size_range), *(cell(group.by_method.get(method)) for method in summary.by_method)]
+        for group in summary.size_groups
+    ]
+    return [["Mean reward by size", *summary.by_method], *rows]
 
 
 def totals(summary: EvalSummary) -> str:
@@ -82,10 +105,11 @@ def warnings(summary: EvalSummary) -> list[str]:
         lines.append(f"Left out of the mean: {counted(summary.errors, 'error')}. A resume tries each again.")
     lines += [f"{count:,} x {message}" for message, count in summary.error_messages.items()]
     if summary.unscored or summary.errors:
-        lines.append(
-            f"With each of those counted as a failure, at {summary.failure_reward:g}, "
-            f"the mean is {_mean(summary.strict_mean_reward)}."
+        means = ", ".join(
+            _mean(figures.strict_mean_reward) + (f" for {method}" if len(summary.by_method) > 1 else "")
+            for method, figures in summary.by_method.items()
         )
+        lines.append(f"With each of those counted as a failure, at {summary.failure_reward:g}, the mean is {means}.")
     if summary.forfeits:
         lines.append(f"Counted as failures: {counted(summary.forfeits, 'answer')} that the rubric could not score.")
         lines += [f"{count:,} x {message}" for message, count in summary.forfeit_messages.items()]
@@ -101,7 +125,14 @@ def _mean(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
 
 
+def _significant(value: float, digits: int) -> str:
+    """A small number with no exponent, so that it never reads as 0."""
+    return f"{Decimal(f'{value:.{digits}g}'):f}"
+
+
 def _spend(usage: Usage, call: str) -> str:
+    if usage.calls and not usage.total_tokens:  # A call that fails reports nothing, and that is not to say zero.
+        return f"{counted(usage.calls, call)}, tokens and cost unknown"
     return f"{counted(usage.calls, call)}, {counted(usage.total_tokens, 'token')}, cost {dollars(usage.cost_usd)}"
 
 
@@ -117,7 +148,7 @@ def _main_figures(figures: Figures) -> dict[str, str]:
         "Errors": f"{figures.errors:,}",
         "Tokens, median / p95": _median_and_p95(figures.tokens, "{:,.0f}".format),
         "Cost, median / p95": _median_and_p95(figures.cost_usd, dollars, "unknown" if figures.tokens else "none"),
-        "Seconds, median / p95": _median_and_p95(figures.duration_s, "{:,.1f}".format),
+        "Seconds, median / p95": _median_and_p95(figures.duration_s, seconds),
     }
 
 

@@ -3,23 +3,23 @@
 import contextlib
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from urllib.parse import quote
 
 import jinja2
 from markupsafe import Markup
 
 from rlmenv.errors import InputError
 from rlmenv.eval import formatting
-from rlmenv.eval.results import EpisodeResult, ResultsFolder, Status
-from rlmenv.eval.summary import EvalSummary, Figures
+from rlmenv.eval.episode_lists import EpisodeList, Outcome, list_episodes
+from rlmenv.eval.results import REPORT, EpisodeResult, ResultsFolder
+from rlmenv.eval.summary import EvalSummary, Figures, known_size
 from rlmenv.plots import Chart, Point, draw_svg
 from rlmenv.text import one_line, printable
 from rlmenv.viewer import write_view
 
-_MOST_LISTED = 120  # Each listed episode gets a page of its own, which takes time and space.
-_WORST_FIRST = {Status.ERROR: 0, Status.UNSCORED: 1, Status.SCORED: 2}
+_MOST_VIEWS = 120  # A trace's view is a page of its own, which takes time and space.
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("rlmenv.eval", "static"),
@@ -28,13 +28,21 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {"one_line": one_line, "size": formatting.size}
+_TEMPLATES.filters |= {
+    "one_line": one_line,
+    "size": formatting.size,
+    "known_size": known_size,
+    "seconds": formatting.seconds,
+    "reward": formatting.reward,
+    "commas": "{:,}".format,
+}
 
 
 def render_report(folder: Path, summary: EvalSummary) -> str:
     """Return the report on `folder` as HTML. This also writes a view beside each trace that the report links to."""
     stored = ResultsFolder(folder)
-    listed = _episodes_to_list(stored.latest(), summary)
+    settings = stored.settings()
+    lists = list_episodes(stored.latest(), len(summary.by_method))
     cost_chart = _cost_chart(summary)
     page = _TEMPLATES.get_template("report.html").render(
         summary=summary,
@@ -45,40 +53,40 @@ def render_report(folder: Path, summary: EvalSummary) -> str:
         cost_svg=_svg(cost_chart),
         by_method=formatting.table_by_method(summary),
         by_size=formatting.table_by_size(summary),
-        episodes=[(result, _write_trace_view(folder, result)) for result in listed],
+        lists=lists,
+        views={result.key: _write_trace_view(folder, result) for result in _episodes_to_link(lists)},
+        row_id=_row_id,
+        has_own_rubric=settings.get("rubric") is not None,
+        has_samples=settings["samples"] > 1,
         settings={
             name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-            for name, value in stored.settings().items()
+            for name, value in settings.items()
         },
     )
     return printable(page)
 
 
-def _episodes_to_list(results: Iterable[EpisodeResult], summary: EvalSummary) -> list[EpisodeResult]:
-    """All of them if they are few, and otherwise each method's worst and best."""
-    if summary.episodes <= _MOST_LISTED:
-        return sorted(results, key=lambda result: result.key)
-    half = max(1, _MOST_LISTED // len(summary.by_method) // 2)
-    kept: dict[str, list[EpisodeResult]] = defaultdict(list)
+def _episodes_to_link(lists: Iterable[EpisodeList]) -> list[EpisodeResult]:
+    """Those that went wrong come before the right ones, and the lists and the methods take turns."""
+    ranked = [
+        (found.outcome is Outcome.RIGHT, rank, result)
+        for found in lists
+        for results in found.shown.values()
+        for rank, result in enumerate(results)
+    ]
+    return [result for *_, result in sorted(ranked, key=lambda entry: entry[:2])[:_MOST_VIEWS]]
 
-    def drop_the_middle(group: list[EpisodeResult]) -> None:
-        group.sort(key=lambda result: (_WORST_FIRST[result.status], result.reward or 0.0, result.key))
-        del group[half:-half]
 
-    for result in results:
-        kept[result.method].append(result)
-        if len(kept[result.method]) > 4 * half:  # Memory stays small however many results there are.
-            drop_the_middle(kept[result.method])
-    for group in kept.values():
-        drop_the_middle(group)
-    return sorted((result for group in kept.values() for result in group), key=lambda result: result.key)
+def _row_id(result: EpisodeResult) -> str:
+    return f"episode-{result.position}-{result.method}-{result.sample}"
 
 
 def _write_trace_view(folder: Path, result: EpisodeResult) -> str | None:
     """The view's path relative to `folder`, or `None` if the trace is gone or damaged."""
     if result.trace is not None and result.trace.startswith("traces/") and ".." not in result.trace:
+        way_back = f"{'../' * result.trace.count('/')}{REPORT}#{quote(_row_id(result))}"
         with contextlib.suppress(InputError):
-            return write_view(folder / result.trace).relative_to(folder).as_posix()
+            return write_view(folder / result.trace, report=way_back).relative_to(folder).as_posix()
     return None
 
 
@@ -88,6 +96,8 @@ def _reward_chart(summary: EvalSummary) -> Chart:
             return None
         reward = f"{formatting.reward(figures)} ({formatting.interval(figures)})"
         note = f"{place}: {reward}, {formatting.counted(figures.tasks, 'task')}"
+        if left_out := figures.episodes - figures.scored:
+            note += f", leaving out {formatting.counted(left_out, 'episode')} with no score"
         return Point(x, figures.mean_reward, figures.interval, note)
 
     return _chart_by_size("Mean reward", summary, point, "{:.3g}".format, y_includes=(0, 1))
@@ -96,7 +106,7 @@ def _reward_chart(summary: EvalSummary) -> Chart:
 def _cost_chart(summary: EvalSummary) -> Chart:
     """Tokens stand in for dollars when the model is free or its price is unknown."""
     is_priced = summary.cost_usd is not None and summary.cost_usd.mean > 0
-    title = "Mean cost of an episode" if is_priced else "Mean cost of an episode, in tokens"
+    title = "Mean cost of an episode" if is_priced else "Mean tokens in an episode"
     y_format: Callable[[float], str] = formatting.dollars if is_priced else "{:,.0f}".format
 
     def point(x: float, place: str, figures: Figures) -> Point | None:
@@ -113,19 +123,20 @@ def _chart_by_size(
     y_format: Callable[[float], str],
     y_includes: tuple[float, ...],
 ) -> Chart:
-    """A line for each method, against the context's size on a log scale."""
-    series: dict[str, list[Point]] = {method: [] for method in summary.by_size}
-    ticks = {}
-    for method, sizes in summary.by_size.items():
-        for size, figures in sizes.items():
-            x, label = math.log10(max(1, size)), formatting.size(size)
-            if found := point(x, f"{method} at {label}", figures):
-                series[method].append(found)
-                ticks[x] = label
+    """A line for each method, across the groups of sizes. It has a gap where a method has no figure."""
+    series: dict[str, list[Point]] = {method: [] for method in summary.by_method}
+    ticks: dict[float, str] = {}
+    for x, group in enumerate(summary.size_groups):
+        label = formatting.size_range(group.size_range)
+        ticks[x] = f"{label}\n{formatting.counted(group.tasks, 'task')}"
+        for method, points in series.items():
+            figures = group.by_method.get(method)
+            points.append((figures and point(x, f"{method} at {label}", figures)) or Point(x, math.nan))
     return Chart(
         title=title, series=series, x_label="Context size", x_ticks=ticks, y_format=y_format, y_includes=y_includes
     )
 
 
 def _svg(chart: Chart) -> Markup | None:
-    return Markup(draw_svg(chart, embedded=True)) if any(chart.series.values()) else None
+    has_points = any(math.isfinite(point.y) for points in chart.series.values() for point in points)
+    return Markup(draw_svg(chart, embedded=True)) if has_points else None

@@ -52,6 +52,7 @@ class EpisodeResult:
         context_size: The size that the task states, or else its context's characters.
         context_shown: For the plain method, how many characters of the context the model saw.
         usage: What the attempt that counts consumed. `wasted` is what the failed attempts did.
+        duration_s: How long that attempt took. An error has no attempt that counts, so this and `usage` are 0.
         trace: The last attempt's trace, relative to the folder.
         failure: The kind of `error`.
         total_reward: The sum of all the steps' rewards. `reward` is the last step's.

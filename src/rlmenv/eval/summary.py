@@ -1,5 +1,6 @@
 """An evaluation's summary: its mean rewards, intervals and costs, computed from the stored results."""
 
+import bisect
 import dataclasses
 import math
 import os
@@ -12,11 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.eval.results import SCORING_VERSION, EpisodeResult, ResultsFolder, Status
+from rlmenv.eval.sizes import group_sizes
 from rlmenv.rubrics.repl import FAILURE_REWARD
+from rlmenv.tasks.families import TaskParams
 from rlmenv.text import one_line
 from rlmenv.types import Usage
 
-_MOST_SIZES = 12
+_MOST_SIZES = 12  # Of the exact sizes that can be keys of `by_size`.
 _LISTED_ERRORS = 5
 Z = 1.959964  # The normal distribution's 97.5th percentile.
 
@@ -48,6 +51,7 @@ class Figures:
     `mean_total_reward` is the same mean of the sums of all the steps' rewards.
     `forfeits` are the scored episodes that counted as failures because the rubric could not score what the policy did.
     `tokens`, `cost_usd` and `duration_s` leave errors out; `cost_usd` is `None` if a price is unknown.
+    `size_range` is the smallest and the largest context size among the episodes, if any is known.
     """
 
     mean_reward: float | None
@@ -65,13 +69,32 @@ class Figures:
     strict_mean_reward: float | None = None
     mean_total_reward: float | None = None
     forfeits: int = 0
+    size_range: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class SizeGroup:
+    """The tasks whose contexts are close in size. The groups are the same for every method.
+
+    Attributes:
+        size_range: The smallest and the largest context size in the group.
+        tasks: How many tasks it has, whether or not they were scored.
+        by_method: The figures of each method that has an episode on one of them.
+    """
+
+    size_range: tuple[int, int]
+    tasks: int
+    by_method: dict[str, Figures]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalSummary(Figures):
-    """The summary of an evaluation. It has the figures of all episodes, `by_method`, and `by_size` for each method.
+    """The summary of an evaluation. It has the figures of all episodes, and the same `by_method` and by size.
 
     Attributes:
+        size_groups: The groups of close sizes that the report shows, from the smallest up.
+        by_size: Each method's figures by exact size. With more than 12 sizes, the keys are rounded to 1, 3, 10, 30 and
+            so on, and each entry's `size_range` says what it holds.
         missing: Episodes not yet run.
         failed_attempts: Tries that the infrastructure failed, whether or not a later one worked.
         error_messages: The most common messages of the `errors`, with their counts.
@@ -94,6 +117,7 @@ class EvalSummary(Figures):
     failure_reward: float = FAILURE_REWARD
     forfeit_messages: dict[str, int] = field(default_factory=dict)
     outdated: int = 0
+    size_groups: list[SizeGroup] = field(default_factory=list)
 
     def to_dict(self) -> dict[str, Any]:
         """Return the summary as JSON data."""
@@ -109,8 +133,12 @@ class _Tally:
     columns: defaultdict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
     components: defaultdict[str, "array[float]"] = field(default_factory=lambda: defaultdict(lambda: array("d")))
     forfeits: int = 0
+    size_range: tuple[int, int] | None = None
 
-    def add(self, result: EpisodeResult) -> None:
+    def add(self, result: EpisodeResult, size: int | None) -> None:
+        if size is not None:
+            smallest, largest = self.size_range or (size, size)
+            self.size_range = min(smallest, size), max(largest, size)
         self.forfeits += result.forfeit is not None
         self.statuses[result.status] += 1
         self.stop_reasons[result.stop_reason.value] += 1
@@ -136,6 +164,7 @@ class _Tally:
             strict_mean_reward=_mean(_task_means(positions + unrewarded, rewards + failures)),
             mean_total_reward=_mean(_task_means(positions, self.columns["total"])),
             forfeits=self.forfeits,
+            size_range=self.size_range,
             interval=confidence_interval(means) if means else None,
             tasks=len(means),
             episodes=self.statuses.total(),
@@ -148,6 +177,34 @@ class _Tally:
             cost_usd=spread_of(self.columns["cost"]),
             duration_s=spread_of(self.columns["time"]),
         )
+
+
+@dataclass
+class _Totals:
+    """What all the lines of a folder add up to, including the errors that a later try replaced."""
+
+    usage: Usage = field(default_factory=Usage)
+    judge_usage: Usage = field(default_factory=Usage)
+    failed_attempts: int = 0
+    task_sizes: dict[int, int] = field(default_factory=dict)  # By position. It lacks a task whose size is unknown.
+    are_sizes_nominal: bool = True
+
+    @classmethod
+    def of(cls, results: Iterable[EpisodeResult]) -> "_Totals":
+        totals = cls()
+        for result in results:
+            totals.usage += result.usage + result.wasted
+            totals.judge_usage += result.judge_usage
+            totals.failed_attempts += result.failed_attempts
+            if (size := known_size(result)) is not None:
+                totals.task_sizes[result.position] = size
+            totals.are_sizes_nominal &= TaskParams.from_id(result.task_id) is not None
+        return totals
+
+
+def known_size(result: EpisodeResult) -> int | None:
+    """Return the size of an episode's context, or `None` if an error came before it was measured."""
+    return None if result.status is Status.ERROR and not result.context_size else result.context_size
 
 
 def _task_means(positions: Iterable[float], values: Iterable[float]) -> list[float]:
@@ -165,16 +222,22 @@ def read_summary(folder: str | os.PathLike[str]) -> EvalSummary:
     """Summarise the results that a folder has so far."""
     stored = ResultsFolder(Path(folder).expanduser())
     settings = stored.settings()
-    usage, judge_usage, failed_attempts, has_many_sizes = _add_up(stored.records())
+    totals = _Totals.of(stored.records())
+    ranges = group_sizes(totals.task_sizes.values(), nominal=totals.are_sizes_nominal)
+    is_rounded = len(set(totals.task_sizes.values())) > _MOST_SIZES
     whole, messages, forfeits, outdated = _Tally(), Counter[str](), Counter[str](), 0
     methods = {method: _Tally() for method in settings["methods"]}
     sizes: dict[str, dict[int, _Tally]] = {method: defaultdict(_Tally) for method in methods}
+    groups: list[dict[str, _Tally]] = [defaultdict(_Tally) for _ in ranges]
     for result in stored.latest():
         if result.method not in methods:
             continue
-        size = _round_size(result.context_size) if has_many_sizes else result.context_size
-        for tally in (whole, methods[result.method], sizes[result.method][size]):
-            tally.add(result)
+        key = _round_size(result.context_size) if is_rounded else result.context_size
+        tallies = [whole, methods[result.method], sizes[result.method][key]]
+        if (size := totals.task_sizes.get(result.position)) is not None:
+            tallies.append(groups[_group_of(size, ranges)][result.method])
+        for tally in tallies:
+            tally.add(result, size)
         if result.status is Status.ERROR:
             messages[one_line(result.error or "", 400)] += 1
         else:
@@ -183,22 +246,35 @@ def read_summary(folder: str | os.PathLike[str]) -> EvalSummary:
             forfeits[one_line(result.forfeit, 400)] += 1
     failure_reward = _failure_reward(settings, whole.columns["reward"])
     figures = whole.figures(failure_reward)
+    tasks_in = Counter(_group_of(size, ranges) for size in totals.task_sizes.values())
     return EvalSummary(
         **vars(figures),
         missing=max(0, settings["task_count"] * settings["samples"] * len(methods) - figures.episodes),
-        failed_attempts=failed_attempts,
+        failed_attempts=totals.failed_attempts,
         error_messages=dict(messages.most_common(_LISTED_ERRORS)),
-        usage=_rounded(usage),
+        usage=_rounded(totals.usage),
         by_method={method: tally.figures(failure_reward) for method, tally in methods.items()},
         by_size={
             name: {size: group[size].figures(failure_reward) for size in sorted(group)} for name, group in sizes.items()
         },
         folder=stored.path,
-        judge_usage=_rounded(judge_usage),
+        judge_usage=_rounded(totals.judge_usage),
         failure_reward=failure_reward,
         forfeit_messages=dict(forfeits.most_common(_LISTED_ERRORS)),
         outdated=outdated,
+        size_groups=[
+            SizeGroup(
+                size_range=ranges[number],
+                tasks=tasks_in[number],
+                by_method={method: group[method].figures(failure_reward) for method in methods if method in group},
+            )
+            for number, group in enumerate(groups)
+        ],
     )
+
+
+def _group_of(size: int, ranges: Sequence[tuple[int, int]]) -> int:
+    return bisect.bisect_left(ranges, size, key=lambda size_range: size_range[1])
 
 
 def _failure_reward(settings: Mapping[str, Any], rewards: Iterable[float]) -> float:
@@ -238,18 +314,6 @@ def padded_moments(values: Sequence[float], low: float, high: float) -> tuple[fl
     squares = math.fsum((value - centre) ** 2 for value in values)
     squares += imagined * ((low - centre) ** 2 + (high - centre) ** 2)
     return centre, squares, count
-
-
-def _add_up(results: Iterable[EpisodeResult]) -> tuple[Usage, Usage, int, bool]:
-    """The model's and the judges' usage, the failed attempts, and whether there are too many sizes to list each."""
-    usage, judge_usage, failed_attempts, sizes = Usage(), Usage(), 0, set[int]()
-    for result in results:
-        usage += result.usage + result.wasted
-        judge_usage += result.judge_usage
-        failed_attempts += result.failed_attempts
-        if len(sizes) <= _MOST_SIZES:
-            sizes.add(result.context_size)
-    return usage, judge_usage, failed_attempts, len(sizes) > _MOST_SIZES
 
 
 def _round_size(size: int) -> int:
