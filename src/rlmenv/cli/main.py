@@ -17,6 +17,7 @@ from rlmenv.errors import RLMEnvError
 SUBCOMMANDS = {
     "ask": "Answer a question about files of any size.",
     "serve": "Serve the REPL environment, or your own, to OpenEnv clients.",
+    "space": "Write a folder that openenv push turns into a Hugging Face Space.",
     "mcp": "Give an agent a sandboxed Python REPL, over MCP.",
     "eval": "Run a model on many tasks, and report its rewards and costs.",
     "compare": "Say whether one evaluation beats another.",
