@@ -1,4 +1,4 @@
-# The REPL environment as a server, for a Hugging Face Space or any container host. See docs/server.md.
+# The REPL environment as a server, for any container host. See docs/spaces.md.
 FROM python:3.12-slim
 
 # A Space runs its container as user 1000.
