@@ -1,20 +1,18 @@
 // The code box: its keys and its history.
 
 import { byId } from "./dom.js";
+import { indentOnTab, submitOnShiftEnter } from "./keys.js";
 
 const box = byId("code");
 const history = [];
 let position = 0;
 
 export function wireEditor() {
+  submitOnShiftEnter(byId("editor"));
+  indentOnTab(box);
   box.addEventListener("keydown", (event) => {
-    if (event.isComposing) return;
-    if (event.key === "Enter" && (event.shiftKey || event.ctrlKey || event.metaKey)) {
-      event.preventDefault();
-      byId("editor").requestSubmit();
-    } else if (event.key === "ArrowUp" || event.key === "ArrowDown") {
-      recall(event, event.key === "ArrowUp" ? -1 : 1);
-    }
+    const direction = { ArrowUp: -1, ArrowDown: 1 }[event.key];
+    if (direction && !event.isComposing && !event.shiftKey) recall(event, direction);
   });
 }
 

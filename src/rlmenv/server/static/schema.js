@@ -1,0 +1,145 @@
+// The page for any environment: a form for its action, and whatever it sends back.
+
+import { actionFields, readJson, readNumber } from "./action_form.js";
+import { byId, element, onSubmit } from "./dom.js";
+import { showProblem, step, wireEpisodes } from "./episodes.js";
+import { isObject } from "./json.js";
+import { submitOnShiftEnter } from "./keys.js";
+import { callRoute } from "./server.js";
+
+const LONGEST_ONE_LINE = 70;
+
+let fields = [];
+let hasTyped = false;
+
+async function load(name) {
+  const [schemas, about] = await Promise.all([
+    callRoute("schema"),
+    callRoute("metadata").catch(() => ({ name })), // An environment need not describe itself.
+  ]);
+  document.title = `${about.name} playground`;
+  byId("name").textContent = about.name;
+  byId("description").textContent = about.description ?? "";
+  byId("action-description").textContent = schemas.action.description ?? "";
+  fields = actionFields(schemas.action);
+  // Every action has `metadata`, and few environments read it.
+  const isRare = ({ name }) => name === "metadata";
+  const rare = fields.filter(isRare).map(({ node }) => node);
+  byId("fields").replaceChildren(...fields.filter((field) => !isRare(field)).map(({ node }) => node));
+  if (rare.length) byId("fields").append(element("details", element("summary", "metadata"), ...rare));
+  byId("as-json").checked = fields.every(isRare);
+  showEditor();
+}
+
+/** Shows the form, or one box for the whole action. An empty box starts from what the form holds. */
+function showEditor() {
+  const asJson = byId("as-json").checked;
+  byId("fields").hidden = asJson;
+  byId("action-json").hidden = !asJson;
+  if (asJson) byId("action-json").value ||= JSON.stringify(readFields().action, null, 2);
+}
+
+/** Gives the action, and the errors of any fields that cannot be read, shaped like the server's. */
+function readFields() {
+  const entries = [];
+  const errors = [];
+  for (const { name, read } of fields) {
+    try {
+      entries.push([name, read()]);
+    } catch (error) {
+      errors.push({ loc: [name], msg: error.message });
+    }
+  }
+  return { action: Object.fromEntries(entries.filter(([, value]) => value !== undefined)), errors };
+}
+
+function readAction() {
+  if (byId("as-json").checked) return readObject("action-json", "The action");
+  const { action, errors } = readFields();
+  if (errors.length) throw Object.assign(new Error(`Invalid action: ${errors[0].loc}: ${errors[0].msg}`), { errors });
+  return action;
+}
+
+function readObject(id, what) {
+  const value = named(what, () => readJson(byId(id))) ?? {};
+  if (!isObject(value)) throw new Error(`${what}: This must be a JSON object, such as {"name": 1}.`);
+  return value;
+}
+
+function named(what, read) {
+  try {
+    return read();
+  } catch (error) {
+    throw new Error(`${what}: ${error.message}`);
+  }
+}
+
+function showFieldErrors({ errors = [] }) {
+  const about = (name) => errors.filter(({ loc }) => loc[0] === name);
+  const line = ({ loc, msg }) => (loc.length > 1 ? `${loc.slice(1).join(".")}: ${msg}` : msg);
+  for (const { name, showError } of fields) showError(about(name).map(line).join("\n"));
+  const first = fields.find(({ name }) => about(name).length);
+  first?.node.closest("details")?.setAttribute("open", "");
+  first?.control.focus();
+}
+
+function takeStep() {
+  let action;
+  try {
+    action = readAction();
+  } catch (error) {
+    showFieldErrors(error);
+    return showProblem(error);
+  }
+  showFieldErrors({});
+  const show = (cell, { observation }) => cell.append(dataList(observation, "observation"));
+  step(action, { begin: () => dataList(action, "action"), show, onError: showFieldErrors });
+}
+
+function resetArguments() {
+  const seed = named("The seed", () => readNumber(byId("seed")));
+  return { ...readObject("arguments", "The other arguments"), ...(seed !== undefined && { seed }) };
+}
+
+function showStart({ observation }) {
+  const head = element("div.cell-head", element("b", "Reset"));
+  byId("cells").append(element("article.panel.first", head, dataList(observation, "observation")));
+}
+
+async function showState(connection) {
+  const shown = await connection.request("state").then(
+    (state) => dataList(state, "state"),
+    (error) => {
+      if (!connection.isOpen) throw error;
+      return element("p.note.bad", error.message);
+    },
+  );
+  byId("state").replaceChildren(shown);
+}
+
+/** Lists an object's fields. Text is shown as it is, so that a prompt or a board reads well. */
+function dataList(data, kind) {
+  const rows = Object.entries(data).filter(([name, value]) => name !== "metadata" || asText(value) !== "{}");
+  const row = ([name, value]) => [element("dt", name), element("dd", asText(value))];
+  return element(`dl.data.${kind}`, ...rows.flatMap(row));
+}
+
+function asText(value) {
+  if (typeof value === "string" && value) return value;
+  const oneLine = JSON.stringify(value);
+  return oneLine.length <= LONGEST_ONE_LINE ? oneLine : JSON.stringify(value, null, 2);
+}
+
+submitOnShiftEnter(byId("editor"));
+onSubmit("editor", takeStep);
+byId("as-json").addEventListener("change", showEditor);
+addEventListener("input", () => (hasTyped = true));
+wireEpisodes({
+  load,
+  settings: () => ({ seed: byId("seed").value, arguments: byId("arguments").value }),
+  restore: (settings) => Object.entries(settings).forEach(([id, value]) => (byId(id).value = value)),
+  resetArguments,
+  showStart,
+  afterReply: showState,
+  hasDraft: () => hasTyped,
+});
