@@ -40,6 +40,7 @@ def routes_of(app):
 def test_the_routes_and_the_agents_tools_keep_their_names(repl_url):
     assert routes_of(create_app(Counter, Add, Total)) == EVERY_APP | {"POST /mcp", "WS /mcp"}
     assert routes_of(create_repl_app()) == EVERY_APP | {"ANY /mcp", "ANY /", "GET /web"}
+    assert "ANY /v1/{path:path}" in routes_of(create_repl_app(chat=True, sub_model=str))
     listed = http("POST", f"{repl_url}/mcp", json={"jsonrpc": "2.0", "id": 1, "method": "tools/list"}).json()
     arguments = {tool["name"]: list(tool["inputSchema"]["properties"]) for tool in listed["result"]["tools"]}
     assert arguments == {"run_python": ["code"], "describe_context": [], "list_variables": []}

@@ -17,7 +17,7 @@ from rlmenv.episode.outputs import Delivery, out_folder
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs import Inputs, load_inputs
 from rlmenv.inputs.loaded import remove_scratch_folders
-from rlmenv.server.agent_tools.repls import ReplPool
+from rlmenv.server.repl_pool import ReplPool
 
 app = flags.subcommand()
 
@@ -28,12 +28,12 @@ _FILES_OUT: flags.Group = {name: flags.WORK[name] for name in ("out", "max_out_b
 @app.command(cls=Command)
 @with_flags(
     {"Reading the input": flags.LOADING, "Files out": _FILES_OUT}
-    | {"The model behind llm_query": flags.ENDPOINT | flags.REQUESTS | flags.SUB_PROMPT | _LIMITS}
+    | {"The model for ask and llm_query": flags.ENDPOINT | flags.REQUESTS | flags.SUB_PROMPT | _LIMITS}
     | flags.SANDBOX_SECTION
 )
 def mcp(
     paths: Annotated[list[str] | None, typer.Argument(help="Files, folders or globs: the REPL's `context`.")] = None,
-    model: Annotated[str | None, option("The model behind llm_query.", "none", "--sub-model")] = None,
+    model: Annotated[str | None, option("The model for ask and llm_query.", "none", "--sub-model", "--model")] = None,
     **shared: Any,
 ) -> None:
     """Give an agent a sandboxed Python REPL over these files, as an MCP server on standard input and output."""
@@ -50,7 +50,7 @@ def mcp(
         loading: dict[str, Any] = flags.given(shared, flags.LOADING) | {"skip": [out] if out else []}
         inputs = load_inputs(*paths, on_notice=lambda line: say(with_flag_names(line)), **loading)
     delivery = Delivery(out, options.get("max_out_bytes", DEFAULTS["max_out_bytes"]))
-    pool = ReplPool(inputs, options, max_sessions=1, delivery=delivery)
+    pool = ReplPool(inputs, options, max_sessions=2, delivery=delivery)  # The agent's own REPL, and that of `ask`.
 
     from rlmenv.server.agent_tools.sdk import serve_stdio  # Last, so that bad input is refused quickly.
 

@@ -28,7 +28,7 @@ _HOST, _PORT = default_of(run, "host"), default_of(run, "port")
 _DRAIN_TIMEOUT_S = default_of(Server, "drain_timeout_s")
 _APP_OPTIONS = (
     *("token", "no_auth", "allowed_hosts", "allowed_origins", "max_sessions", "idle_timeout_s", "context_cache_mb"),
-    *("tasks", "files", "allowed_models"),
+    *("tasks", "files", "allowed_models", "chat"),
     *("max_iterations", "context_preview_length", "rlm_max_depth", "rlm_max_iterations"),
     *flags.PROMPT,
     *flags.TREE_LIMITS,
@@ -64,6 +64,9 @@ def serve(
             metavar="FILE.py:NAME", help="Serve this environment, a class or a factory, in place of the REPL."
         ),
     ] = None,
+    chat: Annotated[
+        bool, typer.Option("--chat", help="Also have --model answer OpenAI chat clients at /v1, as an RLM.")
+    ] = False,
     host: Annotated[str, typer.Option(help="Any address but loopback needs --token or --no-auth.")] = _HOST,
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = _PORT,
     token: Annotated[str | None, typer.Option(envvar="RLMENV_TOKEN", help="The secret that clients must show.")] = None,
@@ -97,12 +100,12 @@ def serve(
         str | None, typer.Option(help="A task file, or a family such as 'needle?size=1MB', for reset(task_id=...).")
     ] = None,
     rubric: flags.RubricSpec = None,
-    files: Annotated[list[str] | None, typer.Option(help="A file, folder or glob for agents at /mcp.")] = None,
+    files: Annotated[list[str] | None, typer.Option(help="A file, folder or glob for /mcp and --chat.")] = None,
     model: Annotated[
         str | None,
         typer.Option(
             envvar="LLM_MODEL",
-            help="The model for sub-calls, as for ask. A bare name with no --base-url means hf:NAME.",
+            help="The model for sub-calls and chat, as for ask. A bare name with no --base-url means hf:NAME.",
         ),
     ] = None,
     allowed_models: Annotated[
@@ -112,7 +115,7 @@ def serve(
     max_iterations: Annotated[
         int | None,
         option(
-            "Steps per episode.",
+            "Steps per episode, and turns per chat request.",
             f"{EnvOptions.max_iterations}, and clients may ask for more",
             envvar="REPL_MAX_ITERATIONS",
         ),
@@ -153,6 +156,8 @@ def serve(
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")
+        if chat:
+            say(f"Chat clients take the base URL {url}/v1.")
         for notice in notices:
             say(notice)
         server.run([listener])
@@ -168,7 +173,10 @@ def _repl_app(arguments: Flags) -> tuple[FastAPI, list[str]]:
     sub_model = _operators_model(arguments)
     if sub_model:
         options["sub_model"] = sub_model
-    notices = [f"Sub-calls go to {sub_model.model}." if sub_model else _NO_MODEL]
+    elif arguments["chat"]:
+        raise ConfigError("--chat needs the model that answers. Give --model PROVIDER:NAME, or --model and --base-url.")
+    calls = "Chat requests and sub-calls" if arguments["chat"] else "Sub-calls"
+    notices = [f"{calls} go to {sub_model.model}." if sub_model else _NO_MODEL]
     if sub_model and arguments["max_cost_usd"] is not None and not _has_price(sub_model):
         notices.append(_NO_PRICE)
     return create_repl_app(**options), notices

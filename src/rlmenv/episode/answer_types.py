@@ -53,9 +53,17 @@ class AnswerType:
     @classmethod
     def untrusted(cls, schema: dict[str, Any]) -> "AnswerType":
         """Make the type of a schema that came from the sandbox or from a client."""
-        if len(json.dumps(schema)) > _MAX_UNTRUSTED_CHARACTERS:
-            raise ConfigError(f"output_type may take {_MAX_UNTRUSTED_CHARACTERS:,} characters as a JSON Schema.")
+        _require_short(schema, "output_type")
         _require_plain(schema)
+        return cls(schema)
+
+    @classmethod
+    def of_response_format(cls, schema: dict[str, Any]) -> "AnswerType":
+        """Make the type of a chat client's schema. SDKs write these, with references, formats and patterns."""
+        from rlmenv.episode.json_schemas import require_linear_patterns
+
+        _require_short(schema, "response_format")
+        require_linear_patterns(schema)
         return cls(schema)
 
     def instruction(self) -> str:
@@ -111,6 +119,11 @@ def _first_problems(error: pydantic.ValidationError) -> str:
 def _to_text(plain: Any) -> str:
     """Give what `json.dumps` does, in steps between which other threads can run."""
     return "".join(json.JSONEncoder(ensure_ascii=False).iterencode(plain))
+
+
+def _require_short(schema: dict[str, Any], name: str) -> None:
+    if len(json.dumps(schema)) > _MAX_UNTRUSTED_CHARACTERS:
+        raise ConfigError(f"{name} may take {_MAX_UNTRUSTED_CHARACTERS:,} characters as a JSON Schema.")
 
 
 def _require_plain(schema: Any) -> None:

@@ -5,6 +5,7 @@ keywords for patterns and for unique items are replaced, and a whole check has a
 """
 
 import functools
+import json
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -62,6 +63,18 @@ class JsonSchema:
         return None if error is None else problem_at(error.absolute_path, error.message)
 
 
+def require_linear_patterns(schema: dict[str, Any]) -> None:
+    """Refuse a stranger's patterns that need `regex`, which may take any amount of memory to compile one."""
+    if '"patternProperties":' in json.dumps(schema):
+        raise ConfigError("The schema cannot use patternProperties here. Use additionalProperties.")
+    for path, pattern in texts_in(schema):
+        if path.rpartition("/")[2] == "pattern" and _linear_searcher(pattern) is None:
+            raise ConfigError(
+                f"The pattern {one_line(pattern)!r} cannot be used here. Write it with no look-around, back-reference "
+                "or huge repetition, or leave it out."
+            )
+
+
 @functools.cache
 def _bounded(kind: Any) -> Any:
     keywords = kind.VALIDATORS | {
@@ -86,11 +99,18 @@ def _matches(pattern: str, text: str) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _searcher(pattern: str) -> Callable[[str], Any]:
-    """pydantic's engine takes linear time, but has no look-arounds or back-references. `regex` can be timed out."""
+    """`regex` has look-arounds and back-references, and can be timed out."""
+    return _linear_searcher(pattern) or functools.partial(
+        regex.compile(pattern).search, timeout=_SECONDS_A_MATCH, concurrent=True
+    )
+
+
+def _linear_searcher(pattern: str) -> Callable[[str], Any] | None:
+    """pydantic's engine takes linear time, but not every pattern."""
     try:
         return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex")).isinstance_python
     except SchemaError:
-        return functools.partial(regex.compile(pattern).search, timeout=_SECONDS_A_MATCH, concurrent=True)
+        return None
 
 
 def _pattern(validator: Any, pattern: str, value: Any, schema: Any) -> Errors:

@@ -10,6 +10,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rlmenv.protocol import TOKEN_HEADER, is_loopback
+from rlmenv.server.responses import openai_error
 
 SUBPROTOCOL = "rlmenv"
 
@@ -39,7 +40,10 @@ class AccessControl:
         elif scope["type"] == "http" or "websocket.http.response" in scope.get("extensions", {}):
             status, reason = refusal
             challenge = {"WWW-Authenticate": "Bearer"} if status == 401 else None
-            await JSONResponse({"detail": reason}, status, challenge)(scope, receive, send)
+            body: dict[str, object] = {"detail": reason}
+            if _path(scope).startswith("/v1/"):
+                body |= openai_error(status, reason, "invalid_api_key" if status == 401 else "forbidden")
+            await JSONResponse(body, status, challenge)(scope, receive, send)
         else:
             await send({"type": "websocket.close", "code": 1008})
 
@@ -66,8 +70,12 @@ class AccessControl:
         return 403, "This server does not answer to that Host name. The operator can add --allow-host, or a token."
 
 
+def _path(scope: Scope) -> str:
+    return str(scope["path"].removeprefix(scope.get("root_path", "")) or "/")
+
+
 def _is_public(scope: Scope) -> bool:
-    path = scope["path"].removeprefix(scope.get("root_path", "")) or "/"
+    path = _path(scope)
     return scope.get("method") in ("GET", "HEAD") and (path in _PUBLIC_PATHS or path.startswith("/web/"))
 
 

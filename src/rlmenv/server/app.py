@@ -132,27 +132,31 @@ def create_repl_app(
     rubric_for_tasks: bool | None = None,
     files: Sequence[str] = (),
     allowed_models: Sequence[str] = (),
+    chat: bool = False,
     **options: Any,
 ) -> FastAPI:
     """Build an ASGI app that serves the REPL environment, the playground at `/web`, and agents' REPLs at `/mcp`.
 
     Args:
-        max_sessions: Sessions at once, 128 by default. As many agents may have a REPL besides.
+        max_sessions: Sessions at once, 128 by default. Agents and chat requests share as many REPLs besides.
         tasks: What `load_tasks` takes, a `TaskSet`, or a dict with one for each split's name.
         rubric_for_tasks: Whether `rubric` scores `tasks` too, in place of each task's metric. If this is left out, it
             does not, and there is a warning.
-        files: The files, folders or globs that agents get as `context`.
+        files: The files, folders or globs that agents and chat requests get as `context`.
         allowed_models: Models at `sub_model`'s endpoint that a client or a cell may also name.
+        chat: Whether `sub_model` also answers OpenAI's chat API under `/v1`, with one run for each request.
         **options: The fields of `ServerOptions`, and the options of `REPLEnvironment`, which no client can raise.
     """
     # These are imported here so that `create_app` starts without them.
     from rlmenv.server.agent_tools.endpoint import AgentEndpoint
-    from rlmenv.server.agent_tools.repls import ReplPool
+    from rlmenv.server.chat.endpoint import ChatEndpoint
     from rlmenv.server.playground import playground_routes
+    from rlmenv.server.repl_pool import ReplPool
     from rlmenv.server.served_tasks import ServedTasks
 
     check("max_sessions", max_sessions, Count | None)
     check("rubric_for_tasks", rubric_for_tasks, Flag | None)
+    check("chat", chat, Flag)
     server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
     limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
     factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
@@ -182,6 +186,8 @@ def create_repl_app(
     app = _assemble(served, server_options, "repl_env", models, agents.lifespan)
     app.state.agents = agents
     app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
+    if chat:
+        app.router.routes.append(Route("/v1/{path:path}", ChatEndpoint(repls, served)))
     add_task_routes(app, "repl_env", served_tasks.call if served_tasks else served.call_without_session)
     return app
 

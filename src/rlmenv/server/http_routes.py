@@ -160,7 +160,8 @@ async def read_body(request: Request, limit: int = MAX_MESSAGE_BYTES) -> bytes:
     raise RequestError(ErrorCode.VALIDATION_ERROR, f"A request may take {limit:,} bytes.", status=413)
 
 
-async def _read_object(request: Request) -> dict[str, Any]:
+async def read_object(request: Request) -> dict[str, Any]:
+    """Read a request's body as a JSON object."""
     try:
         body = await decode(await read_body(request) or b"{}")
     except ValueError as error:
@@ -175,7 +176,7 @@ async def _respond(
 ) -> Response:
     body = None
     try:
-        body = await _read_object(request)
+        body = await read_object(request)
         async with served.sessions.borrow(session_id) as session:
             return json_response(await _unless_abandoned(request, session, operation(session, body)))
     except Exception as error:

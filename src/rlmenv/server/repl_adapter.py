@@ -30,9 +30,16 @@ _RESET_ARGUMENTS = frozenset(inspect.signature(REPLEnvironment.reset_async).para
 _TASK_CHOICE = ("task_id", "split", "index")
 _SET_BY_TASK = ("context", "context_ref", "task_prompt", "expected_answer", "task_metadata", "task_info")
 
-# A burst of starts fills the queue of the process that forks workers, and the next request then blocks the event
-# loop. Large contexts wait apart, since loading one takes seconds.
 _SMALL_STARTS, _LARGE_STARTS = Limiter(4), Limiter(4)
+
+
+def start_queue(context: Any) -> Limiter:
+    """Give the queue in which a REPL with this context waits to start.
+
+    A burst of starts fills the queue of the process that forks workers, and the next request then blocks the event
+    loop. Large contexts wait apart, since loading one takes seconds.
+    """
+    return _LARGE_STARTS if is_large(context) else _SMALL_STARTS
 
 
 @dataclass(frozen=True)
@@ -157,7 +164,7 @@ class REPLAdapter(EnvAdapter):
     async def _start(self, arguments: dict[str, Any]) -> Any:
         if self._has_own_reset:  # It may hang, and must not do so in everyone's queue.
             return await self.call(self._reset, **arguments)
-        async with _LARGE_STARTS if is_large(arguments.get("context")) else _SMALL_STARTS:
+        async with start_queue(arguments.get("context")):
             return await self.call(self._reset, **arguments)
 
     async def _reset_to_task(self, choice: list[Any], given: dict[str, Any]) -> Any:

@@ -77,6 +77,12 @@ def error_data(error: BaseException, secret: object = None) -> dict[str, Any]:
     }
 
 
+def openai_error(status: int, message: str, code: str) -> dict[str, Any]:
+    """Make the body of an error in the shape that OpenAI's clients read."""
+    kind = "server_error" if status >= 500 else "invalid_request_error"
+    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+
 def type_names(error: BaseException) -> list[str]:
     """Name an error's class and its bases, from which our client rebuilds it."""
     return [kind.__name__ for kind in type(error).__mro__[:-2]]

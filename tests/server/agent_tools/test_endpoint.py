@@ -17,6 +17,7 @@ from mcp.client.streamable_http import streamable_http_client
 from rlmenv import ConfigError, ExactMatchRubric, InputError, create_repl_app
 from tests.server.agent_tools.support import IS_VERSION_1, connected, http_client
 from tests.server.support import is_running
+from tests.support.scripts import Script, repl, task_of
 
 
 @asynccontextmanager
@@ -219,3 +220,18 @@ def test_bad_settings_fail_before_serving(tmp_path):
         create_repl_app(max_sessions=0)
     with pytest.raises(TypeError, match="step_timeout_s"):
         create_repl_app(step_timeout=1)
+
+
+async def test_ask_answers_a_whole_question_from_the_sessions_budget(tmp_path):
+    (tmp_path / "app.log").write_text("INFO up\nERROR disk full\n")
+    model = Script(repl("lines = 'the run’s own'\ncite('disk full')\nFINAL(context.count('ERROR'))"))
+    options = {"files": [tmp_path / "app.log"], "sub_model": model, "max_llm_calls": 2, "max_sessions": 2}
+    async with serving(**options) as url, agent(url) as session:
+        assert (await session.list_tools()).tools[-1].name == "ask"
+        await run(session, "lines = 'mine'")
+        assert "Input validation error" in await call(session, "ask", question=" ", fails=True)
+        for _ in range(2):
+            answer = await call(session, "ask", question="How many errors?")
+            assert answer == "1\n\nCited (app.log, line 2): disk full"
+        assert "max_llm_calls" in await call(session, "ask", question="And now?", fails=True)
+        assert (await run(session, "lines"), task_of(model.turns[0])) == ("'mine'", "How many errors?")

@@ -11,6 +11,8 @@ from mcp.client.stdio import stdio_client
 
 from tests.server.agent_tools.support import connected
 from tests.support.command import COMMAND, clean_environment, rlmenv
+from tests.support.model_server import ModelServer
+from tests.support.scripts import repl
 
 
 async def test_an_agent_gets_a_persistent_repl_over_stdio(tmp_path):
@@ -73,3 +75,14 @@ async def test_an_agent_is_told_of_every_file_and_gets_images_as_images(tmp_path
         assert (image["mimeType"], base64.b64decode(image["data"])) == ("image/png", picture)
         assert f"Saved: {tmp_path / 'got' / 'a.txt'}" in text["text"]
         assert len((await session.call_tool("run_python", {"code": "1"})).content) == 1
+
+
+async def test_ask_delivers_its_files_once(tmp_path):
+    with ModelServer(repl("open('output/a.csv', 'w').write('1')\nFINAL('Done.')")) as model:
+        arguments = [*COMMAND[1:], "mcp", "--model", "m", "--base-url", model.base_url, "--out", "got"]
+        command = StdioServerParameters(command=COMMAND[0], args=arguments, cwd=tmp_path, env=clean_environment())
+        async with connected(stdio_client(command, sys.__stderr__)) as (session, _):
+            await session.call_tool("run_python", {"code": "0"})
+            answer = (await session.call_tool("ask", {"question": "Make a table."})).content[0].text
+            assert answer == f"Done.\n\nSaved: {tmp_path / 'got' / 'a.csv'}"
+            assert (await session.call_tool("run_python", {"code": "1"})).content[0].text == "1"

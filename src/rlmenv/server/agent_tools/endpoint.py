@@ -12,10 +12,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rlmenv.concurrency import in_thread
 from rlmenv.protocol import decode
-from rlmenv.server.agent_tools.repls import ReplPool
 from rlmenv.server.agent_tools.tools import list_tools
 from rlmenv.server.http_routes import read_body
 from rlmenv.server.json_rpc import INVALID_REQUEST, PARSE_ERROR, error_reply
+from rlmenv.server.repl_pool import ReplPool
 from rlmenv.server.responses import RequestError, json_response
 
 _MAX_OPENING_BYTES = 1 << 20

@@ -18,7 +18,8 @@ from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
 from rlmenv.server.agent_tools import tools
-from rlmenv.server.agent_tools.repls import AgentRepl, ReplPool
+from rlmenv.server.agent_tools.repls import AgentRepl
+from rlmenv.server.repl_pool import ReplPool
 
 _IS_VERSION_1 = version("mcp").startswith("1.")
 

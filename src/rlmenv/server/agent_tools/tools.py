@@ -1,8 +1,9 @@
-"""This module defines the agents' three tools as plain data and text, so that listing them needs no SDK."""
+"""This module defines the agents' tools as plain data and text, so that listing them needs no SDK."""
 
 import contextlib
 import inspect
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from rlmenv.episode.guest.image_headers import read_header
@@ -11,8 +12,10 @@ from rlmenv.episode.outputs import Changes
 from rlmenv.errors import RLMEnvError, describe
 from rlmenv.inputs.notices import reason_lines, show_name
 from rlmenv.rlm.surroundings import describe_inputs, describe_readable
-from rlmenv.server.agent_tools.repls import AgentRepl, CellReply, ReplPool
+from rlmenv.server.agent_tools.repls import AgentRepl, CellReply
+from rlmenv.server.repl_pool import ReplPool
 from rlmenv.text import excerpt, one_line
+from rlmenv.types import StopReason
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ONE_CELL = {
@@ -21,9 +24,21 @@ _ONE_CELL = {
     "required": ["code"],
     "additionalProperties": False,
 }
+_ONE_QUESTION = {
+    "type": "object",
+    "properties": {"question": {"type": "string", "pattern": r"\S", "description": "It must stand on its own."}},
+    "required": ["question"],
+    "additionalProperties": False,
+}
+_ASK_DESCRIPTION = (
+    "Have another model answer a whole question about `context`. It explores the data with code in a REPL of its own, "
+    "so it sees neither your variables nor earlier questions. You get its answer and the passages that it cited. "
+    "This may take minutes."
+)
 _READ_ONLY = {"readOnlyHint": True, "openWorldHint": False}
 _MOST_IMAGES = 8
 _LISTED_FILES = 20
+_LISTED_PASSAGES = 20
 
 
 @dataclass(frozen=True)
@@ -40,11 +55,14 @@ def instructions(pool: ReplPool) -> str:
     return (
         f"This server holds data for you to query with Python. {_summary(pool)}{_more_to_know(pool)} "
         "Call describe_context first, then search and compute with run_python, and print only what you need."
+        + " Or hand a whole question to ask."
+        * bool(pool.models)
     )
 
 
 def list_tools(pool: ReplPool) -> list[dict[str, Any]]:
     """List the tools in the form of MCP's `tools/list`."""
+    ask = {"name": "ask", "description": _ASK_DESCRIPTION, "inputSchema": _ONE_QUESTION}
     return [
         {"name": "run_python", "description": _run_python_description(pool), "inputSchema": _ONE_CELL},
         {
@@ -59,14 +77,24 @@ def list_tools(pool: ReplPool) -> list[dict[str, Any]]:
             "inputSchema": _NO_ARGUMENTS,
             "annotations": _READ_ONLY,
         },
+        *([ask] if pool.models else []),
     ]
 
 
 async def call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> ToolReply:
     """Run a tool, whose `arguments` have been checked against its schema."""
+    try:
+        return await _call_tool(repl, name, arguments)
+    except RLMEnvError as error:
+        return ToolReply(describe(error), failed=True)
+
+
+async def _call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> ToolReply:
     match name:
         case "run_python":
             return await _run_python(repl, arguments["code"])
+        case "ask" if repl.pool.models:
+            return await _ask(repl, arguments["question"])
         case "describe_context":
             return ToolReply(_describe_context(repl.pool))
         case "list_variables":
@@ -76,11 +104,20 @@ async def call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> To
     return ToolReply(f"No tool is called {one_line(name)!r}. The tools are {names}.", failed=True)
 
 
+async def _ask(repl: AgentRepl, question: str) -> ToolReply:
+    result = await repl.ask(question)
+    has_answer = result.final_answer is not None
+    answer = result.final_answer if result.final_answer is not None else f"There is no answer. {result.error}"
+    notes = ["The model ran out of turns, so this is its best guess."] * (result.stop_reason is StopReason.FORCED)
+    notes += [f"A sub-call failed, so this may be incomplete: {result.outage}"] * (has_answer and bool(result.outage))
+    notes += [f"Cited ({each.place}): {one_line(each.quote, 300)}" for each in result.evidence[:_LISTED_PASSAGES]]
+    notes += _say_saved(result.files) + reason_lines("Not delivered", result.undelivered)
+    answer = excerpt(answer, repl.pool.options.run.episode.sandbox.max_output_length)
+    return ToolReply("\n\n".join([answer, "\n".join(notes)]) if notes else answer, not has_answer)
+
+
 async def _run_python(repl: AgentRepl, code: str) -> ToolReply:
-    try:
-        reply = await repl.run(code)
-    except RLMEnvError as error:
-        return ToolReply(describe(error), failed=True)
+    reply = await repl.run(code)
     result, submission = reply.result, reply.submission
     images = _images_in(reply.changes)
     parts = [result.stdout, result.stderr, *_say_of_files(repl.pool, reply, list(images))]
@@ -102,12 +139,16 @@ def _images_in(changes: Changes) -> dict[str, tuple[str, bytes]]:
 
 def _say_of_files(pool: ReplPool, reply: CellReply, shown: list[str]) -> list[str]:
     lines = [f"Shown below: {', '.join(map(show_name, shown))}"] if shown else []
-    lines += [f"Saved: {show_name(str(path))}" for path in reply.files[:_LISTED_FILES]]
-    lines += [f"...and {len(reply.files) - _LISTED_FILES:,} more."] * (len(reply.files) > _LISTED_FILES)
+    lines += _say_saved(reply.files)
     if pool.workspace.delivery is not None:
         return lines + reason_lines("Not delivered", reply.undelivered)
     kept = {name: "this server returns only images; print the rest" for name in reply.changes if name not in shown}
     return lines + reason_lines("Not delivered", kept)
+
+
+def _say_saved(files: list[Path]) -> list[str]:
+    lines = [f"Saved: {show_name(str(path))}" for path in files[:_LISTED_FILES]]
+    return lines + [f"...and {len(files) - _LISTED_FILES:,} more."] * (len(files) > _LISTED_FILES)
 
 
 def _more_to_know(pool: ReplPool) -> str:

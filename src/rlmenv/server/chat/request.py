@@ -1,0 +1,153 @@
+"""This module reads a chat request, and turns its conversation into a context and a task."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, Field
+
+from rlmenv.episode.answer_types import AnswerType
+from rlmenv.episode.episode import Task
+from rlmenv.errors import InputError
+from rlmenv.inputs import Inputs
+from rlmenv.text import excerpt, one_line
+
+_SHOWN_WHOLE = 4000  # The task quotes only the two ends of a longer message.
+_ONLY_A_QUESTION = 500  # A longer message may hold data, which code must be able to reach.
+_SHOWN_OF_A_BLOCK = 300
+_RECENT_MESSAGES = 4
+_SHOWN_OF_RECENT = 600
+
+
+class _Part(BaseModel):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class _Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[_Part] | None = None
+
+    def text(self) -> str:
+        parts = self.content if isinstance(self.content, list) else [_Part(type="text", text=self.content)]
+        if other := next((part.type for part in parts if part.type not in ("text", "refusal")), None):
+            raise InputError(
+                f"This server reads only text, and a message has a part of type {one_line(other)!r}. "
+                "Paste the text, or ask the operator to add the file with --files."
+            )
+        return "\n\n".join(part.text or part.refusal or "" for part in parts).replace("\r\n", "\n")
+
+
+class _NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field(default={}, alias="schema")
+
+
+class _ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _NamedSchema | None = None
+
+    def answer_type(self) -> AnswerType | None:
+        if self.type != "json_schema":
+            return AnswerType({"type": "object"}) if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InputError('A response_format of type json_schema needs "json_schema": {"schema": ...}.')
+        return AnswerType.of_response_format(self.json_schema.definition)
+
+
+class _StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class ChatRequest(BaseModel):
+    """The fields of a request that matter here. Others, such as `temperature`, are the operator's to set."""
+
+    model: str | None = None
+    messages: list[_Message]
+    response_format: _ResponseFormat | None = None
+    stream: bool | None = None
+    stream_options: _StreamOptions | None = None
+    seed: int | None = None
+    n: int | None = None
+    tool_choice: Any = None
+
+    def as_task(self, files: Inputs) -> tuple[Task, Inputs]:
+        """Give the task, and the operator's `files` with the messages added. This blocks on a long conversation."""
+        if self.n not in (None, 1):
+            raise InputError("This server gives one answer to a request. Leave out n, and send several requests.")
+        if self.tool_choice not in (None, "none", "auto"):
+            raise InputError("This server never calls a client's tools. Leave out tool_choice, or use response_format.")
+        answer_type = self.response_format.answer_type() if self.response_format else None
+        width = len(str(len(self.messages)))
+        messages = [
+            _Said(f"messages/{number:0{width}}-{message.role}", message.role, text)
+            for number, message in enumerate(self.messages, 1)
+            if (text := message.text()).strip()
+        ]
+        last = next((message for message in reversed(messages) if message.role == "user"), None)
+        if last is None:
+            raise InputError("There is no question. Send a message with the role 'user' and some text.")
+        texts = {message.key: message.text for message in messages if _is_data(message, last)}
+        inputs = _beside(files, texts if texts or files.files else {last.key: last.text})
+        prompt = _prompt(messages, last, is_keyed=isinstance(inputs.context, dict))
+        return Task(inputs.context, prompt, answer_type=answer_type, context_name=inputs.name), inputs
+
+
+class _Said(NamedTuple):
+    """A message that has text, with its key in the context."""
+
+    key: str
+    role: str
+    text: str
+
+    @property
+    def is_instruction(self) -> bool:
+        return self.role in ("system", "developer")
+
+
+def _is_data(message: _Said, last: _Said) -> bool:
+    """Say whether a message belongs in the context. A bare question or instruction would be counted with the data."""
+    if message is last:
+        return len(message.text) > _ONLY_A_QUESTION
+    return len(message.text) > _SHOWN_WHOLE or not message.is_instruction
+
+
+def _beside(files: Inputs, texts: dict[str, str]) -> Inputs:
+    """As with files, one text is a string and several are a dict."""
+    if not texts:
+        return files
+    loaded = files.context if isinstance(files.context, dict) else {files.key: files.context} if files.context else {}
+    if taken := [key for key in texts if key in loaded]:
+        raise InputError(f"One of the server's files has the name of a message, {taken[0]!r}. It must be renamed.")
+    both = loaded | texts
+    return replace(files, context=both if len(both) > 1 else next(iter(both.values())), name=None, key=None)
+
+
+def _prompt(messages: Sequence[_Said], last: _Said, *, is_keyed: bool) -> str:
+    """Write the task: the last user message, then the instructions, and the turns that it may refer to."""
+
+    def quoted(message: _Said) -> str:
+        place = f"context[{message.key!r}]" if is_keyed else "`context`"
+        return _ends_of(message.text, place)
+
+    parts = [quoted(last)]
+    if instructions := [quoted(message) for message in messages if message.is_instruction]:
+        parts.append("Follow these instructions too:\n" + excerpt("\n".join(instructions), 2 * _SHOWN_WHOLE))
+    if others := [message for message in messages if message is not last and not message.is_instruction]:
+        recent = (f"{each.role}: {excerpt(each.text, _SHOWN_OF_RECENT)}" for each in others[-_RECENT_MESSAGES:])
+        parts.append("\n".join(["The rest of this chat is in `context`. Its latest messages are:", *recent]))
+    return "\n\n".join(parts)
+
+
+def _ends_of(text: str, place: str) -> str:
+    """Quote a message. People ask before or after what they paste, so a long one keeps its two ends.
+
+    Each end has the whole paragraphs that fit, and a little of the next.
+    """
+    text, room = text.strip(), _SHOWN_WHOLE // 2 - _SHOWN_OF_A_BLOCK
+    if len(text) <= _SHOWN_WHOLE:
+        return text
+    head = len(text[:room].rpartition("\n\n")[0]) + _SHOWN_OF_A_BLOCK
+    tail = len(text[-room:].partition("\n\n")[2]) + _SHOWN_OF_A_BLOCK
+    gap = f"[... This message is too long to show. All of it, with these two ends, is {place}. ...]"
+    return f"{text[:head]}\n{gap}\n{text[-tail:]}"
