@@ -171,8 +171,8 @@ class CellRequests:
         except _NoModelError:
             return raise_in_cell(
                 RuntimeError(
-                    "No model is configured for sub-calls. Give the environment sub_model= or llm_query_fn=, "
-                    "or reset it with hf_token= and llm_model=."
+                    "No model is configured for sub-calls. Start rlmenv serve with --model PROVIDER:NAME. In Python, "
+                    "give the environment sub_model= or llm_query_fn=, or reset it with hf_token= and llm_model=."
                 )
             )
         for call, result in zip(calls, results, strict=True):
