@@ -172,6 +172,11 @@ def test_an_outage_is_shown_with_the_answer():
         expect(page.locator(".ending")).to_contain_text("the reward does not count: ConnectionError: down")
 
 
+def test_a_missing_model_is_explained_by_its_flag():
+    with playground(create_repl_app()) as page:
+        assert "Start rlmenv serve with --model" in run(page, "llm_query('x')")
+
+
 def test_a_lost_sandbox_is_explained():
     with playground(create_repl_app()) as page:
         run(page, "import os; os.kill(0, 9)")
@@ -323,6 +328,8 @@ def test_the_status_stays_in_view(width):
             run(page, "print('line\\n' * 50)")
         page.fill("#expected", "late")
         page.locator("#run").scroll_into_view_if_needed()
-        assert page.evaluate("scrollY") > 500 and page.evaluate("document.body.scrollWidth") <= width
+        assert page.evaluate("columns.scrollTop") > 500 and page.evaluate("columns.scrollWidth") <= width
         for place in ("#status", "#changes"):
             expect(page.locator(place)).to_be_in_viewport(ratio=1)
+        bar, reward = (page.locator(place).bounding_box() for place in ("#changes", "aside"))
+        assert bar["y"] + bar["height"] <= reward["y"]

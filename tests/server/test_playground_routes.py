@@ -31,6 +31,6 @@ def files_loaded_by(app):
 def test_each_page_and_all_that_it_loads_come_from_this_server():
     repl = files_loaded_by(create_repl_app())
     schema = files_loaded_by(create_app(Counter, Add, Total, playground=True))
-    assert "playground.js" in repl - schema and "schema.js" in schema - repl
-    every = {path.name for path in (Path(server.__file__).parent / "static").iterdir()}
-    assert repl | schema == every - {"index.html", "schema.html"}
+    assert "repl.js" in repl - schema and "schema.js" in schema - repl
+    static = Path(server.__file__).parent / "static"
+    assert repl | schema == {path.name for path in static.iterdir() if path.suffix != ".html"}

@@ -180,6 +180,8 @@ def test_errors_are_shown_by_their_field_and_text_stays_text():
         expect(field(page, "text").locator(".note p")).to_have_text([HOSTILE_TEXT, HOSTILE_TEXT, "text"])
         for place in ("h1", "#description", "#action-description", ".action", ".cell .observation", "#state"):
             expect(page.locator(place)).to_contain_text(HOSTILE_TEXT)
+        expect(page.locator(".cell .observation dt")).to_have_text(["received", "text", "metadata"])
+        expect(shown(page, "metadata").locator("summary")).to_have_text("scores")
         expect(page.locator(".score")).to_have_text(["this stepnone", f"{HOSTILE_TEXT}0.25"])
 
 
@@ -188,6 +190,7 @@ def test_sign_in_reset_arguments_and_a_lost_session():
         with serving(echo_app(token="t")) as url:
             page.goto(url)
             sign_in(page, "t")
+            assert not asks_before_leaving(page)
             page.fill("#arguments", "[1]")
             page.click("#start")
             expect(page.locator("#problem")).to_contain_text("must be a JSON object")

@@ -5,12 +5,14 @@ They hold no secret, so a server may show them without a token.
 
 from pathlib import Path
 
+import jinja2
 from starlette.requests import Request
-from starlette.responses import FileResponse, RedirectResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
 _STATIC = Path(__file__).with_name("static")
-_MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(_STATIC), autoescape=True)
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
@@ -33,7 +35,7 @@ _HEADERS = {
 
 def playground_routes() -> list[Route]:
     """Make the routes of the REPL's playground at `/web`."""
-    return _page_routes("index.html")
+    return _page_routes("repl.html")
 
 
 def schema_playground_routes() -> list[Route]:
@@ -43,19 +45,22 @@ def schema_playground_routes() -> list[Route]:
 
 def _page_routes(page: str) -> list[Route]:
     """Serve a page and the assets. Its links are relative, so it works behind a proxy's path prefix."""
-    assets = [path for path in sorted(_STATIC.iterdir()) if path.suffix in _MEDIA_TYPES and path.suffix != ".html"]
+
+    async def send_page(_: Request) -> Response:
+        return HTMLResponse(_TEMPLATES.get_template(page).render(), headers=_HEADERS)
+
     return [
-        _file_route("/web", _STATIC / page),
+        Route("/web", send_page, include_in_schema=False),
         Route("/web/", _without_slash, include_in_schema=False),
-        *(_file_route(f"/web/{path.name}", path) for path in assets),
+        *(_asset_route(path) for path in sorted(_STATIC.iterdir()) if path.suffix in _MEDIA_TYPES),
     ]
 
 
-def _file_route(address: str, path: Path) -> Route:
+def _asset_route(path: Path) -> Route:
     async def send_file(_: Request) -> Response:
         return FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
 
-    return Route(address, send_file, include_in_schema=False)
+    return Route(f"/web/{path.name}", send_file, include_in_schema=False)
 
 
 async def _without_slash(_: Request) -> Response:

@@ -88,7 +88,8 @@ async function readyForStep() {
     return false;
   }
   if (episode && changedSettings().length === 0) return true;
-  const choice = hasWork() ? await ask(notApplied(), lossOfRestart(), UNDO, RESTART) : RESTART;
+  const consequence = `${lossOfRestart()} Unless you cancel, your next step is then taken.`;
+  const choice = hasWork() ? await ask(notApplied(), consequence, UNDO, RESTART) : RESTART;
   if (choice === UNDO) undoChanges();
   return choice === RESTART ? reset() : choice === UNDO;
 }
@@ -137,7 +138,7 @@ function attempt(name, work) {
 const hasWork = () => activity === "Running…" || Boolean(episode?.steps && !episode.ending);
 
 const lossOfRestart = () =>
-  `A restart ${activity ? "stops the running step and " : ""}ends this episode for good. You can still read its steps.`;
+  `A restart ${activity ? "stops the running step and " : ""}ends this episode, whose steps you can still read.`;
 
 function changedSettings() {
   const shown = episode ? Object.entries(page.settings()) : [];

@@ -117,13 +117,16 @@ async function showState(connection) {
   byId("state").replaceChildren(shown);
 }
 
-/** Lists an object's fields. Text is shown as it is, so that a prompt or a board reads well. */
+/** Lists an object's fields. Its metadata, which repeats the reward tree, comes last and folded. */
 function dataList(data, kind) {
-  const rows = Object.entries(data).filter(([name, value]) => name !== "metadata" || asText(value) !== "{}");
-  const row = ([name, value]) => [element("dt", name), element("dd", asText(value))];
-  return element(`dl.data.${kind}`, ...rows.flatMap(row));
+  const { metadata, ...others } = data;
+  const rows = Object.entries(isObject(metadata) ? others : data).map(([name, value]) => [name, asText(value)]);
+  const keys = isObject(metadata) && Object.keys(metadata).join(", ");
+  if (keys) rows.push(["metadata", element("details", element("summary", keys), asText(metadata))]);
+  return element(`dl.data.${kind}`, ...rows.flatMap(([name, shown]) => [element("dt", name), element("dd", shown)]));
 }
 
+/** Text is shown as it is, so that a prompt or a board reads well. */
 function asText(value) {
   if (typeof value === "string" && value) return value;
   const oneLine = JSON.stringify(value);
@@ -133,7 +136,7 @@ function asText(value) {
 submitOnShiftEnter(byId("editor"));
 onSubmit("editor", takeStep);
 byId("as-json").addEventListener("change", showEditor);
-addEventListener("input", () => (hasTyped = true));
+byId("columns").addEventListener("input", () => (hasTyped = true));
 wireEpisodes({
   load,
   settings: () => ({ seed: byId("seed").value, arguments: byId("arguments").value }),
