@@ -138,6 +138,7 @@ def test_each_kind_of_field_sends_what_it_shows():
         control(page, "count").fill("1")
         step(page)
         assert received(page) == Everything(text="", count=1).model_dump(mode="json")
+        expect(shown(page, "received")).to_be_in_viewport()  # The form below it is taller than the window.
 
         typed = {"text": "two\nlines", "count": str(2**63 + 1), "name": "", "share": ".25", "limit": "", "note": "n"}
         for name, text in (typed | {"path": '[{"x": 1, "then": {"x": 2}}]', "either": '"a"'}).items():

@@ -77,7 +77,8 @@ export async function step(action, { begin, show, onError }) {
     finishStep(cell, reply, episode);
     show(cell, reply, episode.settings);
     await page.afterReply?.(connection);
-    byId("editor").scrollIntoView({ block: "nearest" });
+    // If both do not fit, as under a tall form, the step's result wins.
+    for (const part of [byId("editor"), cell.lastElementChild]) part.scrollIntoView({ block: "nearest" });
   });
 }
 
