@@ -1,7 +1,8 @@
-"""Shortening and defusing text from users and models."""
+"""Shortening and defusing text from users and models, and writing costs."""
 
 import re
 from collections.abc import Iterable
+from decimal import Decimal
 
 # C0 and C1 controls other than tab and newline, bidirectional overrides, and lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,6 +20,16 @@ def one_line(text: str, limit: int = 80) -> str:
     """The start of `text`, on one line."""
     line = " ".join(text[: limit * 4].split())
     return line if len(line) <= limit and len(text) <= limit * 4 else line[: limit - 3] + "..."
+
+
+def dollars(amount: float | None) -> str:
+    """An amount of money, with three significant digits if it is under a dollar, so that it never reads as 0."""
+    if amount is None:
+        return "unknown"
+    if amount >= 1:
+        return f"${amount:,.2f}"
+    whole, _, decimals = f"{Decimal(f'{amount:.3g}'):f}".partition(".")
+    return f"${whole}.{decimals:0<2}" if amount else "$0"
 
 
 def printable(text: str) -> str:

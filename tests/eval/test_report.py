@@ -7,6 +7,7 @@ import pytest
 
 from rlmenv.eval import COMPARISON, evaluate, formatting, read_summary
 from rlmenv.eval.report import render_report
+from rlmenv.text import dollars
 from tests.eval.support import number_of, sized_tasks, write_tasks
 from tests.support.browser import HOSTILE_TEXT, expect, open_page
 
@@ -101,7 +102,13 @@ def test_a_first_release_folder_shows_every_episode(out):
 
 def test_small_amounts_do_not_read_as_zero():
     assert [formatting.seconds(time) for time in (0.0038, 0.04, 0.999, 1234.56)] == ["0.0038", "0.04", "1", "1,234.6"]
-    assert [formatting.dollars(cost) for cost in (3.3e-5, 0, 0.25, None)] == ["$0.000033", "$0", "$0.25", "unknown"]
+    assert [dollars(cost) for cost in (3.3e-5, 0, 0.25, None)] == ["$0.000033", "$0", "$0.25", "unknown"]
+    assert [dollars(cost) for cost in (1.2345e-9, 0.3, 0.9996, 1234.5)] == [
+        "$0.00000000123",
+        "$0.30",
+        "$1.00",
+        "$1,234.50",
+    ]
 
 
 def test_control_characters_are_spelt_out(tmp_path, out):

@@ -127,7 +127,7 @@ def test_judges_spend_is_apart_from_the_models_and_includes_failed_attempts(tmp_
         summary = evaluate(write_tasks(tmp_path, 1), solver, out=out, rubric=judge, **QUICK)
     assert (summary.mean_reward, summary.failed_attempts, summary.usage.calls, summary.forfeits) == (1, 1, 2, 0)
     assert results_in(out)[0].judge_usage.total_tokens == summary.judge_usage.total_tokens == 300
-    assert formatting.totals(summary).endswith("Judges, besides: 3 calls, 300 tokens, cost $0.3.")
+    assert formatting.totals(summary).endswith("Judges, besides: 3 calls, 300 tokens, cost $0.30.")
 
 
 @pytest.mark.parametrize(

@@ -4,19 +4,13 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from rlmenv.eval.summary import EvalSummary, Figures, Spread
+from rlmenv.text import dollars
 from rlmenv.types import Usage
 
 
-def dollars(amount: float | None) -> str:
-    """Format an amount of money, with three significant digits if it is under a dollar."""
-    if amount is None:
-        return "unknown"
-    return f"${amount:,.2f}" if amount >= 1 else f"${_significant(amount, 3)}"
-
-
 def seconds(duration_s: float) -> str:
-    """Format a time in seconds, with two significant digits if it is under a second."""
-    return f"{duration_s:,.1f}" if duration_s >= 1 else _significant(duration_s, 2)
+    """Format a time in seconds, with two significant digits if it is under a second, so that it never reads as 0."""
+    return f"{duration_s:,.1f}" if duration_s >= 1 else f"{Decimal(f'{duration_s:.2g}'):f}"
 
 
 def size(characters: int) -> str:
@@ -123,11 +117,6 @@ def warnings(summary: EvalSummary) -> list[str]:
 
 def _mean(value: float | None) -> str:
     return "none" if value is None else f"{value:.3f}"
-
-
-def _significant(value: float, digits: int) -> str:
-    """A small number with no exponent, so that it never reads as 0."""
-    return f"{Decimal(f'{value:.{digits}g}'):f}"
 
 
 def _spend(usage: Usage, call: str) -> str:

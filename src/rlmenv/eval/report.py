@@ -16,7 +16,7 @@ from rlmenv.eval.episode_lists import EpisodeList, Outcome, list_episodes
 from rlmenv.eval.results import REPORT, EpisodeResult, ResultsFolder
 from rlmenv.eval.summary import EvalSummary, Figures, known_size
 from rlmenv.plots import Chart, Point, draw_svg
-from rlmenv.text import one_line, printable
+from rlmenv.text import dollars, one_line, printable
 from rlmenv.viewer import write_view
 
 _MOST_VIEWS = 120  # A trace's view is a page of its own, which takes time and space.
@@ -107,7 +107,7 @@ def _cost_chart(summary: EvalSummary) -> Chart:
     """Tokens stand in for dollars when the model is free or its price is unknown."""
     is_priced = summary.cost_usd is not None and summary.cost_usd.mean > 0
     title = "Mean cost of an episode" if is_priced else "Mean tokens in an episode"
-    y_format: Callable[[float], str] = formatting.dollars if is_priced else "{:,.0f}".format
+    y_format: Callable[[float], str] = dollars if is_priced else "{:,.0f}".format
 
     def point(x: float, place: str, figures: Figures) -> Point | None:
         spread = figures.cost_usd if is_priced else figures.tokens
