@@ -86,6 +86,11 @@ class Header(BaseModel, defer_build=True):
         """What the recorded input was called."""
         return self.workspace.name if self.workspace else name_of(self.context.paths)
 
+    @property
+    def task_id(self) -> str | None:
+        """The id of the task whose context is the input, if this is an evaluation's trace."""
+        return self.context.source if self.metadata.get("task_id") == self.context.source else None
+
     def require_tools(self, options: RunOptions) -> None:
         """Raise `ConfigError` unless a run with these options has every tool that the recorded code may call."""
         if missing := self.tools.keys() - {tool.name for tool in options.episode.tools}:

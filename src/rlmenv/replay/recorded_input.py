@@ -8,9 +8,10 @@ from typing import Any, Final
 
 from rlmenv.context import context_sha256
 from rlmenv.episode.workspace import InputFolder, Workspace
-from rlmenv.errors import InputError
+from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs import Inputs, load_as_release_1, load_inputs
 from rlmenv.replay.header import Header, RecordedWorkspace
+from rlmenv.tasks import task_from_id
 from rlmenv.text import one_line
 from rlmenv.trace.events import CellStarted, RunFinished
 from rlmenv.trace.format import FORMAT
@@ -25,6 +26,10 @@ _INPUT_FOLDER = re.compile(r"""\binput/|["']input["']""")
 
 class InputChangedError(InputError):
     """The context is not the one with which the trace was recorded."""
+
+
+class UnknownTaskError(InputError):
+    """The trace is from an evaluation, and its task cannot be made from its id alone."""
 
 
 def load_as_recorded(recorded: Header, *paths: str) -> Inputs:
@@ -67,6 +72,14 @@ def _own_input(trace: Trace, recorded: Header) -> tuple[Any, str]:
     known = recorded.context
     if known.stored:
         return trace.stored_context(), "the copy in the trace (it was edited, or a credential in it is hidden)"
+    if recorded.task_id is not None:
+        try:
+            return task_from_id(recorded.task_id).load_context(), "the task that its id describes"
+        except (ConfigError, InputError):  # The task is from a user's file, or was made from their CSV.
+            raise UnknownTaskError(
+                f"The trace {trace.path} only refers to its input, as the task {one_line(recorded.task_id)!r} of an "
+                "evaluation. Give that task's context."
+            ) from None
     if not (known.paths and all(map(can_be_read_again, known.paths))):
         label = one_line(known.source or ", ".join(known.paths), 300)
         raise InputError(f"The trace {trace.path} only refers to its input, as {label!r}. Give that input.")

@@ -11,7 +11,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
 from rlmenv.episode.citations import Citations
@@ -38,6 +38,8 @@ from rlmenv.types import StopReason, Usage
 _CHILDREN_AT_ONCE = 8
 _ADDRESS = re.compile(r"(?<= at 0x)[0-9a-fA-F]+")
 _SHOWN_CHARACTERS = 160
+
+R = TypeVar("R", bound="Replayer")
 
 
 @dataclass(frozen=True)
@@ -93,28 +95,35 @@ async def replay_trace_async(
 ) -> Replay:
     """Replay a trace as `replay_trace` does, for async callers."""
     opened = await in_thread(as_trace, trace)
-    recorded = Header.of(opened)
+    try:
+        replayer = await run_questions(Replayer, opened, context, options)
+        divergence, cells = replayer.divergence, replayer.cells_run
+    except InputChangedError as error:
+        divergence, cells = Divergence("input", str(error)), 0
+    if divergence is not None:
+        return Replay(divergence, cells, opened.usage_of(opened.questions[-1].id))
+    return as_recorded(opened, cells)
+
+
+async def run_questions(kind: type[R], trace: Trace, context: Any, options: dict[str, Any]) -> R:
+    """Run a trace's questions on its input in a new sandbox, and give the replayer, of this `kind`, that did so."""
+    recorded = Header.of(trace)
     tools = tuple(Tool(name, _not_recorded, description) for name, description in recorded.tools.items())
     episode = with_options(RunOptions(), recorded.safe_options() | options | {"tools": tools}).episode
-    last = opened.questions[-1].id
-    try:
-        given = await in_thread(recorded_input, opened, context)
-    except InputChangedError as error:
-        return Replay(Divergence("input", str(error)), 0, opened.usage_of(last))
+    given = await in_thread(recorded_input, trace, context)
 
     same_release = (recorded.rlmenv, recorded.python) == (release(), platform.python_version())
     citations, workspace = Citations(given.inputs.context, given.inputs.name), given if recorded.workspace else None
-    replayer = Replayer(opened.events, citations, workspace, check=True, same_release=same_release)
+    replayer = kind(trace.events, citations, workspace, check=True, same_release=same_release)
     repl = await ReplHandle.open(given.inputs.context, episode, recorded.seed, workspace)
     try:
-        for question in opened.questions:
-            if replayer.divergence is None:
-                await replayer.run(question, repl)
+        for question in trace.questions:
+            await replayer.run(question, repl)
+            if replayer.stops(question.id):
+                break
     finally:
         repl.close()
-    if replayer.divergence is not None:
-        return Replay(replayer.divergence, replayer.cells_run, opened.usage_of(last))
-    return as_recorded(opened, replayer.cells_run)
+    return replayer
 
 
 def as_recorded(trace: Trace, cells: int = 0) -> Replay:
@@ -168,11 +177,23 @@ class Replayer:
                     repl.set_variable(name, value)
             if step.code:
                 await self._run_cell(step, repl)
-            if self._check and any(found.where.startswith(f"{run.id}.") for found in self._divergences):
+            if self.stops(run.id):
                 return
         if (answer := self._answers.get(run.id)) not in (None, steps[-1].outcome.answer if steps else None):
             shown = _shown(answer, 0, quote=True)
             self._divergences.append(Divergence(run.id, "None of its steps gives its answer.", shown))
+
+    def stops(self, run: str) -> bool:
+        """Say whether a run must not go on, because it or a step under it has diverged."""
+        return self._check and any(f"{found.where}.".startswith(f"{run}.") for found in self._divergences)
+
+    async def follow(self, step: Step, calls: Sequence[Subcall], options: EpisodeOptions) -> None:
+        """Check the identified sub-calls that a cell has just made, and their children."""
+        if new := next((call for call in calls if call.id not in self.recording.requested), None):
+            prompt = one_line(self.clean(new.prompt), _SHOWN_CHARACTERS)
+            self.diverge(step, "It makes a sub-call that is not in the trace.", None, repr(prompt))
+        else:
+            await self.run_children(calls, options)
 
     async def run_children(self, calls: Sequence[Subcall], options: EpisodeOptions) -> None:
         """Check the children that these sub-calls started, each in a REPL of its own."""
@@ -235,13 +256,9 @@ class _ReplayingHost:
     live: LiveHost
 
     async def answer(self, calls: Sequence[Subcall], *, batched: bool) -> list[Any]:
-        replayer, recording = self.replayer, self.replayer.recording
+        recording = self.replayer.recording
         calls = [recording.identify(call) for call in calls]
-        if new := next((call for call in calls if call.id not in recording.requested), None):
-            prompt = one_line(replayer.clean(new.prompt), _SHOWN_CHARACTERS)
-            replayer.diverge(self.step, "It makes a sub-call that is not in the trace.", None, repr(prompt))
-        else:
-            await replayer.run_children(calls, self.options)
+        await self.replayer.follow(self.step, calls, self.options)
         return [recording.outcome(call) for call in calls]
 
     async def call_tool(self, call: ToolCall, timeout_s: float) -> ToolCalled | None:

@@ -294,6 +294,7 @@ def _report_start(run: Run) -> None:
             task_id=task.id,
             metric=task.metric,
             task_metadata=dict(task.metadata),
+            context=task.context if scope.parent else None,
         )
     )
 

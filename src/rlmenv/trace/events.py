@@ -57,7 +57,8 @@ class Event:
 class RunStarted(Event):
     """A question or a child run began. `seed` is its REPL's, and `preview` is the start of a child's prompt.
 
-    `task_id`, `metric` and `task_metadata` are what its rubric was told of the task.
+    `task_id`, `metric` and `task_metadata` are what its rubric was told of the task. `context` is a child's context,
+    which a trace has as text, shortened as a sub-call's prompt is.
     """
 
     depth: int
@@ -72,6 +73,7 @@ class RunStarted(Event):
     task_id: str | None = None
     metric: str | None = None
     task_metadata: dict[Any, Any] = field(default_factory=dict)
+    context: Any = field(default=None, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -12,18 +12,14 @@ from typing import Any, BinaryIO, Self, TypeAlias
 
 from pydantic_core import PydanticSerializationError, to_json
 
-from rlmenv.context import TRACE_JSON, context_sha256
+from rlmenv.context import TRACE_JSON, as_text, context_sha256
 from rlmenv.errors import ConfigError, TraceWriteError
 from rlmenv.run_folder import try_lock
-from rlmenv.text import excerpt
 from rlmenv.trace.credentials import Credentials
-from rlmenv.trace.events import CallStarted, Event, Purpose, ToolCalled
+from rlmenv.trace.events import CallStarted, Event, Purpose, RunStarted, ToolCalled
+from rlmenv.trace.excerpts import shortened
 from rlmenv.trace.format import CONTEXT_LINE, FORMAT, VERSION, release, to_record
 from rlmenv.trace.reader import Trace
-from rlmenv.types import Message
-
-SUBCALL_PROMPT_CHARACTERS = 2000
-"""How much of a sub-call's prompt is kept. In full, the prompts would repeat the context many times over."""
 
 
 @dataclass(frozen=True)
@@ -115,19 +111,20 @@ class TraceWriter:
             self._file.close()
 
     def _record(self, event: Event) -> dict[str, Any]:
-        """The event as it is stored: a sub-call's prompt is shortened, and errors lose their credentials."""
+        """The event as it is stored: what a cell sent is shortened, and errors lose their credentials."""
         record, clean = to_record(event), self._credentials.clean_error
         if isinstance(event, CallStarted) and event.purpose is Purpose.SUBCALL:
-            record["new_messages"] = list(map(self._shortened, event.new_messages))
+            prompt, *corrections = event.new_messages
+            record["new_messages"] = [prompt | {"content": self._shortened(prompt["content"])}, *corrections]
+        elif isinstance(event, RunStarted) and event.context is not None:
+            record["context"] = self._shortened(as_text(event.context))
         elif isinstance(event, ToolCalled) and (raised := event.outcome.get("raise")):
             record["outcome"] = {"raise": raised | {"message": clean(raised["message"])}}
         return record | {name: clean(record[name]) for name in ("error", "outage") if record.get(name)}
 
-    def _shortened(self, message: Message) -> Message:
-        if len(text := message["content"]) <= SUBCALL_PROMPT_CHARACTERS:
-            return message
+    def _shortened(self, text: str) -> str:
         # Cleaned first, since a secret that the cut runs through would no longer be recognised.
-        return message | {"content": excerpt(self._credentials.clean_text(text), SUBCALL_PROMPT_CHARACTERS)}
+        return shortened(self._credentials.clean_text(text))
 
     def _encode(self, value: Any) -> bytes:
         try:
