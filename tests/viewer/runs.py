@@ -71,7 +71,26 @@ def record_citing(path, text):
     return LocalRLMRunner(model).run(context, QUESTION, trace=path, out=path.with_name("out"))
 
 
-def page_data(trace):
+def record_reading(path, needle, expected_answer=None):
+    """A run that sends both halves of a text, and gives a child the second, in whose middle is `needle`."""
+    entries = [f"Entry {number} of the log." for number in range(6000)]
+    entries[4321] = f"{needle}\n"
+    code = "a, b = context[:60_000], context[60_000:]\nllm_query_batched([a, b])\nrlm_query('kid', context=b)"
+
+    def model(messages):
+        if is_subcall(messages):
+            return "Nothing."
+        return repl("FINAL(1)" if task_of(messages) == "kid" else f"{code}\nFINAL('Oslo')")
+
+    runner = LocalRLMRunner(model, price=Price(0.0001, 0.0001))
+    return runner.run(" ".join(entries), QUESTION, expected_answer=expected_answer, trace=path)
+
+
+def page_data(trace, **options):
     """What `write_view` hands to the page's script."""
-    page = write_view(trace).read_text()
+    return data_in(write_view(trace, **options))
+
+
+def data_in(path):
+    page = path.read_text(encoding="utf-8")
     return json.loads(re.search(r'<script id="trace" type="application/json">(.*?)</script>', page)[1])

@@ -10,6 +10,7 @@ from dataclasses import asdict, replace
 import pytest
 
 from rlmenv import InputError, LocalRLMRunner, Usage, read_trace
+from rlmenv.text import dollars
 from rlmenv.trace import events as ev
 from rlmenv.viewer import write_view
 from rlmenv.viewer.tree import build_tree, depth_first
@@ -38,6 +39,10 @@ def question(id, time):
     return ev.RunStarted(id=id, parent=None, time=time, depth=0, model="m", task_prompt="?", **shape)
 
 
+def shown_usage(usage):
+    return asdict(usage) | {"cost": dollars(usage.cost_usd)}
+
+
 def outline(events):
     return [(node.label, parent, node.status, node.start, node.end) for node, parent in depth_first(build_tree(events))]
 
@@ -59,7 +64,7 @@ def test_every_run_shows_the_usage_that_it_reported(tour):
     endings = [event for event in read_trace(tour[0]).events if isinstance(event, ev.RunFinished)]
     assert [ending.id for ending in endings] == ["q1.t3.c1.s1", "q1"]
     for ending in endings:
-        assert nodes[ending.id]["usage"] == pytest.approx(asdict(ending.usage))
+        assert nodes[ending.id]["usage"] == pytest.approx(shown_usage(ending.usage))
     assert [id for id, node in nodes.items() if node["status"] != "ok"] == ["q1.t1.c1", "q1.t2.c1.s3"]
     assert nodes["q1.t3.c1.f1"]["preview"] == "weigh(7, unit='lb')"
 
@@ -95,7 +100,7 @@ def test_a_resumed_run_reads_as_one_and_adds_up(tmp_path):
     assert first.usage.calls == 4
     result = LocalRLMRunner(Script(repl("FINAL(len(notes))"))).resume(tmp_path / "run.jsonl")
     shown = page_data(tmp_path / "run.jsonl")
-    assert shown["usage"] == shown["nodes"][0]["usage"] == asdict(result.usage)
+    assert shown["usage"] == shown["nodes"][0]["usage"] == shown_usage(result.usage)
     calls = [(node["preview"], node["status"]) for node in shown["nodes"] if node["label"].startswith("Sub-call")]
     assert calls == [(f"echo:{letter}", "ok") for letter in "abcdef"]
     assert [node["label"] for node in shown["nodes"]].count("Resumed") == 1 and shown["nodes"][0]["status"] == "ok"
@@ -149,6 +154,12 @@ def test_no_text_can_end_the_data_and_the_policy_allows_only_the_pages_own_code(
     for kind, pattern in (("script", '<script type="module">(.*)</script>'), ("style", "<style>(.*?)</style>")):
         digest = hashlib.sha256(re.search(pattern, page, re.DOTALL)[1].encode()).digest()
         assert f"{kind}-src 'sha256-{base64.b64encode(digest).decode()}';" in page
+
+
+def test_any_character_reaches_the_page_as_it_was(tmp_path):
+    text = "港 \U0001f6a2 \ud800 \\\udfff \u2028 \x00 \r\n"
+    LocalRLMRunner(Script(repl("FINAL(1)"))).run("", text + ".", trace=tmp_path / "run.jsonl")
+    assert page_data(tmp_path / "run.jsonl")["last_question"]["task"] == text + "."
 
 
 def test_a_number_that_is_not_finite_is_refused(trace):

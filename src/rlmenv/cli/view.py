@@ -4,28 +4,83 @@ import os
 import sys
 import webbrowser
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from rlmenv.cli import flags
+from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.output import print_text, say
+from rlmenv.cli.resume import say_looser_sandbox_flags
+from rlmenv.errors import ConfigError, InputError
+from rlmenv.replay import replay_prompts
+from rlmenv.replay.header import Header
+from rlmenv.replay.recorded_input import FROM_TRACE, UnknownTaskError, load_as_recorded
+from rlmenv.tasks import load_tasks
+from rlmenv.trace.excerpts import excerpts_in
+from rlmenv.trace.reader import read_trace
 from rlmenv.viewer import write_view
+from rlmenv.viewer.page import NOT_REBUILT
 
 app = flags.subcommand()
 
 
-@app.command()
+class _View(Command):
+    """`rlmenv.toml` has only the sandbox's settings for this command, so it is read only if code is to run."""
+
+    def invoke(self, ctx: Any) -> Any:
+        return super().invoke(ctx) if ctx.params["whole_prompts"] else TyperCommand.invoke(self, ctx)
+
+
+@app.command(cls=_View)
+@with_flags({"Sandbox, for --whole-prompts": flags.SANDBOX})
 def view(
     trace: Annotated[Path, typer.Argument(help="A file written by --trace.")],
+    paths: Annotated[list[str] | None, typer.Argument(help="For --whole-prompts: the input, if it has moved.")] = None,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Default: the trace's path, ending in .html.")] = None,
     open_page: Annotated[bool, typer.Option("--open/--no-open", help="Show the page in your browser.")] = True,
+    whole_prompts: Annotated[
+        bool, typer.Option("--whole-prompts", help="Rebuild long prompts by running the trace's code in the sandbox.")
+    ] = False,
+    tasks: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For --whole-prompts: the tasks of the trace's evaluation.")
+    ] = None,
+    **shared: Any,
 ) -> None:
     """Write a trace as one self-contained HTML page, print its path, and open it."""
-    page = write_view(trace, out)
+    sandbox = flags.given(shared, flags.SANDBOX)
+    if (paths or tasks or sandbox) and not whole_prompts:
+        raise ConfigError("A view takes one trace. An input, --tasks and the sandbox's flags need --whole-prompts.")
+    page = write_view(trace, out, prompts=_rebuild_prompts(trace, paths, tasks, sandbox) if whole_prompts else None)
     print_text(str(page))
     if open_page and not _open_in_browser(page):
         say("No browser could be opened here. The page needs no other file, so you can copy it anywhere.")
+
+
+def _rebuild_prompts(path: Path, paths: list[str] | None, tasks: str | None, sandbox: dict[str, Any]) -> dict[str, str]:
+    trace = read_trace(path)
+    if not (wanted := len(excerpts_in(trace.events))):
+        say("No prompt in this trace is shortened, so no code was run.")
+        return {}
+    recorded = Header.of(trace)
+    say_looser_sandbox_flags(recorded, sandbox)
+    try:
+        prompts = replay_prompts(trace, context=_given_input(recorded, paths, tasks), **sandbox)
+    except UnknownTaskError as error:
+        raise InputError(f"{error} Name the evaluation's tasks with --tasks, as rlmenv eval took them.") from None
+    say(f"Long prompts rebuilt: {len(prompts):,} of {wanted:,}. {NOT_REBUILT if len(prompts) < wanted else ''}".strip())
+    return prompts
+
+
+def _given_input(recorded: Header, paths: list[str] | None, tasks: str | None) -> Any:
+    if tasks is None:
+        return load_as_recorded(recorded, *paths) if paths else FROM_TRACE
+    if paths:
+        raise ConfigError("Give the input either as paths or with --tasks, and not both.")
+    if recorded.task_id is None:
+        raise ConfigError("This trace is not from an evaluation. Leave out --tasks.")
+    return load_tasks(tasks).get(recorded.task_id).load_context()
 
 
 def _open_in_browser(page: Path) -> bool:

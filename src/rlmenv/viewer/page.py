@@ -5,7 +5,10 @@ import contextlib
 import hashlib
 import os
 import re
+import shlex
 import stat
+from collections import Counter
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,10 +17,11 @@ import jinja2
 
 from rlmenv.errors import InputError
 from rlmenv.run_folder import replace_file
-from rlmenv.text import excerpt
+from rlmenv.text import dollars, excerpt
+from rlmenv.trace.excerpts import KEPT_AT_EACH_END
 from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.types import Usage
-from rlmenv.viewer.tree import Node, build_tree, depth_first
+from rlmenv.viewer.tree import Gap, Node, Text, build_tree, depth_first
 
 _STATIC = Path(__file__).with_name("static")
 _SCRIPTS = ("text.js", "state.js", "tree.js", "timeline.js", "detail.js", "controls.js")  # One module, in this order.
@@ -26,23 +30,34 @@ _GENERATOR_TAG = b'<meta name="generator" content="rlmenv view">'
 _RELATIVE_ADDRESS = re.compile(r"[^\x00-\x20:/\\?#]+([/?#]|\Z)")
 
 _MOST_CHARACTERS = 20_000_000
+_MOST_CHARACTERS_WITH_PROMPTS = 100_000_000  # Well below the longest string that Chromium can hold.
 _SHORTEST_EXCERPT = 200
 _HEADING_LENGTH = 1000
+
+NOT_REBUILT = (
+    "A replay cannot rebuild a prompt that comes out differently each time, one from a cell that never finished or "
+    "from a custom backend, or one with a credential that the run hid and that is not in the environment now."
+)
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_STATIC), autoescape=True, undefined=jinja2.StrictUndefined
 )
-_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+_TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False, "ensure_ascii": False}
 
 
 def write_view(
-    trace_path: str | os.PathLike[str], out: str | os.PathLike[str] | None = None, *, report: str | None = None
+    trace_path: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
+    *,
+    prompts: Mapping[str, str] | None = None,
+    report: str | None = None,
 ) -> Path:
-    """Write a trace as one HTML file, and return its path. The run need not have finished.
+    """Write a trace as one HTML file, and return its path. The run need not have finished, and no code is run.
 
     Args:
         trace_path: A file written by `trace=` or `--trace`.
         out: The file to write, or a folder for it. By default it is the trace's path, with the suffix `.html`.
+        prompts: What `replay_prompts` gave for this trace. Without it, a long prompt shows only its head and tail.
         report: An address relative to the page, such as `../report.html#tasks`, to link as "Back to the report".
 
     Raises:
@@ -51,11 +66,12 @@ def write_view(
     if report is not None and not _RELATIVE_ADDRESS.match(report):
         raise InputError(f"report={report!r} is not a relative address. Give one such as '../my%20report.html'.")
     source = Path(trace_path).expanduser()
-    data = _page_data(read_trace(source), source.name)
+    data = _page_data(read_trace(source), source.name, prompts)
     try:
-        page = _TEMPLATES.get_template("page.html").render(_assets(), data=data, report=report).encode()
+        html = _TEMPLATES.get_template("page.html").render(_assets(), data=data, report=report)
     except ValueError:
         raise InputError(f"The trace {source} is damaged: a time, a cost or a score is not a finite number.") from None
+    page = html.encode(errors="backslashreplace")  # A lone surrogate has no UTF-8, and becomes its escape in JSON.
     target = _target(source, out)
     try:
         if target.exists() and not target.is_file():  # Such as /dev/stdout, which must not be replaced.
@@ -96,28 +112,55 @@ def _sha256(source: str) -> str:
     return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-def _page_data(trace: Trace, name: str) -> dict[str, Any]:
+def _page_data(trace: Trace, name: str, prompts: Mapping[str, str] | None) -> dict[str, Any]:
     """The trace as the JSON data that the page's script reads."""
-    roots = build_tree(trace.events)
+    roots = build_tree(trace.events, prompts)
     ordered = list(depth_first(roots))
-    lengths = [len(text.text) for node, _ in ordered for text in node.texts]
-    longest = _longest_that_fits(lengths, _MOST_CHARACTERS)
+    texts = [text for node, _ in ordered for text in node.texts]
+    room = _MOST_CHARACTERS_WITH_PROMPTS if prompts else _MOST_CHARACTERS
+    longest = _longest_that_fits([len(text.text) for text in texts], room)
+    for text in texts:
+        if len(text.text) > longest:
+            text.text, text.gap = excerpt(text.text, longest), text.gap or "too_long"
 
-    notices = []
+    gaps = _explain_gaps(texts, name, longest, was_replayed=prompts is not None)
+    notices = list(gaps.values())
     if trace.cut_off:
-        notices.append("This trace is shown up to its last whole event. Its run is still going, or was cut off.")
-    if shortened := sum(length > longest for length in lengths):
-        notices.append(
-            f"To keep this page small, {shortened:,} long texts show only their first and last {longest // 2:,} "
-            "characters. Search skips the rest, which is in the trace."
-        )
+        notices.insert(0, "This trace is shown up to its last whole event. Its run is still going, or was cut off.")
     last = next((root for root in reversed(roots) if root.kind == "run"), None)
     return {
         "name": name,
         "last_question": last and {"task": last.task[:_HEADING_LENGTH], "stop_reason": last.stop_reason},
         "notices": notices,
+        "gaps": gaps,
         "usage": _usage_data(sum((root.usage for root in roots), Usage())),
-        "nodes": [_node_data(node, parent, longest) for node, parent in ordered],
+        "nodes": [_node_data(node, parent) for node, parent in ordered],
+    }
+
+
+def _explain_gaps(texts: list[Text], name: str, longest: int, *, was_replayed: bool) -> dict[Gap, str]:
+    """For each reason why this page leaves text out, a notice that says how much, and how to get it."""
+    command = f"rlmenv view {shlex.quote(name)} --whole-prompts"
+    remedy = NOT_REBUILT if was_replayed else f"To get it by running the trace's code in the sandbox:\n{command}"
+    kept_in = "in the trace, or in what replay_prompts() returns" if was_replayed else "in the trace"
+    explanations: dict[Gap, tuple[str, str]] = {
+        "shortened": (
+            "long prompt",
+            f"The trace keeps {KEPT_AT_EACH_END:,} characters of each end, and search skips the rest. {remedy}",
+        ),
+        "too_long": (
+            "long text",
+            f"To stay small, this page has {longest // 2:,} characters of each end. "
+            f"Search skips the rest, which is {kept_in}.",
+        ),
+        "no_context": ("child run", "The release that wrote this trace did not record a child's context."),
+        "no_prompt": ("sub-call", "A trace does not record a prompt that a backend or a callback answered."),
+    }
+    counts = Counter(text.gap for text in texts)
+    return {
+        gap: f"Text is left out of {count:,} {noun}{'' if count == 1 else 's'}. {why}"
+        for gap, (noun, why) in explanations.items()
+        if (count := counts[gap])
     }
 
 
@@ -130,7 +173,7 @@ def _longest_that_fits(lengths: list[int], room: int) -> int:
     return max(lengths, default=0)
 
 
-def _node_data(node: Node, parent: int | None, longest: int) -> dict[str, Any]:
+def _node_data(node: Node, parent: int | None) -> dict[str, Any]:
     return {
         "id": node.id,
         "parent": parent,
@@ -147,7 +190,7 @@ def _node_data(node: Node, parent: int | None, longest: int) -> dict[str, Any]:
         "facts": node.facts,
         "score": node.score,
         "texts": [
-            {"title": text.title, "text": excerpt(text.text, longest), "tone": text.tone, "folded": text.folded}
+            {"title": text.title, "text": text.text, "tone": text.tone, "folded": text.folded, "gap": text.gap}
             for text in node.texts
         ],
     }
@@ -159,4 +202,5 @@ def _usage_data(usage: Usage) -> dict[str, Any]:
         "input_tokens": usage.input_tokens,
         "output_tokens": usage.output_tokens,
         "cost_usd": usage.cost_usd,
+        "cost": dollars(usage.cost_usd),
     }

@@ -2,18 +2,20 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rlmenv.text import one_line
 from rlmenv.trace import events as ev
 from rlmenv.trace.events import SET_ASIDE
+from rlmenv.trace.excerpts import omitted_from
 from rlmenv.types import Evidence, Usage
 
 Kind = Literal["run", "turn", "call", "cell", "tool", "subcall", "notice"]
 Status = Literal["ok", "failed", "unfinished"]
-Tone = Literal["plain", "answer", "evidence", "error"]
+Tone = Literal["plain", "answer", "right", "wrong", "evidence", "error"]
+Gap = Literal["shortened", "no_context", "no_prompt", "too_long"]
 
 _ATTEMPT = re.compile(rf"(\.a\d+)?({SET_ASIDE}\d+)*$")  # The end of an id, which tells attempts at one call apart.
 _CALLS: dict[ev.Purpose, tuple[Kind, str]] = {
@@ -29,12 +31,16 @@ _DEEPEST_SCORE = 50
 
 @dataclass(slots=True)
 class Text:
-    """A titled block of text in a step's details. A `folded` one is closed until the reader opens it."""
+    """A titled block of text in a step's details. A `folded` one is closed until the reader opens it.
+
+    `gap` is the reason why some or all of it is left out.
+    """
 
     title: str
     text: str
     tone: Tone = "plain"
     folded: bool = False
+    gap: Gap | None = None
 
 
 @dataclass(slots=True, eq=False)
@@ -68,6 +74,11 @@ class Node:
         if text:
             self.texts.append(Text(title, text, tone, folded))
 
+    def add_sent(self, title: str, kept: str, whole: str | None, *, folded: bool = False) -> None:
+        """Add a text that a cell sent: the `whole` of it if that was rebuilt, or else what the trace `kept`."""
+        gap: Gap | None = "shortened" if whole is None and omitted_from(kept) else None
+        self.texts.append(Text(title, whole or kept, folded=folded, gap=gap))
+
     def summarise(self, text: str | None) -> None:
         """Show the start of `text` beside the label, if there is any."""
         self.preview = one_line(text or "", _PREVIEW_LENGTH) or self.preview
@@ -86,9 +97,12 @@ class Node:
             self.texts.insert(0, Text("Error", error, "error"))
 
 
-def build_tree(events: Iterable[ev.Event]) -> list[Node]:
-    """Build a tree for each question. Times are seconds from the first event, and usage is summed at every level."""
-    builder = _TreeBuilder()
+def build_tree(events: Iterable[ev.Event], prompts: Mapping[str, str] | None = None) -> list[Node]:
+    """Build a tree for each question. Times are seconds from the first event, and usage is summed at every level.
+
+    `prompts` has, by id, the whole of texts that the events have only in part.
+    """
+    builder = _TreeBuilder(prompts or {})
     for event in events:
         builder.add_event(event)
     builder.stop_clock()
@@ -121,8 +135,9 @@ def _batch_order(id: str) -> tuple[int, str]:
 class _TreeBuilder:
     """Turns each event into a new node, or into the ending of an earlier one."""
 
-    def __init__(self) -> None:
+    def __init__(self, prompts: Mapping[str, str]) -> None:
         self.roots: list[Node] = []
+        self._prompts = prompts
         self._nodes: dict[str, Node] = {}
         self._unfinished: list[Node] = []
         self._origin: float | None = None
@@ -133,9 +148,9 @@ class _TreeBuilder:
         node = self._nodes.get(event.id)
         match event:
             case ev.RunStarted():
-                self._add(_run_node(event, now), event.parent)
+                self._add(_run_node(event, now, self._prompts.get(event.id)), event.parent)
             case ev.CallStarted():
-                self._add(_call_node(event, now), event.parent)
+                self._add(_call_node(event, now, self._prompts.get(event.id)), event.parent)
             case ev.CellStarted():
                 self._add(_cell_node(event, now), event.parent)
             case ev.ToolCalled():
@@ -193,13 +208,17 @@ def _is_question(event: ev.Event) -> bool:
     return isinstance(event, ev.RunStarted) and event.parent is None
 
 
-def _run_node(event: ev.RunStarted, now: float) -> Node:
+def _run_node(event: ev.RunStarted, now: float, whole_context: str | None) -> Node:
     node = Node(event.id, "run", _label("Child" if event.parent else "Question", event.id), now)
     context = f"{event.context_type} of {event.context_length:,} characters"
     node.model, node.task = event.model, event.task_prompt
     node.facts = {"Depth": str(event.depth), "Context": context}
     node.add("Task", event.task_prompt)
     node.summarise(event.task_prompt)
+    if isinstance(event.context, str):
+        node.add_sent("Context", event.context, whole_context, folded=True)
+    elif event.parent:
+        node.texts.append(Text("Context", "", folded=True, gap="no_context"))
     if event.expected_answer is not None:
         node.add("Expected answer", _as_text(event.expected_answer))
     return node
@@ -209,7 +228,8 @@ def _finish_run(node: Node, event: ev.RunFinished, now: float) -> None:
     node.stop_reason = event.stop_reason.value
     node.facts |= {"Stop reason": node.stop_reason, "Turns": str(event.iterations)}
     if event.final_answer is not None:
-        node.add("Answer", event.final_answer or "(empty)", "answer")
+        title = "Answer" if event.reward is None else f"Answer (reward {event.reward:.4g})"
+        node.add(title, event.final_answer or "(empty)", _answer_tone(event.reward))
     node.add("Files delivered", "\n".join(event.files))
     _add_evidence(node, event.evidence)
     problem = None if event.final_answer is not None else event.error or "There is no answer."
@@ -220,18 +240,29 @@ def _finish_run(node: Node, event: ev.RunFinished, now: float) -> None:
     node.finish(now, problem)
 
 
+def _answer_tone(reward: float | None) -> Tone:
+    """Each built-in metric gives 0 to a wrong answer and 1 to a right one. Any other answer may be either."""
+    if reward is None or 0 < reward < 1:
+        return "answer"
+    return "right" if reward >= 1 else "wrong"
+
+
 def _bare_call_node(id: str, purpose: ev.Purpose, now: float) -> Node:
     kind, noun = _CALLS[purpose]
     return Node(id, kind, _label(noun, id), max(0.0, now))
 
 
-def _call_node(event: ev.CallStarted, now: float) -> Node:
+def _call_node(event: ev.CallStarted, now: float, whole_prompt: str | None) -> Node:
     node = _bare_call_node(event.id, event.purpose, now)
     node.model = event.model
-    for message in event.new_messages:
-        role, content = message.get("role", "user"), message.get("content")
+    for position, message in enumerate(event.new_messages):
+        role, content = message.get("role", "user"), message.get("content") or ""
         if event.purpose is ev.Purpose.SUBCALL:
-            node.add("Prompt" if role == "user" else f"Prompt ({role})", content)
+            title = "Prompt" if role == "user" else f"Prompt ({role})"
+            if position == 0:
+                node.add_sent(title, content, whole_prompt)
+            else:  # A reply of the wrong type, or the reason why it was sent back.
+                node.add(title, content)
             node.summarise(content)
         else:
             node.add(f"New in the prompt ({role})", content, folded=True)
@@ -307,6 +338,7 @@ def _subcall_node(id: str, now: float, result: object = None) -> Node:
     """A sub-call with no recorded model call, because it was refused or a callback answered it."""
     node = Node(id, "subcall", _label("Sub-call", id), now, "ok")
     if result is not None:
+        node.texts.append(Text("Prompt", "", gap="no_prompt"))
         node.add("Result", text := _as_text(result))
         node.summarise(text)
     return node

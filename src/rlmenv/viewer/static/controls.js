@@ -77,7 +77,13 @@ function toggleTheme() {
 }
 
 const move = (rows) => select(state.rows[Math.min(Math.max(state.selected.row + rows, 0), state.rows.length - 1)]);
-const nextMatch = (direction) => select(neighbour([...(state.matches ?? [])], direction));
+
+function nextMatch(direction) {
+  if (!state.matches?.size) return;
+  if (document.activeElement === search) tree.focus(); // In the box, the next `n` would be a letter of the search.
+  select(neighbour([...state.matches], direction));
+  byId("detail").scrollIntoView({ block: "nearest" }); // On a narrow screen it lies below the tree.
+}
 
 const TREE_KEYS = {
   ArrowDown: () => move(1),
@@ -88,7 +94,7 @@ const TREE_KEYS = {
   Home: () => move(-Infinity),
   ArrowRight: (node) => isBranch(node) && (isOpen(node) ? move(1) : fold([node], true)),
   ArrowLeft: (node) => (isBranch(node) && isOpen(node) ? fold([node], false) : select(node.parent)),
-  Enter: (node) => (state.pattern ? nextMatch(1) : fold([node], !isOpen(node))),
+  Enter: (node, event) => (state.pattern ? nextMatch(event.shiftKey ? -1 : 1) : fold([node], !isOpen(node))),
 };
 const PAGE_KEYS = {
   j: () => move(1),

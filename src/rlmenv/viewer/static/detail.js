@@ -8,15 +8,16 @@ function drawHeader() {
   document.title = `${trace.name} · rlmenv`;
   byId("file").textContent = ["rlmenv", trace.name, last?.model].filter(Boolean).join("  ·  ");
   byId("question").textContent = byId("question").title = trace.last_question?.task || "Trace";
-  byId("notices").textContent = trace.notices.join(" ");
+  byId("notices").replaceChildren(...trace.notices.map((notice) => element("p", notice)));
   byId("notices").hidden = trace.notices.length === 0;
   const ending = last && (trace.last_question.stop_reason ?? "unfinished");
+  const verdict = last?.texts.find(({ tone }) => tone === "right" || tone === "wrong")?.tone ?? "";
   const totals = [
     last && ["Ended", element(`span.${last.status}`, ending)],
-    typeof last?.score?.value === "number" && ["Reward", rounded(last.score.value)],
+    typeof last?.score?.value === "number" && ["Reward", element(`span.${verdict}`, rounded(last.score.value))],
     ["Model calls", whole(trace.usage.calls)],
     ["Tokens", whole(tokensOf(trace.usage))],
-    ["Cost", dollars(trace.usage.cost_usd)],
+    ["Cost", trace.usage.cost],
     ["Time", duration(roots.reduce((total, root) => total + root.end - root.start, 0))],
   ];
   byId("totals").replaceChildren(...pairs(totals.filter(Boolean)));
@@ -41,9 +42,17 @@ function drawDetail() {
     ...cells.map((cell) => element("div.nested.cell", element("h3.label", cell.label), ...blocks(cell, false))),
     ...blocks(node, true),
   ];
+  if (pane.contains(document.activeElement)) pane.focus({ preventScroll: true }); // What has the focus is about to go.
   pane.replaceChildren(...parts.filter(Boolean));
   pane.scrollTop = 0;
-  pane.querySelector("mark")?.scrollIntoView({ block: "nearest" });
+  centre(pane.querySelector("mark"));
+}
+
+/** Scrolls the details alone. On a narrow screen, `scrollIntoView` would also take the search box out of view. */
+function centre(mark) {
+  const pane = byId("detail");
+  const middle = (box) => box.top + box.height / 2;
+  if (mark) pane.scrollTop += middle(mark.getClientRects()[0]) - middle(pane.getBoundingClientRect());
 }
 
 function factsOf({ model, facts, usage, own_usage: own, start, end }) {
@@ -52,24 +61,28 @@ function factsOf({ model, facts, usage, own_usage: own, start, end }) {
     ["Time", `${duration(end - start)}, from ${duration(start)}`],
     usage.calls > 1 && ["Model calls", whole(usage.calls)],
     usage.calls > 0 && ["Tokens", tokens(usage)],
-    usage.calls > 0 && ["Cost", dollars(usage.cost_usd)],
-    own.calls > 0 && own.calls < usage.calls && ["This call alone", `${tokens(own)}; cost ${dollars(own.cost_usd)}`],
+    usage.calls > 0 && ["Cost", usage.cost],
+    own.calls > 0 && own.calls < usage.calls && ["This call alone", `${tokens(own)}; cost ${own.cost}`],
   ];
   return [model && ["Model", model], ...Object.entries(facts), ...figures].filter(Boolean);
 }
 
 /** A long text shows its start, or the stretch round its first match, until the reader asks for all of it. */
-function textBlock({ title, text, tone, folded }) {
+function textBlock({ title, text, tone, folded, gap }) {
   const found = state.pattern ? text.search(state.pattern) : -1;
   const from = found > SHOWN_AT_FIRST - BEFORE_MATCH && text.length > SHOWN_AT_FIRST ? found - BEFORE_MATCH : 0;
   const body = element("pre", from > 0 && "…", ...marked(text.slice(from, from + SHOWN_AT_FIRST), state.pattern));
-  const block = element(`details.${tone}`, element("summary", title), body);
+  const notice = gap && element("p.gap", trace.gaps[gap]);
+  const block = element(`details.${tone}`, element("summary", title), notice, text && body);
   block.open = !folded || found >= 0;
   if (text.length > SHOWN_AT_FIRST) {
     const more = block.appendChild(element("button", `Show all ${counted(text.length, "character")}`));
     more.addEventListener("click", () => {
       body.replaceChildren(...marked(text, state.pattern));
+      body.tabIndex = -1;
+      body.focus({ preventScroll: true });
       more.remove();
+      if (from > 0) centre(body.querySelector("mark")); // The text above the match has grown.
     });
   }
   return block;

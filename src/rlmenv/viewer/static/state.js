@@ -33,7 +33,9 @@ const state = {
 };
 
 function setFilter(query, errorsOnly) {
-  state.pattern = query ? new RegExp(query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), "i") : null;
+  // The search box turns a pasted line break into a space, so a space stands for any white space.
+  const source = query.replace(/[.*+?^${}()|[\]\\]/g, "\\$&").replace(/\s+/g, "\\s+");
+  state.pattern = query ? new RegExp(source, "i") : null;
   state.errorsOnly = errorsOnly;
   state.matches = state.kept = null;
   if (query || errorsOnly) {

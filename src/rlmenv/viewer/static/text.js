@@ -28,12 +28,6 @@ function duration(seconds) {
   return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-function dollars(cost) {
-  if (cost === null) return "unknown";
-  if (cost === 0) return "$0";
-  return cost < 0.0001 ? "<$0.0001" : `$${cost.toFixed(cost < 1 ? 4 : 2)}`;
-}
-
 const MOST_MARKS = 500;
 
 /** `text` as nodes, with each match of `pattern` marked. */

@@ -9,19 +9,28 @@ function drawTree() {
   byId("rows").style.height = `${state.rows.length * ROW_HEIGHT}px`;
   const first = Math.max(0, Math.floor(tree.scrollTop / ROW_HEIGHT) - SPARE_ROWS);
   const shown = state.rows.slice(first, first + rowsPerPage() + 2 * SPARE_ROWS);
-  const empty = state.matches ? "Nothing matches." : "This trace has no events yet.";
-  byId("rows").replaceChildren(...(shown.length ? shown.map(treeRow) : [element("p.note.empty", empty)]));
+  byId("rows").replaceChildren(...(shown.length ? shown.map(treeRow) : [whyEmpty()]));
   byId("axis").replaceChildren(...state.span.map((time) => element("span", duration(time))));
   if (shown.includes(state.selected)) tree.setAttribute("aria-activedescendant", `row-${state.selected.index}`);
   else tree.removeAttribute("aria-activedescendant");
 }
 
+function whyEmpty() {
+  const gaps = state.pattern ? Object.values(trace.gaps) : [];
+  const nothing = gaps.length ? "Nothing on this page matches, but it does not have all the text." : "Nothing matches.";
+  const lines = [state.matches ? nothing : "This trace has no events yet.", ...gaps];
+  return element("div.note.empty", ...lines.map((line) => element("p", line)));
+}
+
 const rowsPerPage = () => Math.max(1, Math.floor(tree.clientHeight / ROW_HEIGHT));
 
+/** Scrolls no further than it must, except that a match that is out of view comes to the middle. */
 function scrollToRow(node) {
   byId("rows").style.height = `${state.rows.length * ROW_HEIGHT}px`;
   const top = node.row * ROW_HEIGHT;
-  tree.scrollTop = Math.max(Math.min(tree.scrollTop, top), top + ROW_HEIGHT - tree.clientHeight);
+  const nearest = Math.max(Math.min(tree.scrollTop, top), top + ROW_HEIGHT - tree.clientHeight);
+  if (nearest === tree.scrollTop) return;
+  tree.scrollTop = state.matches?.has(node) ? top - (tree.clientHeight - ROW_HEIGHT) / 2 : nearest;
 }
 
 function treeRow(node) {
@@ -38,7 +47,7 @@ function treeRow(node) {
     `div.row.${node.kind}.${state.matches?.has(node) === false ? "context" : ""}`,
     name,
     element("span.figure", node.usage.calls > 0 && whole(tokensOf(node.usage))),
-    element("span.figure.cost", node.usage.calls > 0 && dollars(node.usage.cost_usd)),
+    element("span.figure.cost", node.usage.calls > 0 && node.usage.cost),
     element("span.figure", duration(node.end - node.start)),
     track(node),
   );
