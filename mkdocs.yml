@@ -65,6 +65,9 @@ nav:
       - environment.md
       - server.md
       - playground.md
+      - own-environment.md
+      - spaces.md
+      - chat.md
       - mcp.md
   - Score and train:
       - rubrics.md

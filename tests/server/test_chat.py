@@ -23,6 +23,7 @@ from tests.support.scripts import Script, is_subcall, repl, task_of
 from tests.support.serving import serve_command, wait_until
 
 LOG = "".join(f"{number} {'ERROR' if number % 10 == 0 else 'INFO'} disk\n" for number in range(100_000))
+PICTURE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
 
 
 def client_of(url, **options):
@@ -66,6 +67,8 @@ def quick_keep_alives(monkeypatch):
         "Hello.\n\nHow many failed?\n{}",
         "Here is my log:\r\n\r\n```\r\n{}```\r\nHow many failed?\r\n\r\nThank you.",
         "{} How many failed?",
+        "Hello.\n\n" + "This is some background. " * 60 + "How many failed?\n{}",
+        "{}How many failed?" + " This is some background." * 60,
     ],
 )
 def test_the_question_beside_a_huge_paste_is_the_task_and_the_paste_is_the_context(chat, message):
@@ -73,7 +76,7 @@ def test_the_question_beside_a_huge_paste_is_the_task_and_the_paste_is_the_conte
     reply = say(chat(model), {"role": "system", "content": "Be brief."}, message.format(LOG))
     task = model.heard(0).partition("Task: ")[2]
     assert content(reply) == "10000 False"
-    assert "How many failed?" in task and "Be brief." in task and len(task) < 2000
+    assert "How many failed?" in task and "Be brief." in task and len(task) < 4500
 
 
 def test_a_long_conversation_is_the_context_with_the_files_beside_it(chat, tmp_path):
@@ -87,7 +90,7 @@ def test_a_long_conversation_is_the_context_with_the_files_beside_it(chat, tmp_p
     context, _ = json.loads(content(say(client, *earlier, user(parts))))
     assert list(context)[:3] == ["app.log", "messages/0001-user", "messages/0002-assistant"]
     assert list(context.values()) == ["ERROR one\n", *(each["content"] for each in earlier), "And now?\n\n" + "x" * 600]
-    assert "Task: And now?" in model.heard(1) and "assistant: turn 1999" in model.heard(1)
+    assert "assistant: turn 1999\n\nNow answer this message:\nAnd now?" in model.heard(1)
     assert json.loads(content(say(client, "Again?")))[0] == "ERROR one\n"  # No request leaves anything behind.
 
 
@@ -95,7 +98,12 @@ def test_long_instructions_are_data_too(chat):
     model = Script(repl("FINAL(len(context))"))
     reply = say(chat(model), {"role": "developer", "content": f"Use this log.\n\n{LOG}"}, "How long is it?")
     assert content(reply) == str(len(LOG) + 15)
-    assert "Use this log." in model.heard(0) and len(model.heard(0)) < 4000
+    assert "Use this log." in model.heard(0) and len(model.heard(0)) < 8000
+
+
+def test_a_picture_earlier_in_the_chat_does_not_spoil_the_rest_of_it(chat):
+    earlier = user([{"type": "text", "text": "Look."}, PICTURE])
+    assert content(say(chat(Script(repl("FINAL(context)"))), earlier, "Never mind.")) == "Look.\n\n[image_url left out]"
 
 
 def test_usage_is_the_whole_trees_and_citations_come_with_the_answer(serve):
@@ -150,11 +158,12 @@ class Order(pydantic.BaseModel):
 
 def test_response_format_is_the_answers_type(chat):
     order = {"day": "2026-01-02", "lines": [{"sku": "A1", "count": 2}], "follows": None}
-    model = Script(repl(f"FINAL({order | {'lines': [{'sku': 'a', 'count': 2}]}})"), repl(f"FINAL({order})"))
+    tries = [order | {"lines": [{"sku": "a", "count": 2}]}, order | {"day": "2 January"}, order]
+    model = Script(*(repl(f"FINAL({each})") for each in tries))
     client = chat(model)
     parsed = client.chat.completions.parse(model="default", messages=[user("Read it.")], response_format=Order)
     assert parsed.choices[0].message.parsed == Order(**order)
-    assert "at lines.0.sku" in model.heard(1)
+    assert "at lines.0.sku" in model.heard(1) and "at day" in model.heard(2)
 
     assert json.loads(content(say(client, "Again.", response_format={"type": "json_object"}))) == order
     text = {"type": "json_schema", "json_schema": {"name": "word", "schema": {"type": "string"}}}
@@ -168,12 +177,11 @@ def schema(**definition):
 def test_a_bad_request_is_refused_in_openais_shape_before_any_model_call(chat):
     model = Script("FINAL(1)")
     client = chat(model)
-    picture = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
     for messages, fields, advice in [
         ([], {}, "no question"),
-        ([" "], {}, "no question"),
+        (["An old question.", " "], {}, "no question"),
         ([{"role": "wizard", "content": "x"}], {}, "messages.0.role"),
-        ([user([picture])], {}, "'image_url'"),
+        ([user([PICTURE])], {}, "'image_url'"),
         (["x"], {"n": 2}, "Leave out n"),
         (["x"], {"tool_choice": "required"}, "Leave out tool_choice"),
         (["x"], {"response_format": {"type": "json_schema"}}, "needs"),
@@ -185,7 +193,7 @@ def test_a_bad_request_is_refused_in_openais_shape_before_any_model_call(chat):
     ]:
         with pytest.raises(openai.BadRequestError, match=advice) as refusal:
             say(client, *messages, stream=True, **fields)
-        assert refusal.value.type == "invalid_request_error"
+        assert (refusal.value.type, refusal.value.code) == ("invalid_request_error", "invalid_request")
     with pytest.raises(openai.NotFoundError, match="only POST /v1/chat/completions"):
         client.responses.create(model="default", input="x")
     broken = http("POST", f"{client.base_url}chat/completions", content="{")
@@ -204,6 +212,14 @@ def test_only_the_offered_models_can_be_chosen_by_a_client_or_a_cell(serve):
         assert "does not offer" in content(say(client, "FINAL(llm_query('x', model='dear'))", model="org/main"))
         assert content(say(client, "FINAL(llm_query('x'))", model="other")) == "echo:x"
         assert [request.model for request in server.requests] == ["org/main", "other", "other"]
+
+
+def test_a_slip_in_the_base_url_is_forgiven_or_named(serve):
+    url = serve(chat=True, sub_model=code_in_task)
+    reply = http("POST", f"{url}/v1//chat/completions/", json={"messages": [user("FINAL(1)")]})
+    assert reply.json()["choices"][0]["message"]["content"] == "1"
+    with pytest.raises(openai.NotFoundError, match="must end in /v1"):
+        say(client_of(url, base_url=url), "FINAL(1)")
 
 
 def test_the_token_and_the_origin_are_checked(serve):

@@ -140,6 +140,7 @@ def test_a_users_environment_is_pushed_with_what_it_needs_and_no_more(serve, pro
         (["out", "--env", "env.py:Words"], "--include. It said: Calling env.py:Words failed: FileNotFoundError"),
         (["out", "--", "--max-dept", "2"], "No such option"),
         (["out", "--", "--token=secret"], "--secret RLMENV_TOKEN"),
+        (["out", "--", "--files=/etc/hosts"], "Write it from the working folder"),
         (["out", "--include", "../project/notes.txt"], "outside the working folder"),
         (["out", "--include", "data/.env"], "would leave out data/.env"),
         (["out", "--include", "absent"], "no file or folder absent"),

@@ -18,10 +18,17 @@ from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs import Inputs, load_inputs
 from rlmenv.inputs.loaded import remove_scratch_folders
 from rlmenv.server.repl_pool import ReplPool
+from rlmenv.types import DEFAULT_MAX_STEPS
 
 app = flags.subcommand()
 
-_LIMITS: flags.Group = {"max_llm_calls": (int, option("Model calls in all.", DEFAULTS["max_llm_calls"]))}
+_LIMITS: flags.Group = {
+    "max_llm_calls": (int, option("Model calls in all.", DEFAULTS["max_llm_calls"])),
+    "max_total_tokens": (int, option("Tokens in all.", DEFAULTS["max_total_tokens"])),
+    "max_cost_usd": (float, option("Dollars in all. An unknown model needs --price too.", "none")),
+    "max_batch_workers": flags.TREE_LIMITS["max_batch_workers"],
+    "max_iterations": (int, option("Model turns for each question to ask.", DEFAULT_MAX_STEPS)),
+}
 _FILES_OUT: flags.Group = {name: flags.WORK[name] for name in ("out", "max_out_bytes")}
 
 

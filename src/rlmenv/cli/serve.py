@@ -156,7 +156,7 @@ def serve(
     with listen(host, port) as listener:
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         say(f"Serving on {url} (playground: /web).")
-        if chat:
+        if chat and env is None:
             say(f"Chat clients take the base URL {url}/v1.")
         for notice in notices:
             say(notice)

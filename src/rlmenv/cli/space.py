@@ -1,6 +1,7 @@
 """`rlmenv space` writes a folder that `openenv push` turns into a Hugging Face Space."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -25,6 +26,7 @@ _NOT_FOR_A_SPACE = {
     "--port": "The Dockerfile sets the address.",
     "--env": "Put it before the --, so that its files are copied.",
 }
+_ABSOLUTE_PATH = re.compile(r"(?:^|[=:])~?/(?!/)")  # As in --files=/data or local:/models, but not in a URL.
 
 app = flags.subcommand()
 
@@ -49,6 +51,10 @@ def space(
     for flag in (each.partition("=")[0] for each in serve_flags):
         if flag in _NOT_FOR_A_SPACE:
             raise ConfigError(f"{flag} cannot be among a Space's flags. {_NOT_FOR_A_SPACE[flag]}")
+    if outside := next((each for each in serve_flags if _ABSOLUTE_PATH.search(each)), None):
+        raise ConfigError(
+            f"The Space will not have the path in {outside!r}. Write it from the working folder, and --include it."
+        )
     client = "REPLEnv" if env is None or load_environment(env).action_cls is REPLAction else "EnvClient"
     if env is not None:
         serve_flags = ["--env", _from_working_folder(env), *serve_flags]

@@ -33,13 +33,13 @@ class Answer:
 class AnswerType:
     """A Python type that pydantic understands, or a JSON Schema given as a dict."""
 
-    def __init__(self, output_type: Any) -> None:
+    def __init__(self, output_type: Any, *, checks_formats: bool = False) -> None:
         self._adapter: pydantic.TypeAdapter[Any] | None = None
         if isinstance(output_type, dict):
             from rlmenv.episode.json_schemas import JsonSchema  # jsonschema is slow to import.
 
             self.json_schema: dict[str, Any] = output_type
-            self._schema = JsonSchema(output_type)
+            self._schema = JsonSchema(output_type, checks_formats=checks_formats)
             return
         try:
             self._adapter = pydantic.TypeAdapter(output_type)
@@ -64,7 +64,7 @@ class AnswerType:
 
         _require_short(schema, "response_format")
         require_linear_patterns(schema)
-        return cls(schema)
+        return cls(schema, checks_formats=True)  # The SDK will parse each date, and cannot ask for a correction.
 
     def instruction(self) -> str:
         """Give the sentence that tells a model the type."""

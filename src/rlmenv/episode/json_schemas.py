@@ -4,18 +4,21 @@ jsonschema takes exponential time on some patterns and recursive schemas, and qu
 keywords for patterns and for unique items are replaced, and a whole check has a limit on its processor time.
 """
 
+import datetime as dt
 import functools
 import json
 import time
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
+from uuid import UUID
 
 import jsonschema
 import referencing.exceptions
 import referencing.jsonschema
 import regex  # type: ignore[import-untyped]
 from jsonschema import ValidationError
+from pydantic import TypeAdapter
 from pydantic_core import SchemaError, SchemaValidator, core_schema
 
 from rlmenv.errors import ConfigError
@@ -26,6 +29,7 @@ _BASE_SECONDS = 0.5
 _SECONDS_A_CHARACTER = 1e-4
 _MOST_SECONDS = 30.0
 _SECONDS_A_MATCH = 0.5
+_FORMATS = {"date": dt.date, "date-time": dt.datetime, "time": dt.time, "duration": dt.timedelta, "uuid": UUID}
 
 _deadline: ContextVar[float] = ContextVar("deadline")
 
@@ -35,7 +39,7 @@ Errors = Iterator[ValidationError]
 class JsonSchema:
     """A valid JSON Schema that refers to nothing outside itself."""
 
-    def __init__(self, schema: dict[str, Any]) -> None:
+    def __init__(self, schema: dict[str, Any], *, checks_formats: bool = False) -> None:
         dialect = {"$schema": str(schema.get("$schema"))}
         kind = jsonschema.validators.validator_for(dialect, default=jsonschema.Draft202012Validator)
         try:
@@ -51,7 +55,8 @@ class JsonSchema:
             except (referencing.exceptions.Unresolvable, TypeError, ValueError):  # A pointer may lead into a number.
                 raise ConfigError(f"The schema refers to {reference!r}, but only its own $defs can be used.") from None
         # On reaching a `$schema`, as through {"$ref": "#"}, jsonschema would go back to its own keywords.
-        self._validator = _bounded(kind)({key: schema[key] for key in schema if key != "$schema"}, registry=registry)
+        bare = {key: schema[key] for key in schema if key != "$schema"}
+        self._validator = _bounded(kind)(bare, registry=registry, format_checker=_formats() if checks_formats else None)
 
     def first_problem(self, value: Any, characters: int) -> str | None:
         """Say why `value` does not fit, if it does not. `characters` is the length of its JSON."""
@@ -73,6 +78,19 @@ def require_linear_patterns(schema: dict[str, Any]) -> None:
                 f"The pattern {one_line(pattern)!r} cannot be used here. Write it with no look-around, back-reference "
                 "or huge repetition, or leave it out."
             )
+
+
+@functools.cache
+def _formats() -> jsonschema.FormatChecker:
+    """Check the formats that SDKs turn into objects. jsonschema's own checks depend on what else is installed."""
+
+    def fits(adapter: TypeAdapter[Any], value: Any) -> bool:
+        return not isinstance(value, str) or adapter.validate_json(json.dumps(value), strict=True) is not None
+
+    checker = jsonschema.FormatChecker(())
+    for name, kind in _FORMATS.items():
+        checker.checks(name, raises=ValueError)(functools.partial(fits, TypeAdapter(kind)))
+    return checker
 
 
 @functools.cache

@@ -149,7 +149,7 @@ def create_repl_app(
     """
     # These are imported here so that `create_app` starts without them.
     from rlmenv.server.agent_tools.endpoint import AgentEndpoint
-    from rlmenv.server.chat.endpoint import ChatEndpoint
+    from rlmenv.server.chat.endpoint import chat_routes
     from rlmenv.server.playground import playground_routes
     from rlmenv.server.repl_pool import ReplPool
     from rlmenv.server.served_tasks import ServedTasks
@@ -187,7 +187,7 @@ def create_repl_app(
     app.state.agents = agents
     app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
     if chat:
-        app.router.routes.append(Route("/v1/{path:path}", ChatEndpoint(repls, served)))
+        app.router.routes += chat_routes(repls, served)
     add_task_routes(app, "repl_env", served_tasks.call if served_tasks else served.call_without_session)
     return app
 

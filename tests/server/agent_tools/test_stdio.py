@@ -11,7 +11,7 @@ from mcp.client.stdio import stdio_client
 
 from tests.server.agent_tools.support import connected
 from tests.support.command import COMMAND, clean_environment, rlmenv
-from tests.support.model_server import ModelServer
+from tests.support.model_server import ModelServer, Response
 from tests.support.scripts import repl
 
 
@@ -86,3 +86,14 @@ async def test_ask_delivers_its_files_once(tmp_path):
             answer = (await session.call_tool("ask", {"question": "Make a table."})).content[0].text
             assert answer == f"Done.\n\nSaved: {tmp_path / 'got' / 'a.csv'}"
             assert (await session.call_tool("run_python", {"code": "1"})).content[0].text == "1"
+
+
+async def test_ask_keeps_to_the_turns_and_the_sessions_dollars(tmp_path):
+    (tmp_path / "limits.toml").write_text("max_cost_usd = 0.2\n")
+    with ModelServer(Response(repl("pass"), input_tokens=0, output_tokens=1000)) as model:
+        flags = ["--max-iterations", "1", "--config", "limits.toml", "--price", "0,100", "--max-tokens", "1000"]
+        arguments = [*COMMAND[1:], "mcp", "--model", "m", "--base-url", model.base_url, *flags]
+        command = StdioServerParameters(command=COMMAND[0], args=arguments, cwd=tmp_path, env=clean_environment())
+        async with connected(stdio_client(command, sys.__stderr__)) as (session, _):
+            said = [(await session.call_tool("ask", {"question": "Go."})).content[0].text for _ in range(2)]
+    assert ("max_iterations" in said[0], "max_cost_usd" in said[1], len(model.requests)) == (True, True, 2)

@@ -9,6 +9,8 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from rlmenv.concurrency import in_thread
@@ -34,12 +36,18 @@ _STREAM_HEADERS = [
 _log = logging.getLogger("rlmenv.server")
 
 
-class ChatEndpoint:
-    """This ASGI app serves `/v1/{path}` with the model, the files and the REPLs of `pool`."""
+def chat_routes(pool: ReplPool, served: ServedEnvironment) -> list[Route]:
+    """Give the routes that answer with the model, the files and the REPLs of `pool`."""
+    if not pool.models:
+        raise ConfigError("chat=True needs the model that answers. Give sub_model.")
+    slips = [Route(path, _missing_prefix, methods=["GET", "POST"]) for path in ("/chat/completions", "/models")]
+    return [Route("/v1/{path:path}", _ChatEndpoint(pool, served)), *slips]
+
+
+class _ChatEndpoint:
+    """This ASGI app serves everything under `/v1`."""
 
     def __init__(self, pool: ReplPool, served: ServedEnvironment) -> None:
-        if not pool.models:
-            raise ConfigError("chat=True needs the model that answers. Give sub_model.")
         self._pool = pool
         self._served = served
         self._created = int(time.time())
@@ -47,20 +55,23 @@ class ChatEndpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, reply = Request(scope, receive), _Reply(scope, receive, send)
         try:
-            match request.method, request.path_params["path"].partition("/"):
-                case "POST", ("chat", _, "completions"):
+            # A base URL may end in a slash, which some apps then double.
+            match request.method, *filter(None, request.path_params["path"].split("/")):
+                case "POST", "chat", "completions":
                     await self._complete(request, reply)
-                case "GET", ("models", _, ""):
+                case "GET", "models":
                     await reply.send_json({"object": "list", "data": list(map(self._described, self._pool.models))})
-                case "GET", ("models", _, name):
-                    await reply.send_json(self._described(self._offered(name)))
+                case "GET", "models", *name:
+                    await reply.send_json(self._described(self._offered("/".join(name))))
                 case _:
                     message = "This server has only POST /v1/chat/completions and GET /v1/models of OpenAI's API."
                     raise RequestError(ErrorCode.UNKNOWN_TYPE, message, status=404, reason="unknown_url")
         except Exception as error:
             data = self._served.report_error(error)
-            status = 400 if (status := http_status(error)) == 422 else status
-            await reply.send_error(status, data["message"], data.get("reason", data["code"].lower()))
+            status, code = http_status(error), data.get("reason", data["code"].lower())
+            if status == 422:
+                status, code = 400, "invalid_request"
+            await reply.send_error(status, data["message"], code)
 
     def _described(self, model: str) -> dict[str, Any]:
         return {"id": model, "object": "model", "created": self._created, "owned_by": "rlmenv"}
@@ -108,6 +119,10 @@ class ChatEndpoint:
             if chat.stream_options and chat.stream_options.include_usage:
                 await reply.send_event(completion.chunk(None) | {"choices": [], "usage": account["usage"]})
             await reply.end_stream()
+
+
+async def _missing_prefix(_: Request) -> Response:
+    return json_response(openai_error(404, "The base URL of this server must end in /v1.", "unknown_url"), 404)
 
 
 class _Completion:

@@ -14,9 +14,12 @@ from rlmenv.text import excerpt, one_line
 
 _SHOWN_WHOLE = 4000  # The task quotes only the two ends of a longer message.
 _ONLY_A_QUESTION = 500  # A longer message may hold data, which code must be able to reach.
-_SHOWN_OF_A_BLOCK = 300
 _RECENT_MESSAGES = 4
 _SHOWN_OF_RECENT = 600
+_ONLY_THE_ENDS = (
+    "(Those are the two ends of a long message, all of which is in {}. "
+    "What it asks stands at one end, and is no part of the data.)"
+)
 
 
 class _Part(BaseModel):
@@ -24,19 +27,24 @@ class _Part(BaseModel):
     text: str | None = None
     refusal: str | None = None
 
+    @property
+    def is_text(self) -> bool:
+        return self.type in ("text", "refusal")
+
+    def as_text(self) -> str:
+        return (self.text or self.refusal or "") if self.is_text else f"[{one_line(self.type)} left out]"
+
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[_Part] | None = None
 
+    @property
+    def parts(self) -> list[_Part]:
+        return self.content if isinstance(self.content, list) else [_Part(type="text", text=self.content)]
+
     def text(self) -> str:
-        parts = self.content if isinstance(self.content, list) else [_Part(type="text", text=self.content)]
-        if other := next((part.type for part in parts if part.type not in ("text", "refusal")), None):
-            raise InputError(
-                f"This server reads only text, and a message has a part of type {one_line(other)!r}. "
-                "Paste the text, or ask the operator to add the file with --files."
-            )
-        return "\n\n".join(part.text or part.refusal or "" for part in parts).replace("\r\n", "\n")
+        return "\n\n".join(part.as_text() for part in self.parts).replace("\r\n", "\n")
 
 
 class _NamedSchema(BaseModel):
@@ -78,19 +86,29 @@ class ChatRequest(BaseModel):
         if self.tool_choice not in (None, "none", "auto"):
             raise InputError("This server never calls a client's tools. Leave out tool_choice, or use response_format.")
         answer_type = self.response_format.answer_type() if self.response_format else None
+        self._require_question()
         width = len(str(len(self.messages)))
         messages = [
             _Said(f"messages/{number:0{width}}-{message.role}", message.role, text)
             for number, message in enumerate(self.messages, 1)
             if (text := message.text()).strip()
         ]
-        last = next((message for message in reversed(messages) if message.role == "user"), None)
-        if last is None:
-            raise InputError("There is no question. Send a message with the role 'user' and some text.")
+        last = next(message for message in reversed(messages) if message.role == "user")
         texts = {message.key: message.text for message in messages if _is_data(message, last)}
         inputs = _beside(files, texts if texts or files.files else {last.key: last.text})
         prompt = _prompt(messages, last, is_keyed=isinstance(inputs.context, dict))
         return Task(inputs.context, prompt, answer_type=answer_type, context_name=inputs.name), inputs
+
+    def _require_question(self) -> None:
+        """Only the last user message must be all text. Apps send the earlier ones again, whatever they hold."""
+        last = next((message for message in reversed(self.messages) if message.role == "user"), _Message(role="user"))
+        if other := next((part.type for part in last.parts if not part.is_text), None):
+            raise InputError(
+                f"This server reads only text, and the message has a part of type {one_line(other)!r}. "
+                "Paste the text, or ask the operator to add the file with --files."
+            )
+        if not last.text().strip():
+            raise InputError("There is no question. End with a message that has the role 'user' and some text.")
 
 
 class _Said(NamedTuple):
@@ -124,30 +142,19 @@ def _beside(files: Inputs, texts: dict[str, str]) -> Inputs:
 
 
 def _prompt(messages: Sequence[_Said], last: _Said, *, is_keyed: bool) -> str:
-    """Write the task: the last user message, then the instructions, and the turns that it may refer to."""
+    """Write the task. The last user message ends it, since a small model answers whichever question it read last."""
 
     def quoted(message: _Said) -> str:
+        """People ask before or after what they paste, so a long message keeps its two ends."""
+        if len(message.text) <= _SHOWN_WHOLE:
+            return message.text.strip()
         place = f"context[{message.key!r}]" if is_keyed else "`context`"
-        return _ends_of(message.text, place)
+        return f"{excerpt(message.text, _SHOWN_WHOLE).strip()}\n\n{_ONLY_THE_ENDS.format(place)}"
 
-    parts = [quoted(last)]
-    if instructions := [quoted(message) for message in messages if message.is_instruction]:
-        parts.append("Follow these instructions too:\n" + excerpt("\n".join(instructions), 2 * _SHOWN_WHOLE))
+    parts = []
     if others := [message for message in messages if message is not last and not message.is_instruction]:
         recent = (f"{each.role}: {excerpt(each.text, _SHOWN_OF_RECENT)}" for each in others[-_RECENT_MESSAGES:])
-        parts.append("\n".join(["The rest of this chat is in `context`. Its latest messages are:", *recent]))
-    return "\n\n".join(parts)
-
-
-def _ends_of(text: str, place: str) -> str:
-    """Quote a message. People ask before or after what they paste, so a long one keeps its two ends.
-
-    Each end has the whole paragraphs that fit, and a little of the next.
-    """
-    text, room = text.strip(), _SHOWN_WHOLE // 2 - _SHOWN_OF_A_BLOCK
-    if len(text) <= _SHOWN_WHOLE:
-        return text
-    head = len(text[:room].rpartition("\n\n")[0]) + _SHOWN_OF_A_BLOCK
-    tail = len(text[-room:].partition("\n\n")[2]) + _SHOWN_OF_A_BLOCK
-    gap = f"[... This message is too long to show. All of it, with these two ends, is {place}. ...]"
-    return f"{text[:head]}\n{gap}\n{text[-tail:]}"
+        parts.append("\n".join(["Go on with a chat, which is in `context`. These were its latest messages:", *recent]))
+    if instructions := [quoted(message) for message in messages if message.is_instruction]:
+        parts.append("Follow these instructions:\n" + excerpt("\n".join(instructions), 2 * _SHOWN_WHOLE))
+    return "\n\n".join([*parts, "Now answer this message:\n" * bool(parts) + quoted(last)])
