@@ -50,6 +50,8 @@ from rlmenv.llm.quantized import QuantizedClient as QuantizedClient
 from rlmenv.replay import Divergence as Divergence
 from rlmenv.replay import Replay as Replay
 from rlmenv.replay import Rescored as Rescored
+from rlmenv.replay import replay_prompts as replay_prompts
+from rlmenv.replay import replay_prompts_async as replay_prompts_async
 from rlmenv.replay import replay_trace as replay_trace
 from rlmenv.replay import replay_trace_async as replay_trace_async
 from rlmenv.replay import rescore_trace as rescore_trace

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from rlmenv.errors import BudgetExceededError
 from rlmenv.options import AmountOrZero, Checked, Count, CountOrZero
+from rlmenv.text import dollars
 from rlmenv.types import Price, Usage
 
 _FREE = Price(0.0, 0.0)
@@ -151,15 +152,15 @@ class Ledger:
 
     def _refusal(self, claim: Claim, taken: Usage) -> BudgetExceededError:
         need = claim.worst_case(claim.least_output_tokens)
-        tokens, dollars = self.budget.max_total_tokens, self.budget.max_cost_usd or 0.0
+        tokens, most = self.budget.max_total_tokens, self.budget.max_cost_usd or 0.0
         if tokens is not None and taken.total_tokens + need.total_tokens > tokens:
             return BudgetExceededError(
                 f"max_total_tokens exceeded: this call may take {need.total_tokens:,} tokens, "
                 f"and {max(0, tokens - taken.total_tokens):,} of {tokens:,} are left for it."
             )
         return BudgetExceededError(
-            f"max_cost_usd exceeded: this call may cost ${need.cost_usd:.4f}, "
-            f"and ${max(0.0, dollars - (taken.cost_usd or 0.0)):.4f} of ${dollars:.4f} is left for it."
+            f"max_cost_usd exceeded: this call may cost {dollars(need.cost_usd)}, "
+            f"and {dollars(max(0.0, most - (taken.cost_usd or 0.0)))} of {dollars(most)} is left for it."
         )
 
 

@@ -68,6 +68,7 @@ def quick_keep_alives(monkeypatch):
         "Here is my log:\r\n\r\n```\r\n{}```\r\nHow many failed?\r\n\r\nThank you.",
         "{} How many failed?",
         "Hello.\n\n" + "This is some background. " * 60 + "How many failed?\n{}",
+        "{}\nHow many failed?" + "\n- This is a rule." * 60,
         "{}How many failed?" + " This is some background." * 60,
     ],
 )
@@ -76,7 +77,7 @@ def test_the_question_beside_a_huge_paste_is_the_task_and_the_paste_is_the_conte
     reply = say(chat(model), {"role": "system", "content": "Be brief."}, message.format(LOG))
     task = model.heard(0).partition("Task: ")[2]
     assert content(reply) == "10000 False"
-    assert "How many failed?" in task and "Be brief." in task and len(task) < 4500
+    assert "How many failed?" in task and "Be brief." in task and task.count(" disk") <= 16
 
 
 def test_a_long_conversation_is_the_context_with_the_files_beside_it(chat, tmp_path):
@@ -96,8 +97,8 @@ def test_a_long_conversation_is_the_context_with_the_files_beside_it(chat, tmp_p
 
 def test_long_instructions_are_data_too(chat):
     model = Script(repl("FINAL(len(context))"))
-    reply = say(chat(model), {"role": "developer", "content": f"Use this log.\n\n{LOG}"}, "How long is it?")
-    assert content(reply) == str(len(LOG) + 15)
+    rules = "A rule.\n" * 99 + f"Use this log.\n{LOG}"
+    assert content(say(chat(model), {"role": "developer", "content": rules}, "How long is it?")) == str(len(rules))
     assert "Use this log." in model.heard(0) and len(model.heard(0)) < 8000
 
 
@@ -163,6 +164,7 @@ def test_response_format_is_the_answers_type(chat):
     client = chat(model)
     parsed = client.chat.completions.parse(model="default", messages=[user("Read it.")], response_format=Order)
     assert parsed.choices[0].message.parsed == Order(**order)
+    assert "FINAL({'day': ..., 'lines': ..., 'follows': ...})" in model.heard(0)
     assert "at lines.0.sku" in model.heard(1) and "at day" in model.heard(2)
 
     assert json.loads(content(say(client, "Again.", response_format={"type": "json_object"}))) == order

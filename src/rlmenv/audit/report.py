@@ -6,6 +6,7 @@ from typing import Any
 
 from rlmenv.audit.trials import ORDINARY, WITH_SCRIPTED_JUDGES, Trial
 from rlmenv.rubrics import Score
+from rlmenv.text import dollars
 from rlmenv.types import Usage
 
 _ANSWER_WIDTH = 40
@@ -118,7 +119,7 @@ class AuditReport:
         remarks = [f"[{finding.code}] {finding.message}" for finding in self.findings] or ["Nothing flagged."]
         remarks += [f"Note: {note}" for note in self.notes]
         if (spent := self.judge_usage).calls:
-            cost = "" if spent.cost_usd is None else f", for ${spent.cost_usd:.4f}"
+            cost = "" if spent.cost_usd is None else f", for {dollars(spent.cost_usd)}"
             remarks.append(f"The judges made {spent.calls:,} calls of {spent.total_tokens:,} tokens in all{cost}.")
         wrapped = [textwrap.fill(text, _TEXT_WIDTH, subsequent_indent="  ", break_long_words=False) for text in remarks]
         table = [_row("trial", "score", "total", "answer"), *map(_row_of, self.probes)]

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from rlmenv.cli.flag_names import with_flag_names as with_flag_names
 from rlmenv.errors import ConfigError, InputError, RLMEnvError, describe_with_notes
-from rlmenv.text import one_line, printable
+from rlmenv.text import dollars, one_line, printable
 
 if TYPE_CHECKING:
     from rlmenv.types import Usage  # Importing it would slow `rlmenv --help` down.
@@ -91,5 +91,5 @@ def usage_record(usage: "Usage") -> dict[str, Any]:
 
 def describe_usage(usage: "Usage") -> str:
     """Return a run's usage in words."""
-    cost = "unknown" if usage.cost_usd is None else f"${usage.cost_usd:.4f}"
+    cost = dollars(usage.cost_usd)
     return f"Model calls: {usage.calls:,}. Tokens: {usage.total_tokens:,}. Cost: {cost}."

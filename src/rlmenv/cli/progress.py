@@ -17,7 +17,7 @@ from rich.tree import Tree
 from rlmenv.budget import Budget
 from rlmenv.options import with_options
 from rlmenv.rlm.scope import RunOptions
-from rlmenv.text import excerpt, one_line, printable
+from rlmenv.text import dollars, excerpt, one_line, printable
 from rlmenv.trace import events as ev
 from rlmenv.trace.events import without_attempt
 from rlmenv.trace.log import PlainLog
@@ -173,7 +173,7 @@ class _LiveProgress(Progress):
         usage, budget = self.usage, self._budget
         calls = f"calls {usage.calls:,}" + (f"/{budget.max_llm_calls:,}" if budget.max_llm_calls else "")
         tokens = f"tokens {usage.total_tokens:,}" + (f"/{budget.max_total_tokens:,}" if budget.max_total_tokens else "")
-        cost = "cost unknown" if usage.cost_usd is None else f"cost ${usage.cost_usd:.4f}"
+        cost = f"cost {dollars(usage.cost_usd)}"
         cost += f"/${budget.max_cost_usd:g}" if budget.max_cost_usd else ""
         return f"{time.monotonic() - self._started:.0f} s  {calls}  {tokens}  {cost}"
 

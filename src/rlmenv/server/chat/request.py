@@ -16,10 +16,8 @@ _SHOWN_WHOLE = 4000  # The task quotes only the two ends of a longer message.
 _ONLY_A_QUESTION = 500  # A longer message may hold data, which code must be able to reach.
 _RECENT_MESSAGES = 4
 _SHOWN_OF_RECENT = 600
-_ONLY_THE_ENDS = (
-    "(Those are the two ends of a long message, all of which is in {}. "
-    "What it asks stands at one end, and is no part of the data.)"
-)
+_SHOWN_LINES = 8
+_GAP = "[... This message is too long to show. All of it is {}, whose two ends are these. ...]"
 
 
 class _Part(BaseModel):
@@ -97,6 +95,9 @@ class ChatRequest(BaseModel):
         texts = {message.key: message.text for message in messages if _is_data(message, last)}
         inputs = _beside(files, texts if texts or files.files else {last.key: last.text})
         prompt = _prompt(messages, last, is_keyed=isinstance(inputs.context, dict))
+        if answer_type and (fields := answer_type.json_schema.get("properties")):
+            # Given the schema alone, a small model goes on submitting the bare value.
+            prompt += f"\nSubmit a dict, as in FINAL({{{', '.join(f'{name!r}: ...' for name in fields)}}})."
         return Task(inputs.context, prompt, answer_type=answer_type, context_name=inputs.name), inputs
 
     def _require_question(self) -> None:
@@ -145,11 +146,12 @@ def _prompt(messages: Sequence[_Said], last: _Said, *, is_keyed: bool) -> str:
     """Write the task. The last user message ends it, since a small model answers whichever question it read last."""
 
     def quoted(message: _Said) -> str:
-        """People ask before or after what they paste, so a long message keeps its two ends."""
-        if len(message.text) <= _SHOWN_WHOLE:
-            return message.text.strip()
-        place = f"context[{message.key!r}]" if is_keyed else "`context`"
-        return f"{excerpt(message.text, _SHOWN_WHOLE).strip()}\n\n{_ONLY_THE_ENDS.format(place)}"
+        if len(text := message.text.strip()) <= _SHOWN_WHOLE:
+            return text
+        head, tail = text[: _SHOWN_WHOLE // 2], text[-_SHOWN_WHOLE // 2 :]
+        if message is last:
+            head, tail = _before_the_paste(head), _before_the_paste(tail[::-1])[::-1]
+        return "\n".join([head, _GAP.format(f"context[{message.key!r}]" if is_keyed else "`context`"), tail])
 
     parts = []
     if others := [message for message in messages if message is not last and not message.is_instruction]:
@@ -158,3 +160,12 @@ def _prompt(messages: Sequence[_Said], last: _Said, *, is_keyed: bool) -> str:
     if instructions := [quoted(message) for message in messages if message.is_instruction]:
         parts.append("Follow these instructions:\n" + excerpt("\n".join(instructions), 2 * _SHOWN_WHOLE))
     return "\n\n".join([*parts, "Now answer this message:\n" * bool(parts) + quoted(last)])
+
+
+def _before_the_paste(end: str) -> str:
+    """Keep where a question can be in one end of a message: its whole paragraphs, and a few lines of the next.
+
+    A small model that is shown more of a log answers from those lines alone.
+    """
+    paragraphs, gap, rest = end.rpartition("\n\n")
+    return paragraphs + gap + "\n".join(rest.split("\n")[:_SHOWN_LINES])
