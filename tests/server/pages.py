@@ -1,8 +1,9 @@
 """What the tests of both playgrounds do."""
 
 import contextlib
+from urllib.parse import urlsplit
 
-from tests.support.browser import open_page
+from tests.support.browser import expect, open_page
 from tests.support.serving import serving
 
 
@@ -15,6 +16,12 @@ def playground(app):
         page.goto(url)
         yield page
         assert elsewhere == []
+
+
+def restarted(page, app):
+    """Serves `app` at the address of the page's server, which has stopped."""
+    expect(page.locator("#problem")).to_contain_text("The session has ended")
+    return serving(app, urlsplit(page.url).port)
 
 
 def choose(page, label):

@@ -8,7 +8,7 @@ from websockets.sync.client import connect
 
 from rlmenv import ExactMatchRubric, REPLRubric, Rubric, WeightedSum, create_repl_app
 from rlmenv.rubrics.score import failed
-from tests.server.pages import asks_before_leaving, choose, playground, sign_in
+from tests.server.pages import asks_before_leaving, choose, playground, restarted, sign_in
 from tests.support.browser import HOSTILE_TEXT, Blocking, expect, open_page
 from tests.support.serving import serving
 
@@ -247,6 +247,47 @@ def test_a_large_family_is_paged_by_split_and_index():
         expect(page.locator("#use-served")).to_be_checked()
 
 
+def test_the_task_list_follows_a_restarted_server(tmp_path):
+    def app_with(name):
+        rows = [{"id": f"{name}{n}", "task_prompt": "Say.", "context": "c", "expected_answer": "c"} for n in range(12)]
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        return create_repl_app(tasks=tmp_path / f"{name}.jsonl")
+
+    with open_page() as page:
+        with serving(app_with("old")) as url:
+            page.goto(url)
+            page.click("#next")
+            page.click("#task-list >> text=old11")
+            expect(page.locator("#status")).to_have_text("Step 0 of 30")
+            page.fill("#code", "draft")
+        with restarted(page, app_with("old")):
+            page.click("#start")
+            expect(page.locator("#status")).to_have_text("Step 0 of 30")
+            expect(page.locator("#task-list [aria-current=true]")).to_contain_text("old11")
+        with restarted(page, app_with("new")):
+            page.click("#start")
+            expect(page.locator("#problem")).to_contain_text("no task with the id 'old11'")
+            page.click("#task-list >> text=new10")
+            expect(page.locator(".task-name")).to_have_text("new10")
+        with restarted(page, create_repl_app()):
+            page.click("#start")
+            expect(page.locator("#status")).to_have_text("Step 0 of 30")
+            expect(page.locator("#sources")).to_be_hidden()
+            expect(page.locator("#context")).to_be_visible()
+        assert page.input_value("#code") == "draft"
+
+
+@pytest.mark.parametrize("width", [1280, 400])
+def test_a_long_task_is_shown_from_its_start(width):
+    with playground(create_repl_app()) as page:
+        page.set_viewport_size({"width": width, "height": 720})
+        page.fill("#task", "rule\n" * 50)
+        page.click("#start")
+        expect(page.locator("#code")).to_be_focused()
+        top, opening = (page.locator(place).bounding_box() for place in ("#columns", ".opening"))
+        assert top["y"] <= opening["y"] < top["y"] + 50
+
+
 def test_nothing_discards_work_without_asking():
     with playground(create_repl_app()) as page:
         assert not asks_before_leaving(page)
@@ -293,6 +334,7 @@ def test_a_change_after_the_first_cell_never_looks_as_if_it_applied():
         choose(page, "Undo changes")
         expect(page.locator("#expected")).to_have_value("3")
         expect(page.locator(".changed")).to_have_count(0)
+        expect(page.locator("#code")).to_be_focused()
 
 
 def test_tab_indents_with_undo_and_escape_lets_the_focus_leave():

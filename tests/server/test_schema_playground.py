@@ -4,14 +4,14 @@ import enum
 import json
 import runpy
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import pytest
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, create_model
 
 from rlmenv import Action, Environment, Observation, State, create_app
 from rlmenv.env.base import EnvironmentMetadata
-from tests.server.pages import asks_before_leaving, choose, playground, sign_in
+from tests.server.pages import asks_before_leaving, choose, playground, restarted, sign_in
 from tests.support.browser import HOSTILE_TEXT, expect, open_page
 from tests.support.serving import serving
 
@@ -73,6 +73,11 @@ class Echo(Environment):
 
 def echo_app(**options):
     return create_app(Echo, Everything, Echoed, playground=True, **options)
+
+
+def app_with(**fields):
+    """An echo whose action has `text` and these fields."""
+    return create_app(Echo, create_model("Act", __base__=Action, **fields, text=(str, "")), Echoed, playground=True)
 
 
 def example_app(file, *names):
@@ -158,6 +163,93 @@ def test_each_kind_of_field_sends_what_it_shows():
         page.fill("#action-json", '{"text": "whole", "count": 2}')
         step(page)
         assert received(page)["text"] == "whole"
+
+
+def test_an_untouched_optional_field_gets_the_servers_default():
+    app = app_with(
+        tags=(list[str] | None, Field(default_factory=lambda: ["default"])),
+        blank=(str | None, ""),
+        unset=(int, Field(-1, ge=0)),
+    )
+    with playground(app) as page:
+        step(page)
+        assert received(page) == {"tags": ["default"], "blank": "", "unset": -1, "text": "", "metadata": {}}
+        expect(shown(page, "unset", ".action")).to_have_text("-1")
+        control(page, "tags").fill("null")
+        step(page)
+        assert received(page)["tags"] is None
+
+
+def test_the_json_box_follows_the_form_and_asks_before_it_loses_an_edit():
+    def tick_again(text):
+        page.uncheck("#as-json")
+        control(page, "text").fill(text)
+        page.check("#as-json")
+
+    def sent():
+        step(page)
+        assert received(page)["text"] == json.loads(page.input_value("#action-json"))["text"]
+        return received(page)["text"]
+
+    with playground(app_with()) as page:
+        page.check("#as-json")
+        tick_again("form")
+        assert sent() == "form"
+        page.fill("#action-json", '{"text": "mine"}')
+        tick_again("form")
+        assert sent() == "mine"
+        tick_again("second")
+        choose(page, "Cancel")
+        assert sent() == "mine"
+        tick_again("third")
+        choose(page, "Replace")
+        assert sent() == "third"
+
+
+def test_the_form_follows_a_restarted_server_and_keeps_what_still_fits():
+    with open_page() as page:
+        with serving(app_with(number=(int, ...))) as url:
+            page.goto(url)
+            control(page, "number").fill("1")
+            control(page, "text").fill("kept")
+            step(page)
+        with restarted(page, app_with(number=(int, ...))):
+            page.click("#start")
+            expect(page.locator("#status")).to_have_text("Step 0")
+            expect(control(page, "number")).to_have_value("1")
+        with restarted(page, app_with(guess=(int, ...))):
+            page.click("#start")
+            expect(page.locator("#status")).to_have_text("Step 0")
+            control(page, "guess").fill("2")
+            step(page)
+            assert received(page) == {"guess": 2, "text": "kept", "metadata": {}}
+
+
+def test_the_next_number_replaces_the_one_that_was_sent():
+    with playground(app_with(number=(int, ...))) as page:
+        control(page, "number").focus()
+        for steps, number in enumerate([50, 18], 1):
+            page.keyboard.type(f"{number}\n")
+            expect(page.locator("#status")).to_have_text(f"Step {steps}")
+            assert received(page)["number"] == number
+
+
+def test_numbers_keep_their_spelling_and_a_board_keeps_its_rows():
+    board = [[row] * 8 for row in range(8)]
+    with playground(app_with(value=(Any, None), board=(list[list[int]], board), large=(int, 2**63 - 1))) as page:
+        control(page, "large").press("ArrowDown")
+        expect(control(page, "large")).to_have_value(str(2**63 - 1))
+        control(page, "value").fill("[2.0, 2]")
+        step(page)
+        assert repr(received(page)["value"]) == "[2.0, 2]"
+        rows = ",\n".join(f"  {row}" for row in board)
+        assert shown(page, "board", ".action").text_content() == f"[\n{rows}\n]"
+
+
+def test_only_a_name_that_means_code_gets_a_code_editor():
+    names = ["code", "source_code", "python_code", "sql_query"]
+    with playground(app_with(**dict.fromkeys([*names, "zip_code", "status_code", "source_file"], (str, "")))) as page:
+        expect(page.locator("#fields .field:has(.tall) > label")).to_have_text([f"{name} optional" for name in names])
 
 
 def test_errors_are_shown_by_their_field_and_text_stays_text():

@@ -37,10 +37,10 @@ class _PromptServer(Server):
 
 
 @contextlib.contextmanager
-def serving(app, **config):
+def serving(app, port=0, **config):
     """Yields the base URL. `config` is uvicorn's."""
     server = _PromptServer(app, 0, **config)
-    listener = listen("127.0.0.1", 0)
+    listener = listen("127.0.0.1", port)
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
     thread.start()

@@ -1,11 +1,11 @@
 // Build a form from an action's JSON Schema, and read an action from it. The server does the validating.
 
 import { element } from "./dom.js";
-import { isObject, parseJson } from "./json.js";
+import { isObject, parseJson, parseTypedJson } from "./json.js";
 import { indentOnTab } from "./keys.js";
 
 const LONGEST_LINE = 200;
-const CODE_NAMES = /(^|_)(code|script|source|program|sql|patch)(_|$)/i;
+const CODE_NAMES = /^(code|script|source|program|sql|patch|(source|python)_code|(python|shell)_script|sql_query)$/i;
 const BOUNDS = {
   minimum: "at least #",
   exclusiveMinimum: "above #",
@@ -20,12 +20,18 @@ const BOUNDS = {
   format: "#",
 };
 
-/** Gives `{name, node, control, read(), showError(message)}` for each property. One left out reads as undefined. */
-export function actionFields(root) {
+/**
+ * Gives `{name, node, control, read(), isAtDefault(), showError(message)}` for each property. One left out reads as
+ * undefined. An `earlier` field whose schema is the same is used again, with whatever was typed in it.
+ */
+export function actionFields(root, earlier) {
   const { properties = {}, required = [] } = simplified(root, root);
-  return Object.entries(properties).map(([name, schema], index) =>
-    field(`field-${index}`, name, { ...simplified(schema, root), isRequired: required.includes(name) }, root),
-  );
+  return Object.entries(properties).map(([name, given]) => {
+    const schema = { ...simplified(given, root), isRequired: required.includes(name) };
+    const fresh = field(name, schema, root);
+    const key = JSON.stringify([schema, fresh.node.textContent]); // The text has the name, and nested models' shapes.
+    return earlier.find((old) => old.key === key) ?? { key, ...fresh };
+  });
 }
 
 /** Follows a `$ref`, and turns "this or null" into this with `isNullable`. */
@@ -45,7 +51,8 @@ function simplified(schema, root) {
 
 const target = (reference, root) => reference.split("/").slice(1).reduce((schema, key) => schema?.[key], root);
 
-function field(id, name, schema, root) {
+function field(name, schema, root) {
+  const id = `field:${encodeURIComponent(name)}`;
   const { control, kind, read } = controlFor(name, schema, root);
   const bounds = Object.keys(BOUNDS).filter((key) => key in schema);
   const facts = [kind, ...bounds.map((key) => BOUNDS[key].replace("#", () => JSON.stringify(schema[key])))];
@@ -55,17 +62,19 @@ function field(id, name, schema, root) {
   const lines = [title, schema.description, facts.filter(Boolean).join(", ")];
   const help = element("div.note", ...lines.map((line) => line && element("p", line)));
   const error = element("p.note.bad.error");
-  [control.id, label.htmlFor, help.id, error.id] = [id, id, `${id}-help`, `${id}-error`];
+  [control.id, label.htmlFor, help.id, error.id] = [id, id, `${id}:help`, `${id}:error`];
   control.setAttribute("aria-describedby", `${help.id} ${error.id}`);
   const showError = (message) => {
     error.textContent = message;
     control.ariaInvalid = Boolean(message);
   };
   control.addEventListener("input", () => showError(""));
-  // Leaving a field out means its default, so "nothing" must be sent as null where that differs.
-  const empty = schema.isNullable && (schema.isRequired || schema.default !== null) ? null : undefined;
+  const initial = JSON.stringify(read());
+  const isAtDefault = () => !schema.isRequired && JSON.stringify(read()) === initial;
+  // Leaving a field out means its default, so a default that the user has cleared must be sent as null.
+  const empty = () => (schema.isNullable && !isAtDefault() ? null : undefined);
   const node = element("div.field", label, control, help, error);
-  return { name, node, control, showError, read: () => (read() === undefined ? empty : read()) };
+  return { name, node, control, showError, isAtDefault, read: () => (read() === undefined ? empty() : read()) };
 }
 
 function controlFor(name, schema, root) {
@@ -128,7 +137,7 @@ function jsonBox(schema, root) {
 /** Gives the value in a box, or undefined if it is empty. */
 export function readJson({ value }) {
   try {
-    return value.trim() ? parseJson(value) : undefined;
+    return value.trim() ? parseTypedJson(value) : undefined;
   } catch (error) {
     throw new Error(`This is not JSON, in which text needs double quotes. ${error.message}`);
   }

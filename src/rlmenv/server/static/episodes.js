@@ -17,7 +17,7 @@ let settled = Promise.resolve(); // Resolves when that activity is over.
 
 /**
  * `thePage` gives what differs between the pages:
- * - `load(name)` prepares the page once the user is signed in.
+ * - `load(name)` shows what the server offers. It is called again before each session, and keeps the user's work.
  * - `settings()` gives what the setup form shows, keyed by the `data-setting` names. `restore(settings)` puts it back.
  * - `resetArguments()` gives the data of a reset.
  * - `showStart(reply, settings)` shows a new episode, and gives its limit of steps if it has one.
@@ -30,7 +30,9 @@ export function wireEpisodes(thePage) {
   byId("setup").addEventListener("input", showStatus);
   byId("sign-in").addEventListener("click", load);
   byId("undo-changes").addEventListener("click", async () => {
-    if (await ask("Undo your changes?", "The form goes back to what this episode began with.", UNDO)) undoChanges();
+    if (!(await ask("Undo your changes?", "The form goes back to what this episode began with.", UNDO))) return;
+    undoChanges();
+    focusEditor(); // The button that had the focus is now hidden.
   });
   addEventListener("beforeunload", (event) => {
     if (document.querySelector(".cell") || page.hasDraft()) event.preventDefault();
@@ -97,25 +99,32 @@ async function readyForStep() {
 
 async function reset() {
   if (activity === "Starting…") return false;
-  let data;
   try {
-    data = page.resetArguments();
+    page.resetArguments(); // A mistake in the form must not stop a running step.
   } catch (error) {
     showProblem(error);
     return false;
   }
-  const settings = page.settings();
   if (activity) connection.abandon(); // The only way to stop a step, and it ends the session.
   await settled;
   return attempt("Starting…", async () => {
-    if (!connection?.isOpen) connection = await connect(showProblem);
-    const reply = await connection.request("reset", data);
+    if (!connection?.isOpen) {
+      await page.load(await signIn()); // The server may have been restarted with another action or other tasks.
+      connection = await connect(showProblem);
+    }
+    const settings = page.settings();
+    const reply = await connection.request("reset", page.resetArguments());
     beginLog(episode);
     episode = { settings, steps: 0, total: 0, ending: reply.done ? "Episode finished" : null };
     episode.maxSteps = page.showStart(reply, settings);
     await page.afterReply?.(connection);
-    [...byId("editor").elements].find((control) => control.checkVisibility()).focus();
+    focusEditor();
+    byId("cells").scrollIntoView({ block: "start" });
   });
+}
+
+function focusEditor() {
+  [...byId("editor").elements].find((control) => control.checkVisibility()).focus({ preventScroll: true });
 }
 
 function attempt(name, work) {

@@ -11,6 +11,14 @@ export function submitOnShiftEnter(form) {
   });
 }
 
+/** The browser rounds a number beyond 2^53 when it steps it, so ↑ and ↓ leave such a number alone. */
+export function keepLargeNumbers(parent) {
+  parent.addEventListener("keydown", (event) => {
+    const isLarge = Math.abs(event.target.valueAsNumber) > Number.MAX_SAFE_INTEGER;
+    if (isLarge && ["ArrowUp", "ArrowDown"].includes(event.key)) event.preventDefault();
+  });
+}
+
 /** Tab indents and Shift+Tab dedents. Straight after Escape, they move the focus as they do elsewhere. */
 export function indentOnTab(box) {
   let mayLeave = false;

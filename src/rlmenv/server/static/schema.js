@@ -1,15 +1,18 @@
 // The page for any environment: a form for its action, and whatever it sends back.
 
 import { actionFields, readJson, readNumber } from "./action_form.js";
+import { ask } from "./dialogs.js";
 import { byId, element, onSubmit } from "./dom.js";
 import { showProblem, step, wireEpisodes } from "./episodes.js";
-import { isObject } from "./json.js";
-import { submitOnShiftEnter } from "./keys.js";
+import { formatJson, isObject } from "./json.js";
+import { keepLargeNumbers, submitOnShiftEnter } from "./keys.js";
 import { callRoute } from "./server.js";
 
 const LONGEST_ONE_LINE = 70;
 
 let fields = [];
+let actionSchema = ""; // As text, to tell whether a restarted server has another.
+let copiedJson = ""; // What the form held when the JSON box was last shown.
 let hasTyped = false;
 
 async function load(name) {
@@ -20,23 +23,40 @@ async function load(name) {
   document.title = `${about.name} playground`;
   byId("name").textContent = about.name;
   byId("description").textContent = about.description ?? "";
-  byId("action-description").textContent = schemas.action.description ?? "";
-  fields = actionFields(schemas.action);
+  if (JSON.stringify(schemas.action) !== actionSchema) buildForm(schemas.action);
+}
+
+function buildForm(schema) {
+  actionSchema = JSON.stringify(schema);
+  byId("action-description").textContent = schema.description ?? "";
+  fields = actionFields(schema, fields);
   // Every action has `metadata`, and few environments read it.
   const isRare = ({ name }) => name === "metadata";
   const rare = fields.filter(isRare).map(({ node }) => node);
   byId("fields").replaceChildren(...fields.filter((field) => !isRare(field)).map(({ node }) => node));
   if (rare.length) byId("fields").append(element("details", element("summary", "metadata"), ...rare));
-  byId("as-json").checked = fields.every(isRare);
+  byId("as-json").checked ||= fields.every(isRare);
   showEditor();
 }
 
-/** Shows the form, or one box for the whole action. An empty box starts from what the form holds. */
+/** Shows the form, or one box for the whole action. */
 function showEditor() {
   const asJson = byId("as-json").checked;
   byId("fields").hidden = asJson;
   byId("action-json").hidden = !asJson;
-  if (asJson) byId("action-json").value ||= JSON.stringify(readFields().action, null, 2);
+  if (asJson) copyFormToJson();
+}
+
+/** JSON that the user has edited is replaced only if the form has changed too, and only after asking. */
+async function copyFormToJson() {
+  const box = byId("action-json");
+  const [before, now] = [copiedJson, formatJson(readFields().action)];
+  copiedJson = now;
+  const isEdited = ![before, now, ""].includes(box.value);
+  const loss = "The form has changed since you edited the JSON. Cancel keeps the JSON as you wrote it.";
+  if (!isEdited || (now !== before && (await ask("Replace your JSON with the form's?", loss, "Replace")))) {
+    box.value = now;
+  }
 }
 
 /** Gives the action, and the errors of any fields that cannot be read, shaped like the server's. */
@@ -58,6 +78,12 @@ function readAction() {
   const { action, errors } = readFields();
   if (errors.length) throw Object.assign(new Error(`Invalid action: ${errors[0].loc}: ${errors[0].msg}`), { errors });
   return action;
+}
+
+/** The server fills in defaults itself, because a schema cannot state every one exactly. */
+function withoutDefaults(action) {
+  const untouched = byId("as-json").checked ? [] : fields.filter((field) => field.isAtDefault());
+  return Object.fromEntries(Object.entries(action).filter(([key]) => !untouched.some(({ name }) => name === key)));
 }
 
 function readObject(id, what) {
@@ -92,8 +118,12 @@ function takeStep() {
     return showProblem(error);
   }
   showFieldErrors({});
+  const begin = () => {
+    document.querySelector("#fields input:focus")?.select(); // What is typed next replaces what was sent.
+    return dataList(action, "action");
+  };
   const show = (cell, { observation }) => cell.append(dataList(observation, "observation"));
-  step(action, { begin: () => dataList(action, "action"), show, onError: showFieldErrors });
+  step(withoutDefaults(action), { begin, show, onError: showFieldErrors });
 }
 
 function resetArguments() {
@@ -130,10 +160,11 @@ function dataList(data, kind) {
 function asText(value) {
   if (typeof value === "string" && value) return value;
   const oneLine = JSON.stringify(value);
-  return oneLine.length <= LONGEST_ONE_LINE ? oneLine : JSON.stringify(value, null, 2);
+  return oneLine.length <= LONGEST_ONE_LINE ? oneLine : formatJson(value);
 }
 
 submitOnShiftEnter(byId("editor"));
+keepLargeNumbers(byId("columns"));
 onSubmit("editor", takeStep);
 byId("as-json").addEventListener("change", showEditor);
 byId("columns").addEventListener("input", () => (hasTyped = true));

@@ -19,9 +19,11 @@ export async function callRoute(path, body) {
 /** Resolves to the environment's name in the task routes, once the server has let the page in. */
 export const signIn = async () => (await callRoute("list_environments"))[0];
 
-/** Opens a session. `onLost(error)` is called if it ends while no request is waiting. */
-export async function connect(onLost) {
-  await signIn(); // A browser hides why a WebSocket was refused, and HTTP says.
+/**
+ * Opens a session. `onLost(error)` is called if it ends while no request is waiting.
+ * Call `signIn` first, because a browser hides why a WebSocket was refused, and HTTP says.
+ */
+export function connect(onLost) {
   const protocols = token ? ["rlmenv", `bearer.${base64url(token)}`] : [];
   const socket = new WebSocket(new URL("ws", document.baseURI).href.replace(/^http/, "ws"), protocols);
   return new Promise((resolve, reject) => {

@@ -39,11 +39,12 @@ export function wireSetup() {
   }
 }
 
-/** Offers the server's tasks first, if it has any. */
+/** Offers the server's tasks, if it has any. They come first when they appear, unless the user has given a context. */
 export async function offerTasks(environment) {
-  if (!(await loadTasks(environment))) return;
-  byId("sources").hidden = false;
-  byId("use-served").checked = true;
+  const hasTasks = await loadTasks(environment);
+  if (!hasTasks) byId("use-own").checked = true;
+  else if (byId("sources").hidden && !hasOwnInput()) byId("use-served").checked = true;
+  byId("sources").hidden = !hasTasks;
   refresh();
 }
 

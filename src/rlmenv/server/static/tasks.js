@@ -12,7 +12,7 @@ let chosen = null; // {split, task_id}
 let shown = { split: null, first: 0, total: 0, tasks: [] };
 let requests = 0;
 
-/** Shows the first page. Resolves to whether the server has tasks. */
+/** Shows the page that was shown before, or else the first. Resolves to whether the server has tasks. */
 export async function loadTasks(environment) {
   routes = encodeURIComponent(environment);
   const splits = await callRoute(`${routes}/splits`).catch((error) => {
@@ -21,6 +21,8 @@ export async function loadTasks(environment) {
   });
   if (splits.length === 0) return false;
   byId("split").replaceChildren(...splits.map(({ name }) => new Option(name, name)));
+  const hasSameSplit = splits.some(({ name }) => name === shown.split);
+  if (hasSameSplit) byId("split").value = shown.split;
   byId("split").onchange = () => showPage(0);
   byId("previous").onclick = () => showPage(shown.first - PAGE_SIZE);
   byId("next").onclick = () => shown.first + PAGE_SIZE < shown.total && showPage(shown.first + PAGE_SIZE);
@@ -28,7 +30,7 @@ export async function loadTasks(environment) {
   byId("open-task").onclick = openById;
   onEnter("first", byId("first").onchange);
   onEnter("task-id", openById);
-  await showPage(0);
+  await showPage(hasSameSplit ? shown.first : 0);
   return true;
 }
 
@@ -63,14 +65,16 @@ async function showPage(index) {
     const first = Math.max(0, Math.min(index, total - 1));
     const { tasks } = await callRoute(`${routes}/task_range`, { split, start: first, stop: first + PAGE_SIZE });
     if (request !== requests) return;
-    shown = { split, first, total, tasks };
+    const page = { split, first, total, tasks };
+    byId("first").value = first;
+    if (JSON.stringify(page) === JSON.stringify(shown)) return; // The list keeps its scroll and its focus.
+    shown = page;
   } catch (error) {
     byId("split").value = shown.split;
     return showProblem(error);
   }
   byId("task-list").replaceChildren(...shown.tasks.map(taskItem));
   byId("task-list").scrollTop = 0;
-  byId("first").value = shown.first;
   byId("task-count").textContent = `of ${shown.total.toLocaleString("en")}`;
   byId("previous").ariaDisabled = shown.first === 0;
   byId("next").ariaDisabled = shown.first + PAGE_SIZE >= shown.total;
@@ -85,9 +89,9 @@ function taskItem({ task_id: id, task_prompt: prompt }, offset) {
 
 /** Enter in these boxes must not submit the form, which would restart the episode. */
 function onEnter(id, action) {
-  byId(id).addEventListener("keydown", (event) => {
+  byId(id).onkeydown = (event) => {
     if (event.key !== "Enter") return;
     event.preventDefault();
     action();
-  });
+  };
 }
