@@ -4,11 +4,12 @@ import contextlib
 
 import pytest
 
-from rlmenv import read_trace
+from rlmenv import LocalRLMRunner, read_trace
 from rlmenv.replay import replay_prompts
 from rlmenv.text import dollars
 from rlmenv.viewer import write_view
 from tests.support.browser import HOSTILE_TEXT, expect, open_page
+from tests.support.scripts import is_subcall, repl
 from tests.viewer.runs import HOSTILE_NAME, QUESTION, WIDTH, record_batches, record_citing, record_reading, record_tour
 
 pytestmark = pytest.mark.browser
@@ -158,7 +159,8 @@ def test_an_answer_shows_its_evidence_with_its_childs_and_its_files_as_text(tmp_
         assert press(page) in ("q1", "q1.t1.c1") and page.evaluate(ROW_IDS) == ["q1", "q1.t1", "q1.t1.c1"]
 
 
-def test_the_page_says_what_is_left_out_and_how_to_get_it(reading):
+def test_the_page_says_what_is_left_out_and_how_to_get_it(reading, monkeypatch):
+    monkeypatch.chdir(reading[0].parent)
     command = "rlmenv view '<b id=injected>.jsonl' --whole-prompts"
     with viewing(reading[0], f"#{SECOND_HALF}") as page:
         expect(page.locator("#notices")).to_contain_text("Text is left out of 3 long prompts.")
@@ -195,13 +197,70 @@ def test_n_follows_a_search_and_a_match_comes_to_the_middle(reading):
         expect(page.locator("#detail mark")).to_be_in_viewport()
 
 
+def record_sending(path, text):
+    """A run that sends `text` in two sub-calls. Gives their whole prompts."""
+    code = repl("llm_query_batched([context, context])\nFINAL(1)")
+    LocalRLMRunner(lambda messages: "A zebra." if is_subcall(messages) else code).run(text, "q", trace=path)
+    return replay_prompts(path)
+
+
+def place(page):
+    """Which match is the current one, and the word that follows it."""
+    after = page.locator("mark.current").evaluate("mark => mark.nextSibling.textContent.slice(0, 20)")
+    return page.text_content(".match b"), after.split()[0]
+
+
+def test_n_visits_every_match_of_a_step_also_in_the_hidden_part_of_a_text(tmp_path):
+    text = "".join("filler\n" * lines + f"zebra {number} " for number, lines in enumerate([100, 60, 6000, 6000], 1))
+    first, second = "q1.t1.c1.s1", "q1.t1.c1.s2"
+    with viewing(path := tmp_path / "run.jsonl", prompts=record_sending(path, text)) as page:
+        page.fill("#search", "zebra")
+        for number, key in enumerate(["Enter", "Enter", "n", "n"], 1):
+            assert place(page) == (f"Match {number} of 5", str(number))
+            assert off_centre(page, "mark.current", "#detail") < 2
+            assert press(page, key) == first
+        assert place(page) == ("Match 5 of 5", ".")  # In the reply.
+        assert press(page, "n") == second and place(page) == ("Match 1 of 5", "1")
+        assert press(page, "N") == first and place(page) == ("Match 5 of 5", ".")
+        page.click("summary >> text=Prompt")  # A text that the reader has closed opens again.
+        assert press(page, "N") == first and place(page) == ("Match 4 of 5", "4")
+        assert off_centre(page, "mark.current", "#detail") < 2
+
+        page.click("text=Show all")
+        assert place(page) == ("Match 4 of 5", "4") and off_centre(page, "mark.current", "#detail") < 2
+        assert press(page, "N") == first and place(page) == ("Match 3 of 5", "3")
+        assert page.locator("#detail pre").first.text_content() == text
+
+
+def test_a_common_word_is_counted_in_full_and_drawn_in_part_and_s_skips_it(tmp_path):
+    text = "".join(f"zebra {number} " for number in range(1, 100_001))
+    with viewing(path := tmp_path / "run.jsonl", "#q1.t1.c1.s1", prompts=record_sending(path, text)) as page:
+        page.fill("#search", "zebra")
+        assert place(page) == ("Match 1 of 100,001", "1")
+        assert press(page, "Enter") == "q1.t1.c1.s1"
+        assert [press(page, key) for key in "sSs"] == ["q1.t1.c1.s2", "q1.t1.c1.s1", "q1.t1.c1.s2"]
+        assert press(page, "N", "N") == "q1.t1.c1.s1" and place(page) == ("Match 100,000 of 100,001", "100000")
+        page.evaluate("for (let n = 0; n < 2000; n++) document.dispatchEvent(new KeyboardEvent('keydown', {key: 'N'}))")
+        assert place(page) == ("Match 98,000 of 100,001", "98000") and off_centre(page, "mark.current", "#detail") < 2
+        assert page.locator("#detail mark").count() <= 501 and len(page.text_content("#detail")) < 21_000
+
+
+def test_a_search_that_finds_nothing_leaves_no_highlight(tour):
+    with viewing(tour[0]) as page:
+        press(page, "/", *"needle")
+        expect(page.locator("#detail mark").first).to_be_visible()
+        page.keyboard.press("x")
+        expect(page.locator("#found")).to_have_text("0 steps")
+        assert page.locator("#detail mark").count() == 0 and page.text_content(".match") == ""
+
+
 def test_show_all_keeps_the_focus_and_the_place(reading):
     with viewing(reading[0], f"#{SECOND_HALF}", prompts=reading[1]) as page:
         page.focus("text=Show all")
-        place = page.evaluate("detail.scrollTop")
+        top = page.evaluate("detail.scrollTop")
         press(page, "Enter")
         expect(page.locator("#detail pre").first).to_be_focused()
-        assert page.evaluate("detail.scrollTop") == place > 0
+        assert page.evaluate("detail.scrollTop") == top > 0
         assert press(page, "ArrowDown") == SECOND_HALF  # It scrolls the text.
         assert press(page, "k") == "q1.t1.c1.s1"
         expect(page.locator("#detail")).to_be_focused()

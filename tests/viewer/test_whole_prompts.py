@@ -1,7 +1,10 @@
 """`rlmenv view --whole-prompts`, and what a page says of the text that it lacks."""
 
 import json
+import shlex
 from pathlib import Path
+
+import pytest
 
 from rlmenv import LocalRLMRunner, TraceFile, evaluate, load_context, load_tasks
 from rlmenv.eval import read_results
@@ -69,13 +72,60 @@ def test_a_familys_task_is_made_again_from_its_id(tmp_path):
     assert replay_prompts(evaluated(tasks, tmp_path)) == {"q1.t1.c1.s1": tasks[0].load_context()}
 
 
-def test_a_task_from_a_file_needs_that_file(tmp_path):
-    (tasks := tmp_path / "tasks.jsonl").write_text(json.dumps({"context": LOG, "question": "q", "answer": "1"}))
-    trace = evaluated(load_tasks(tasks), tmp_path / "out")
-    refused = view(trace, "--whole-prompts")
-    assert refused.returncode == 2 and "Name the evaluation's tasks with --tasks" in refused.stderr
-    assert view(trace, "--whole-prompts", "--tasks", tasks).returncode == 0
-    assert prompts_in(data_in(trace.with_suffix(".html"))) == [LOG]
+def follow_notice(page, folder, file=""):
+    """Run the command in a page's notice word for word, with `file` for FILE, and give what the new page holds."""
+    command = data_in(page)["notices"][0].splitlines()[1]
+    assert str(folder) not in command and ("FILE" in command) is bool(file)
+    done = rlmenv(*shlex.split(command.replace("FILE", file))[1:], "--no-open", cwd=folder)
+    assert done.stderr == "Long prompts rebuilt: 1 of 1.\n"
+    return data_in(folder / done.stdout.strip())
+
+
+@pytest.mark.parametrize("given", ["my runs/run.jsonl", "./-runs/run.jsonl", "{folder}/runs/run.jsonl"])
+def test_the_notices_command_works_from_the_folder_where_the_view_was_made(tmp_path, given):
+    (trace := tmp_path / given.format(folder=tmp_path)).parent.mkdir()
+    LocalRLMRunner(reader()).run(LOG, "q", trace=trace)
+    rlmenv("view", given.format(folder=tmp_path), "--no-open", cwd=tmp_path)
+    assert prompts_in(follow_notice(trace.with_suffix(".html"), tmp_path)) == [LOG]
+
+
+@pytest.fixture
+def task_files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("tasks.jsonl").write_text(json.dumps({"context": LOG, "question": "q", "answer": "1"}))
+    Path("lab.csv").write_text("text,label\n" + "".join(f"Some text number {n},{'abc'[n % 3]}\n" for n in range(900)))
+
+
+@pytest.mark.parametrize(
+    ("source", "file"),
+    [
+        ("needle?size=5KB&count=1", ""),
+        ("tasks.jsonl", "tasks.jsonl"),
+        ("labels?csv=lab.csv&size=5KB&split=train&seed=3&count=1", "lab.csv"),
+    ],
+)
+def test_the_notice_in_a_reports_view_works_and_leaves_that_view_alone(task_files, tmp_path, source, file):
+    tasks = load_tasks(source)
+    page = evaluated(tasks, Path("e1")).with_suffix(".html")
+    before = page.read_text()
+    assert prompts_in(follow_notice(page, tmp_path, file)) == [tasks[0].load_context()]
+    assert page.read_text() == before and "Back to the report" in before
+
+
+def test_a_task_from_a_file_needs_that_file(task_files, tmp_path):
+    refused = view(evaluated(load_tasks("tasks.jsonl"), tmp_path / "out"), "--whole-prompts")
+    assert (refused.returncode, refused.stderr) == (
+        2,
+        "rlmenv: This trace does not hold its task's context. Add --tasks FILE. FILE is the evaluation's task file.\n",
+    )
+
+
+def test_a_task_from_labelled_texts_is_refused_with_the_form_that_works(task_files, tmp_path):
+    trace = evaluated(load_tasks("labels?csv=lab.csv&size=5KB&count=1"), tmp_path / "out")
+    for arguments in ([], ["--tasks", tmp_path / "lab.csv"]):
+        refused = view(trace, "--whole-prompts", *arguments)
+        assert refused.returncode == 2 and refused.stderr.count("--tasks") == 1
+        assert "--tasks 'labels?csv=FILE&size=5KB&split=test&seed=0&count=1'" in refused.stderr
 
 
 def test_the_first_releases_prompts_are_rebuilt_and_its_childrens_contexts_are_said_to_be_missing(tmp_path):

@@ -16,12 +16,12 @@ from rlmenv.cli.resume import say_looser_sandbox_flags
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.replay import replay_prompts
 from rlmenv.replay.header import Header
-from rlmenv.replay.recorded_input import FROM_TRACE, UnknownTaskError, load_as_recorded
+from rlmenv.replay.recorded_input import FROM_TRACE, load_as_recorded
 from rlmenv.tasks import load_tasks
 from rlmenv.trace.excerpts import excerpts_in
 from rlmenv.trace.reader import read_trace
 from rlmenv.viewer import write_view
-from rlmenv.viewer.page import NOT_REBUILT
+from rlmenv.viewer.advice import NOT_REBUILT, tasks_flag
 
 app = flags.subcommand()
 
@@ -65,22 +65,29 @@ def _rebuild_prompts(path: Path, paths: list[str] | None, tasks: str | None, san
         return {}
     recorded = Header.of(trace)
     say_looser_sandbox_flags(recorded, sandbox)
-    try:
-        prompts = replay_prompts(trace, context=_given_input(recorded, paths, tasks), **sandbox)
-    except UnknownTaskError as error:
-        raise InputError(f"{error} Name the evaluation's tasks with --tasks, as rlmenv eval took them.") from None
+    prompts = replay_prompts(trace, context=_given_input(recorded, paths, tasks), **sandbox)
     say(f"Long prompts rebuilt: {len(prompts):,} of {wanted:,}. {NOT_REBUILT if len(prompts) < wanted else ''}".strip())
     return prompts
 
 
 def _given_input(recorded: Header, paths: list[str] | None, tasks: str | None) -> Any:
-    if tasks is None:
-        return load_as_recorded(recorded, *paths) if paths else FROM_TRACE
-    if paths:
+    if paths and tasks is not None:
         raise ConfigError("Give the input either as paths or with --tasks, and not both.")
+    if paths:
+        return load_as_recorded(recorded, *paths)
+    needed = tasks_flag(recorded)
+    if tasks is None:
+        if needed:
+            raise InputError(f"This trace does not hold its task's context. Add {needed.flag}. {needed.meaning}")
+        return FROM_TRACE
     if recorded.task_id is None:
         raise ConfigError("This trace is not from an evaluation. Leave out --tasks.")
-    return load_tasks(tasks).get(recorded.task_id).load_context()
+    try:
+        return load_tasks(tasks).get(recorded.task_id).load_context()
+    except InputError as error:
+        if needed and needed.names_family:  # The CSV alone is read as a task file, whose errors would mislead.
+            raise InputError(f"This trace needs {needed.flag}. {needed.meaning} What you gave fails: {error}") from None
+        raise
 
 
 def _open_in_browser(page: Path) -> bool:

@@ -28,10 +28,6 @@ class InputChangedError(InputError):
     """The context is not the one with which the trace was recorded."""
 
 
-class UnknownTaskError(InputError):
-    """The trace is from an evaluation, and its task cannot be made from its id alone."""
-
-
 def load_as_recorded(recorded: Header, *paths: str) -> Inputs:
     """Read `paths` as the recorded input was read."""
     loading = recorded.context.loading.model_dump(exclude_none=True, exclude={"exclude", "skip"})
@@ -76,7 +72,7 @@ def _own_input(trace: Trace, recorded: Header) -> tuple[Any, str]:
         try:
             return task_from_id(recorded.task_id).load_context(), "the task that its id describes"
         except (ConfigError, InputError):  # The task is from a user's file, or was made from their CSV.
-            raise UnknownTaskError(
+            raise InputError(
                 f"The trace {trace.path} only refers to its input, as the task {one_line(recorded.task_id)!r} of an "
                 "evaluation. Give that task's context."
             ) from None

@@ -5,7 +5,6 @@ import contextlib
 import hashlib
 import os
 import re
-import shlex
 import stat
 from collections import Counter
 from collections.abc import Mapping
@@ -21,10 +20,12 @@ from rlmenv.text import dollars, excerpt
 from rlmenv.trace.excerpts import KEPT_AT_EACH_END
 from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.types import Usage
+from rlmenv.viewer.advice import NOT_REBUILT, how_to_get_prompts
 from rlmenv.viewer.tree import Gap, Node, Text, build_tree, depth_first
 
 _STATIC = Path(__file__).with_name("static")
-_SCRIPTS = ("text.js", "state.js", "tree.js", "timeline.js", "detail.js", "controls.js")  # One module, in this order.
+# One module, in this order.
+_SCRIPTS = ("text.js", "state.js", "tree.js", "timeline.js", "matches.js", "detail.js", "controls.js")
 _GENERATOR_TAG = b'<meta name="generator" content="rlmenv view">'
 # An address that starts with a plain name has no scheme and no host, whatever follows that name.
 _RELATIVE_ADDRESS = re.compile(r"[^\x00-\x20:/\\?#]+([/?#]|\Z)")
@@ -33,11 +34,6 @@ _MOST_CHARACTERS = 20_000_000
 _MOST_CHARACTERS_WITH_PROMPTS = 100_000_000  # Well below the longest string that Chromium can hold.
 _SHORTEST_EXCERPT = 200
 _HEADING_LENGTH = 1000
-
-NOT_REBUILT = (
-    "A replay cannot rebuild a prompt that comes out differently each time, one from a cell that never finished or "
-    "from a custom backend, or one with a credential that the run hid and that is not in the environment now."
-)
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_STATIC), autoescape=True, undefined=jinja2.StrictUndefined
@@ -66,7 +62,7 @@ def write_view(
     if report is not None and not _RELATIVE_ADDRESS.match(report):
         raise InputError(f"report={report!r} is not a relative address. Give one such as '../my%20report.html'.")
     source = Path(trace_path).expanduser()
-    data = _page_data(read_trace(source), source.name, prompts)
+    data = _page_data(read_trace(source), source, prompts)
     try:
         html = _TEMPLATES.get_template("page.html").render(_assets(), data=data, report=report)
     except ValueError:
@@ -112,7 +108,7 @@ def _sha256(source: str) -> str:
     return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-def _page_data(trace: Trace, name: str, prompts: Mapping[str, str] | None) -> dict[str, Any]:
+def _page_data(trace: Trace, source: Path, prompts: Mapping[str, str] | None) -> dict[str, Any]:
     """The trace as the JSON data that the page's script reads."""
     roots = build_tree(trace.events, prompts)
     ordered = list(depth_first(roots))
@@ -123,13 +119,14 @@ def _page_data(trace: Trace, name: str, prompts: Mapping[str, str] | None) -> di
         if len(text.text) > longest:
             text.text, text.gap = excerpt(text.text, longest), text.gap or "too_long"
 
-    gaps = _explain_gaps(texts, name, longest, was_replayed=prompts is not None)
+    remedy = how_to_get_prompts(trace, source) if prompts is None else NOT_REBUILT
+    gaps = _explain_gaps(texts, remedy, longest, was_replayed=prompts is not None)
     notices = list(gaps.values())
     if trace.cut_off:
         notices.insert(0, "This trace is shown up to its last whole event. Its run is still going, or was cut off.")
     last = next((root for root in reversed(roots) if root.kind == "run"), None)
     return {
-        "name": name,
+        "name": source.name,
         "last_question": last and {"task": last.task[:_HEADING_LENGTH], "stop_reason": last.stop_reason},
         "notices": notices,
         "gaps": gaps,
@@ -138,10 +135,8 @@ def _page_data(trace: Trace, name: str, prompts: Mapping[str, str] | None) -> di
     }
 
 
-def _explain_gaps(texts: list[Text], name: str, longest: int, *, was_replayed: bool) -> dict[Gap, str]:
+def _explain_gaps(texts: list[Text], remedy: str, longest: int, *, was_replayed: bool) -> dict[Gap, str]:
     """For each reason why this page leaves text out, a notice that says how much, and how to get it."""
-    command = f"rlmenv view {shlex.quote(name)} --whole-prompts"
-    remedy = NOT_REBUILT if was_replayed else f"To get it by running the trace's code in the sandbox:\n{command}"
     kept_in = "in the trace, or in what replay_prompts() returns" if was_replayed else "in the trace"
     explanations: dict[Gap, tuple[str, str]] = {
         "shortened": (

@@ -33,8 +33,10 @@ function applyFilter(errorsOnly = state.errorsOnly) {
   byId("found").textContent = found ? counted(found.length, "step") : "";
   byId("errors").setAttribute("aria-pressed", errorsOnly);
   drawTimeline();
-  if (found?.length === 0) drawTree();
-  else select(!found || state.matches.has(state.selected) ? state.selected : found[0]);
+  if (found?.length === 0) {
+    drawTree();
+    drawDetail();
+  } else select(!found || state.matches.has(state.selected) ? state.selected : found[0]);
 }
 
 function clearFilter() {
@@ -81,9 +83,19 @@ const move = (rows) => select(state.rows[Math.min(Math.max(state.selected.row + 
 function nextMatch(direction) {
   if (!state.matches?.size) return;
   if (document.activeElement === search) tree.focus(); // In the box, the next `n` would be a letter of the search.
-  select(neighbour([...state.matches], direction));
-  byId("detail").scrollIntoView({ block: "nearest" }); // On a narrow screen it lies below the tree.
+  if (showMatch(currentMatch + direction)) return revealDetail();
+  nextMatchingStep(direction);
+  if (direction < 0) showMatch(matchCount() - 1);
 }
+
+function nextMatchingStep(direction) {
+  if (!state.matches?.size) return;
+  select(neighbour([...state.matches], direction));
+  revealDetail();
+}
+
+/** On a narrow screen the details lie below the tree. */
+const revealDetail = () => byId("detail").scrollIntoView({ block: "nearest" });
 
 const TREE_KEYS = {
   ArrowDown: () => move(1),
@@ -101,6 +113,8 @@ const PAGE_KEYS = {
   k: () => move(-1),
   n: () => nextMatch(1),
   N: () => nextMatch(-1),
+  s: () => nextMatchingStep(1),
+  S: () => nextMatchingStep(-1),
   e: () => select(neighbour(failures, 1)),
   E: () => select(neighbour(failures, -1)),
   z: toggleZoom,

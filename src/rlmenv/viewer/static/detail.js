@@ -1,8 +1,5 @@
 // The header's totals, and everything about the selected step.
 
-const SHOWN_AT_FIRST = 20_000;
-const BEFORE_MATCH = 2000;
-
 function drawHeader() {
   const last = roots.findLast((root) => root.kind === "run");
   document.title = `${trace.name} · rlmenv`;
@@ -26,6 +23,7 @@ function drawHeader() {
 function drawDetail() {
   const node = state.selected;
   const pane = byId("detail");
+  passages = [];
   if (!node) return pane.replaceChildren();
   const cells = node.kind === "turn" ? node.children.filter((child) => child.kind === "cell") : [];
   const blocks = (owner, folded) => owner.texts.filter((text) => text.folded === folded).map(textBlock);
@@ -35,6 +33,7 @@ function drawDetail() {
       element("h2.label", node.label),
       node.status !== "ok" && element(`span.chip.${node.status}`, node.status),
       element("code.note", node.id),
+      element("span.note.match"),
     ),
     element("dl.facts", ...pairs(factsOf(node))),
     ...blocks(node, false),
@@ -45,14 +44,7 @@ function drawDetail() {
   if (pane.contains(document.activeElement)) pane.focus({ preventScroll: true }); // What has the focus is about to go.
   pane.replaceChildren(...parts.filter(Boolean));
   pane.scrollTop = 0;
-  centre(pane.querySelector("mark"));
-}
-
-/** Scrolls the details alone. On a narrow screen, `scrollIntoView` would also take the search box out of view. */
-function centre(mark) {
-  const pane = byId("detail");
-  const middle = (box) => box.top + box.height / 2;
-  if (mark) pane.scrollTop += middle(mark.getClientRects()[0]) - middle(pane.getBoundingClientRect());
+  showMatch(0);
 }
 
 function factsOf({ model, facts, usage, own_usage: own, start, end }) {
@@ -67,22 +59,21 @@ function factsOf({ model, facts, usage, own_usage: own, start, end }) {
   return [model && ["Model", model], ...Object.entries(facts), ...figures].filter(Boolean);
 }
 
-/** A long text shows its start, or the stretch round its first match, until the reader asks for all of it. */
+const searchable = (selector, text) => addPassage(element(selector), text).body;
+
+/** A long text shows its start, or the stretch round a match, until the reader asks for all of it. */
 function textBlock({ title, text, tone, folded, gap }) {
-  const found = state.pattern ? text.search(state.pattern) : -1;
-  const from = found > SHOWN_AT_FIRST - BEFORE_MATCH && text.length > SHOWN_AT_FIRST ? found - BEFORE_MATCH : 0;
-  const body = element("pre", from > 0 && "…", ...marked(text.slice(from, from + SHOWN_AT_FIRST), state.pattern));
-  const notice = gap && element("p.gap", trace.gaps[gap]);
-  const block = element(`details.${tone}`, element("summary", title), notice, text && body);
-  block.open = !folded || found >= 0;
+  const heading = tone === "evidence" ? searchable("summary", title) : element("summary", title);
+  const passage = addPassage(element("pre"), text);
+  const block = element(`details.${tone}`, heading, gap && element("p.gap", trace.gaps[gap]), text && passage.body);
+  block.open = !folded || passage.matches.length > 0;
   if (text.length > SHOWN_AT_FIRST) {
     const more = block.appendChild(element("button", `Show all ${counted(text.length, "character")}`));
     more.addEventListener("click", () => {
-      body.replaceChildren(...marked(text, state.pattern));
-      body.tabIndex = -1;
-      body.focus({ preventScroll: true });
+      showAll(passage);
+      passage.body.tabIndex = -1;
+      passage.body.focus({ preventScroll: true });
       more.remove();
-      if (from > 0) centre(body.querySelector("mark")); // The text above the match has grown.
     });
   }
   return block;
@@ -91,10 +82,10 @@ function textBlock({ title, text, tone, folded, gap }) {
 function scoreItem({ name, value, status, reason, children }) {
   const line = element(
     "div.score",
-    element("span", ...marked(name, state.pattern)),
+    searchable("span", name),
     status !== "scored" && element(`span.chip.${status}`, status),
     value !== null && element("b", rounded(value)),
   );
-  const why = reason && element("p.note", ...marked(reason, state.pattern));
+  const why = reason && searchable("p.note", reason);
   return element("li", line, why, children.length > 0 && element("ul", ...children.map(scoreItem)));
 }

@@ -28,17 +28,18 @@ function duration(seconds) {
   return seconds < 7200 ? `${(seconds / 60).toFixed(1)} min` : `${(seconds / 3600).toFixed(1)} h`;
 }
 
-const MOST_MARKS = 500;
+/** Where `pattern`, which may be null, matches in `text`. */
+function matchesIn(text, pattern) {
+  const found = pattern ? text.matchAll(new RegExp(pattern, "gi")) : [];
+  return Array.from(found, (match) => ({ start: match.index, end: match.index + match[0].length }));
+}
 
-/** `text` as nodes, with each match of `pattern` marked. */
-function marked(text, pattern) {
-  if (!pattern) return [text];
+/** `text`, or the part between `from` and `to`, as nodes with `matches` marked. */
+function marked(text, matches, from = 0, to = text.length) {
   const parts = [];
-  let from = 0;
-  for (const match of text.matchAll(new RegExp(pattern, "gi"))) {
-    parts.push(text.slice(from, match.index), element("mark", match[0]));
-    from = match.index + match[0].length;
-    if (parts.length >= 2 * MOST_MARKS) break;
+  for (const { start, end } of matches) {
+    parts.push(text.slice(from, start), element("mark", text.slice(start, end)));
+    from = end;
   }
-  return [...parts, text.slice(from)];
+  return [...parts, text.slice(from, to)];
 }

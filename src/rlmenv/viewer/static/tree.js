@@ -40,7 +40,7 @@ function treeRow(node) {
     element("b.label", node.label),
     node.status !== "ok" && element(`span.chip.${node.status}`, node.status),
     isBranch(node) && !isOpen(node) && element("span.chip", whole(node.children.length)),
-    element("span.preview", ...marked(node.preview, state.pattern)),
+    element("span.preview", ...marked(node.preview, matchesIn(node.preview, state.pattern))),
   );
   name.style.paddingLeft = `min(${node.level * INDENT}px, 60%)`;
   const row = element(
