@@ -22,6 +22,7 @@ Comments may be stacked, one a line.
 
 import contextlib
 import doctest
+import inspect
 import io
 import json
 import os
@@ -84,6 +85,7 @@ def run_page(page, folder, *, real_model=False):
         mock.patch.object(sys, "path", [str(folder), *sys.path]),
         contextlib.chdir(folder),
         as_main(script),
+        forgetting_modules_in(folder),
     ):
         for block in read_blocks(page.read_text(encoding="utf-8")):
             where = f"{page.name}:{block.line}"
@@ -117,6 +119,17 @@ def as_main(script):
         yield
     finally:
         sys.modules["__main__"] = main
+
+
+@contextlib.contextmanager
+def forgetting_modules_in(folder):
+    """Two pages may each write a rewards.py."""
+    try:
+        yield
+    finally:
+        for name, module in list(sys.modules.items()):
+            if str(inspect.getattr_static(module, "__file__", "")).startswith(str(folder)):
+                del sys.modules[name]
 
 
 def run_block(block, page, script):

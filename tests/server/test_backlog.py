@@ -66,6 +66,7 @@ def test_a_close_behind_waiting_steps_is_answered_and_frees_the_session(url, cou
 
 
 @pytest.mark.parametrize("fate", ["closes", "is killed"])
+@pytest.mark.slow
 def test_a_client_that_is_no_longer_read_frees_its_session_when_it(url, counters, fate):
     command = [sys.executable, "-c", FLOOD, url.replace("http", "ws") + "/ws", HANG]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as client:
@@ -82,6 +83,7 @@ def test_a_client_that_is_no_longer_read_frees_its_session_when_it(url, counters
             client.kill()
 
 
+@pytest.mark.slow
 def test_our_client_closes_behind_steps_that_timed_out(url, counters, monkeypatch):
     monkeypatch.setattr(websocket, "_MAX_WAITING_BYTES", 2**20)
     monkeypatch.setattr("rlmenv.client.session_socket._CLOSE_WAIT_S", 1000)

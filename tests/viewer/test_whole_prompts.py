@@ -46,6 +46,7 @@ def test_code_runs_only_on_request_and_only_in_the_sandbox_that_the_user_allows(
     assert prompts_in(data_in(tmp_path / "run.html")) == [LOG] and sign.exists()
 
 
+@pytest.mark.slow
 def test_an_input_that_has_moved_is_given_after_the_trace(tmp_path):
     (log := tmp_path / "a.log").write_text(LOG)
     LocalRLMRunner(reader()).run(load_context(log), "q", trace=TraceFile(trace := tmp_path / "run.jsonl", paths=log))
@@ -67,6 +68,7 @@ def evaluated(tasks, folder):
     return folder / result.trace
 
 
+@pytest.mark.slow
 def test_a_familys_task_is_made_again_from_its_id(tmp_path):
     tasks = load_tasks("needle", count=1, sizes="5KB")
     assert replay_prompts(evaluated(tasks, tmp_path)) == {"q1.t1.c1.s1": tasks[0].load_context()}
@@ -82,6 +84,7 @@ def follow_notice(page, folder, file=""):
 
 
 @pytest.mark.parametrize("given", ["my runs/run.jsonl", "./-runs/run.jsonl", "{folder}/runs/run.jsonl"])
+@pytest.mark.slow
 def test_the_notices_command_works_from_the_folder_where_the_view_was_made(tmp_path, given):
     (trace := tmp_path / given.format(folder=tmp_path)).parent.mkdir()
     LocalRLMRunner(reader()).run(LOG, "q", trace=trace)
@@ -104,6 +107,7 @@ def task_files(tmp_path, monkeypatch):
         ("labels?csv=lab.csv&size=5KB&split=train&seed=3&count=1", "lab.csv"),
     ],
 )
+@pytest.mark.slow
 def test_the_notice_in_a_reports_view_works_and_leaves_that_view_alone(task_files, tmp_path, source, file):
     tasks = load_tasks(source)
     page = evaluated(tasks, Path("e1")).with_suffix(".html")
@@ -112,6 +116,7 @@ def test_the_notice_in_a_reports_view_works_and_leaves_that_view_alone(task_file
     assert page.read_text() == before and "Back to the report" in before
 
 
+@pytest.mark.slow
 def test_a_task_from_a_file_needs_that_file(task_files, tmp_path):
     refused = view(evaluated(load_tasks("tasks.jsonl"), tmp_path / "out"), "--whole-prompts")
     assert (refused.returncode, refused.stderr) == (
@@ -120,6 +125,7 @@ def test_a_task_from_a_file_needs_that_file(task_files, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_task_from_labelled_texts_is_refused_with_the_form_that_works(task_files, tmp_path):
     trace = evaluated(load_tasks("labels?csv=lab.csv&size=5KB&count=1"), tmp_path / "out")
     for arguments in ([], ["--tasks", tmp_path / "lab.csv"]):

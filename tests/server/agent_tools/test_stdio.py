@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 
+import pytest
 from mcp import StdioServerParameters
 from mcp.client.stdio import stdio_client
 
@@ -77,6 +78,7 @@ async def test_an_agent_is_told_of_every_file_and_gets_images_as_images(tmp_path
         assert len((await session.call_tool("run_python", {"code": "1"})).content) == 1
 
 
+@pytest.mark.slow
 async def test_ask_delivers_its_files_once(tmp_path):
     with ModelServer(repl("open('output/a.csv', 'w').write('1')\nFINAL('Done.')")) as model:
         arguments = [*COMMAND[1:], "mcp", "--model", "m", "--base-url", model.base_url, "--out", "got"]
@@ -88,6 +90,7 @@ async def test_ask_delivers_its_files_once(tmp_path):
             assert (await session.call_tool("run_python", {"code": "1"})).content[0].text == "1"
 
 
+@pytest.mark.slow
 async def test_ask_keeps_to_the_turns_and_the_sessions_dollars(tmp_path):
     (tmp_path / "limits.toml").write_text("max_cost_usd = 0.2\n")
     with ModelServer(Response(repl("pass"), input_tokens=0, output_tokens=1000)) as model:
