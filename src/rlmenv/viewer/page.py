@@ -21,7 +21,7 @@ from rlmenv.trace.excerpts import KEPT_AT_EACH_END
 from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.types import Usage
 from rlmenv.viewer.advice import NOT_REBUILT, how_to_get_prompts
-from rlmenv.viewer.tree import Gap, Node, Text, build_tree, depth_first
+from rlmenv.viewer.tree import Gap, Node, build_tree, depth_first
 
 _STATIC = Path(__file__).with_name("static")
 # One module, in this order.
@@ -119,8 +119,10 @@ def _page_data(trace: Trace, source: Path, prompts: Mapping[str, str] | None) ->
         if len(text.text) > longest:
             text.text, text.gap = excerpt(text.text, longest), text.gap or "too_long"
 
-    remedy = how_to_get_prompts(trace, source) if prompts is None else NOT_REBUILT
-    gaps = _explain_gaps(texts, remedy, longest, was_replayed=prompts is not None)
+    counts, was_replayed = Counter(text.gap for text in texts), prompts is not None
+    # The advice loads an evaluation's tasks, and a report writes many pages that do not need it.
+    remedy = how_to_get_prompts(trace, source) if counts["shortened"] and not was_replayed else NOT_REBUILT
+    gaps = _explain_gaps(counts, remedy, longest, was_replayed=was_replayed)
     notices = list(gaps.values())
     if trace.cut_off:
         notices.insert(0, "This trace is shown up to its last whole event. Its run is still going, or was cut off.")
@@ -135,7 +137,7 @@ def _page_data(trace: Trace, source: Path, prompts: Mapping[str, str] | None) ->
     }
 
 
-def _explain_gaps(texts: list[Text], remedy: str, longest: int, *, was_replayed: bool) -> dict[Gap, str]:
+def _explain_gaps(counts: Counter[Gap | None], remedy: str, longest: int, *, was_replayed: bool) -> dict[Gap, str]:
     """For each reason why this page leaves text out, a notice that says how much, and how to get it."""
     kept_in = "in the trace, or in what replay_prompts() returns" if was_replayed else "in the trace"
     explanations: dict[Gap, tuple[str, str]] = {
@@ -151,7 +153,6 @@ def _explain_gaps(texts: list[Text], remedy: str, longest: int, *, was_replayed:
         "no_context": ("child run", "The release that wrote this trace did not record a child's context."),
         "no_prompt": ("sub-call", "A trace does not record a prompt that a backend or a callback answered."),
     }
-    counts = Counter(text.gap for text in texts)
     return {
         gap: f"Text is left out of {count:,} {noun}{'' if count == 1 else 's'}. {why}"
         for gap, (noun, why) in explanations.items()

@@ -40,8 +40,9 @@ class AgentRepl:
         self.pool = pool
         self.variables: dict[str, str] = {}
         self._inputs = pool.workspace.inputs
-        self._scope = pool.scope(pool.workspace)
         self._citations = Citations(self._inputs.context, self._inputs.name)
+        scope = pool.scope(pool.workspace)
+        self._scope = scope and replace(scope, citations=self._citations)  # Cells and their children share one limit.
         self._subcalls = pool.subcalls.handler(self._scope)
         self._repl: ReplHandle | None = None
         self._numbers = itertools.count(1)

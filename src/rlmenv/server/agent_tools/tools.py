@@ -52,11 +52,10 @@ class ToolReply:
 
 def instructions(pool: ReplPool) -> str:
     """Write what the server tells an agent when it connects."""
+    or_ask = " Or hand a whole question to ask." if pool.models else ""
     return (
         f"This server holds data for you to query with Python. {_summary(pool)}{_more_to_know(pool)} "
-        "Call describe_context first, then search and compute with run_python, and print only what you need."
-        + " Or hand a whole question to ask."
-        * bool(pool.models)
+        f"Call describe_context first, then search and compute with run_python, and print only what you need.{or_ask}"
     )
 
 

@@ -108,12 +108,12 @@ class _ChatEndpoint:
 
         if result.outage is not None:
             _log.warning("A chat request met a failure: %s", printable(result.outage))
+        account = _account_of(result)
         if result.final_answer is None:
-            await reply.send_error(*_failure_of(result), **_account_of(result))
+            await reply.send_error(*_failure_of(result), **account)
         elif not chat.stream:
-            await reply.send_json(completion.whole(_content(task, result)) | _account_of(result))
+            await reply.send_json(completion.whole(_content(task, result)) | account)
         else:
-            account = _account_of(result)
             await reply.send_event(completion.chunk(_content(task, result)))
             await reply.send_event(completion.chunk(None) | {"rlmenv": account["rlmenv"]})
             if chat.stream_options and chat.stream_options.include_usage:
