@@ -41,62 +41,67 @@ plugins:
 nav:
   - Start:
       - index.md
-      - installing.md
       - concepts.md
       - migrating.md
   - Ask:
       - asking.md
-      - recipes.md
       - inputs.md
-      - documents.md
-      - files.md
-      - pictures.md
-      - evidence.md
-      - cache.md
+      - large-inputs.md
       - models.md
-      - providers.md
-      - configuration.md
-      - thinking.md
-      - prompts.md
-      - repl.md
+      - recipes.md
       - traces.md
-      - viewer.md
   - Serve:
       - environment.md
       - server.md
-      - playground.md
       - own-environment.md
-      - spaces.md
       - chat.md
-      - mcp.md
   - Score and train:
       - rubrics.md
-      - metrics.md
-      - judges.md
       - reward-design.md
-      - audit.md
-      - tasks.md
       - evaluation.md
       - training.md
-      - samplers.md
-      - trl.md
-      - rollouts.md
-      - verifiers.md
   - Inside:
-      - sandbox.md
       - security.md
       - architecture.md
       - benchmarks.md
-      - quality.md
-  - API reference:
+  - Reference:
       - reference/index.md
-      - reference/runner.md
+      - reference/installing.md
+      - reference/runs.md
+      - reference/repl.md
+      - reference/prompts.md
+      - reference/inputs.md
+      - reference/cache.md
       - reference/models.md
-      - reference/environments.md
-      - reference/server.md
-      - reference/rubrics.md
+      - reference/providers.md
+      - reference/configuration.md
       - reference/traces.md
+      - reference/viewer.md
+      - reference/environment.md
+      - reference/server.md
+      - reference/playground.md
+      - reference/chat.md
+      - reference/sandbox.md
+      - reference/rubrics.md
+      - reference/metrics.md
+      - reference/judges.md
+      - reference/audit.md
+      - reference/tasks.md
       - reference/evaluation.md
       - reference/training.md
-      - reference/sandbox.md
-      - reference/errors.md
+      - reference/rollouts.md
+      - reference/trl.md
+      - reference/verifiers.md
+      - reference/upgrading.md
+  - API:
+      - api/index.md
+      - api/runner.md
+      - api/models.md
+      - api/environments.md
+      - api/server.md
+      - api/rubrics.md
+      - api/traces.md
+      - api/evaluation.md
+      - api/training.md
+      - api/sandbox.md
+      - api/errors.md

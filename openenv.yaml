@@ -1,6 +1,6 @@
 spec_version: 1
 name: repl_env
-version: 0.1.0
+version: 0.2.0
 description: A sandboxed Python REPL for Recursive Language Models
 type: space
 runtime: fastapi

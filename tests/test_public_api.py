@@ -17,7 +17,7 @@ from rlmenv.cli.main import app
 from rlmenv.options import flatten_options
 
 PINNED = Path(__file__).with_name("public_api.txt")
-REFERENCE = Path(__file__).parent.parent / "docs" / "reference"
+REFERENCE = Path(__file__).parent.parent / "docs" / "api"
 PACKAGES = ("eval", "rubrics", "rubrics.audit", "server", "tasks", "train", "viewer")
 MODULES = ["rlmenv", *(f"rlmenv.{name}" for name in PACKAGES)]
 ONLY_HANDED_OUT = {"Conversation", "HookHandle", "REPLTools", "Sandbox"}  # Users never call their constructors.

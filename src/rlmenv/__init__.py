@@ -4,7 +4,7 @@ The public names are in `__init__.pyi`, and load on first use: sandbox workers i
 every module on each fork.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _homes: dict[str, str] = {}
 
