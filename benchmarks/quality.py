@@ -1,7 +1,7 @@
 """Count the questions that a model answers rightly: `python -m benchmarks.quality DATA --system rlmenv rlms dspy`.
 
-DATA holds the public files that docs/quality.md names. Replies are kept with their times, so a second run pays only
-for prompts that have changed. The exit status is 1 if rlmenv misses a target.
+DATA holds the public files that docs/benchmarks.md names. Replies are kept with their times, so a second run pays
+only for prompts that have changed. The exit status is 1 if rlmenv misses a target.
 """
 
 import argparse

@@ -269,7 +269,7 @@ async def test_a_bad_option_stops_the_evaluation_before_it_starts(evaluate, tmp_
 
 
 def test_the_documented_prime_rl_source_is_valid_for_verifiers():
-    blocks = read_blocks((ROOT / "docs" / "verifiers.md").read_text())
+    blocks = read_blocks((ROOT / "docs" / "reference" / "verifiers.md").read_text())
     [config] = [tomllib.loads(block.code) for block in blocks if block.language == "toml"]
     [source] = config["orchestrator"]["train"]["source"]
     env = vf.load_environment(resolve_env_config(source["env"]))
