@@ -1,4 +1,4 @@
-# The REPL environment as a server, for any container host. See docs/spaces.md.
+# The REPL environment as a server, for any container host. See docs/reference/server.md.
 FROM python:3.12-slim
 
 # A Space runs its container as user 1000.
