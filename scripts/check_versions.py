@@ -35,7 +35,7 @@ VERIFIERS_PINS = [
     "renderers==0.1.12",
 ]
 
-# Each of these must resolve in one environment with rlmenv[train]. docs/installing.md lists them too.
+# Each of these must resolve in one environment with rlmenv[train]. docs/reference/installing.md lists them too.
 STACKS = {
     "vLLM": ["vllm==0.36.0"],
     "TRL with vLLM": ["trl[vllm]==1.20.0", "vllm==0.35.0"],
