@@ -39,7 +39,11 @@ ACTIONS = {
     "search, no match": SEARCH % "absent words",
     "search, all match": SEARCH % "lorem",
 }
-UNTIL_PAINTED = "() => { %s; return new Promise((done) => requestAnimationFrame(() => setTimeout(done))) }"
+
+
+def paint(page, action=""):
+    """Run a script in the page, and wait until the page has been painted."""
+    page.evaluate(f"() => {{ {action}; return new Promise((done) => requestAnimationFrame(() => setTimeout(done))) }}")
 
 
 def median_ms(clock, work, rounds):
@@ -67,17 +71,14 @@ def measure(trace, calls, rounds):
             metrics = devtools.send("Performance.getMetrics")["metrics"]
             return next(metric["value"] for metric in metrics if metric["name"] == "ThreadTime")
 
-        def paint(action=""):
-            page.evaluate(UNTIL_PAINTED % action)
-
         def load_ms():
             page.reload()  # This sets Chromium's counter back to zero.
-            paint()
+            paint(page)
             return main_thread() * 1000
 
         figures[OPEN] = statistics.median(load_ms() for _ in range(rounds))
         for name, action in ACTIONS.items():
-            figures[name] = median_ms(main_thread, lambda action=action: paint(action), rounds)
+            figures[name] = median_ms(main_thread, lambda action=action: paint(page, action), rounds)
         if f"{calls:,}" not in (totals := page.locator("#totals dd").all_text_contents()):
             sys.exit(f"The page's totals are {totals}, but the run made {calls:,} model calls.")
     return figures

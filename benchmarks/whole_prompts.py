@@ -14,6 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from benchmarks.viewer import paint
 from rlmenv import LocalRLMRunner, TraceFile, load_context
 from rlmenv.replay import replay_prompts
 from rlmenv.viewer import write_view
@@ -22,7 +23,6 @@ from tests.support.scripts import is_subcall, repl
 
 SIZE, PIECE = 10_000_000, 100_000
 NEEDLE = "The crate is in Bergen."
-PAINTED = "() => new Promise((done) => requestAnimationFrame(() => setTimeout(done)))"
 
 
 def library_source():
@@ -71,14 +71,14 @@ def main():
             view = write_view(trace, prompts=prompts)
         with timed("open it"):
             page.goto(view.as_uri())
-            page.evaluate(PAINTED)
+            paint(page)
         with timed("search"):
             page.fill("#search", NEEDLE)
-            page.evaluate(PAINTED)
+            paint(page)
         found = page.text_content("#found")
         with timed("show all of a prompt"):
             page.click("text=Show all")
-            page.evaluate(PAINTED)
+            paint(page)
         for name, size in (sizes | {"page with whole prompts": view.stat().st_size}).items():
             print(f"{name:32}{size / 1e6:8.2f} MB")
     checks = {

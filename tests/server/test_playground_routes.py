@@ -7,7 +7,7 @@ from starlette.applications import Starlette
 from starlette.routing import Mount
 from starlette.testclient import TestClient
 
-from rlmenv import create_app, create_repl_app, server
+from rlmenv import create_app, create_repl_app, server, viewer
 from tests.server.support import Add, Counter, Total
 
 
@@ -32,5 +32,5 @@ def test_each_page_and_all_that_it_loads_come_from_this_server():
     repl = files_loaded_by(create_repl_app())
     schema = files_loaded_by(create_app(Counter, Add, Total, playground=True))
     assert "repl.js" in repl - schema and "schema.js" in schema - repl
-    static = Path(server.__file__).parent / "static"
-    assert repl | schema == {path.name for path in static.iterdir() if path.suffix != ".html"}
+    static = [*Path(server.__file__).parent.glob("static/*"), *Path(viewer.__file__).parent.glob("static/shared/*")]
+    assert repl | schema == {path.name for path in static if path.suffix != ".html"}

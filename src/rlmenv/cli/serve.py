@@ -22,13 +22,14 @@ from rlmenv.llm.model_strings import provider_of
 from rlmenv.protocol import is_loopback
 from rlmenv.rubrics import as_rubric
 from rlmenv.server import Server, ServerOptions, create_repl_app, listen, run
+from rlmenv.server.app import SERVER_OPTIONS
 from rlmenv.server.served_environment import DEFAULT_MAX_SESSIONS
 
 _HOST, _PORT = default_of(run, "host"), default_of(run, "port")
 _DRAIN_TIMEOUT_S = default_of(Server, "drain_timeout_s")
 _APP_OPTIONS = (
-    *("token", "no_auth", "allowed_hosts", "allowed_origins", "max_sessions", "idle_timeout_s", "context_cache_mb"),
-    *("tasks", "files", "allowed_models", "chat"),
+    *SERVER_OPTIONS,
+    *("max_sessions", "tasks", "files", "allowed_models", "chat"),
     *("max_iterations", "context_preview_length", "rlm_max_depth", "rlm_max_iterations"),
     *flags.PROMPT,
     *flags.TREE_LIMITS,

@@ -11,9 +11,9 @@ from rlmenv.env.repl_environment import REPLEnvironment
 from rlmenv.errors import ConfigError
 from rlmenv.rubrics import as_rubric
 from rlmenv.server import create_app
+from rlmenv.server.app import SERVER_OPTIONS
 from rlmenv.server.user_environment import load_environment
 
-_APP_OPTIONS = ("token", "no_auth", "allowed_hosts", "allowed_origins", "idle_timeout_s")
 _OTHER_FLAGS = ("env", "host", "port", "max_sessions", "drain_timeout_s", "config", "no_config")
 
 
@@ -21,7 +21,7 @@ def environment_app(ctx: Any, arguments: Flags) -> FastAPI:
     """Build the app of the environment that `--env` names. `arguments` are the subcommand's."""
     rubric = as_rubric(load_shaped_reward(arguments["rubric"], arguments)) if arguments["rubric"] else None
     env = load_environment(arguments["env"], rubric)
-    options = [*_APP_OPTIONS, *(["context_cache_mb"] if issubclass(env.env_cls, REPLEnvironment) else [])]
+    options = SERVER_OPTIONS if issubclass(env.env_cls, REPLEnvironment) else SERVER_OPTIONS - {"context_cache_mb"}
     _refuse_unused(ctx, {*options, *_OTHER_FLAGS, *(["rubric", *flags.JUDGES] if arguments["rubric"] else [])})
     name = env.env_cls.__name__
     if not getattr(env.env_cls, "SUPPORTS_CONCURRENT_SESSIONS", False):

@@ -19,7 +19,7 @@ from rlmenv.replay.header import Header
 from rlmenv.replay.recorded_input import FROM_TRACE, load_as_recorded
 from rlmenv.tasks import load_tasks
 from rlmenv.trace.excerpts import excerpts_in
-from rlmenv.trace.reader import read_trace
+from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.viewer import write_view
 from rlmenv.viewer.advice import NOT_REBUILT, tasks_flag
 
@@ -52,14 +52,16 @@ def view(
     sandbox = flags.given(shared, flags.SANDBOX)
     if (paths or tasks or sandbox) and not whole_prompts:
         raise ConfigError("A view takes one trace. An input, --tasks and the sandbox's flags need --whole-prompts.")
-    page = write_view(trace, out, prompts=_rebuild_prompts(trace, paths, tasks, sandbox) if whole_prompts else None)
+    opened = read_trace(trace)
+    page = write_view(opened, out, prompts=_rebuild_prompts(opened, paths, tasks, sandbox) if whole_prompts else None)
     print_text(str(page))
     if open_page and not _open_in_browser(page):
         say("No browser could be opened here. The page needs no other file, so you can copy it anywhere.")
 
 
-def _rebuild_prompts(path: Path, paths: list[str] | None, tasks: str | None, sandbox: dict[str, Any]) -> dict[str, str]:
-    trace = read_trace(path)
+def _rebuild_prompts(
+    trace: Trace, paths: list[str] | None, tasks: str | None, sandbox: dict[str, Any]
+) -> dict[str, str]:
     if not (wanted := len(excerpts_in(trace.events))):
         say("No prompt in this trace is shortened, so no code was run.")
         return {}

@@ -21,8 +21,9 @@ from rlmenv.viewer import write_view
 
 _MOST_VIEWS = 120  # A trace's view is a page of its own, which takes time and space.
 
+_PACKAGE = Path(__file__).parents[1]
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("rlmenv.eval", "static"),
+    loader=jinja2.FileSystemLoader([_PACKAGE / "eval/static", _PACKAGE / "viewer/static/shared"]),
     autoescape=True,
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse
 from pydantic import Field, StrictStr
 from starlette.middleware.cors import CORSMiddleware
 from starlette.routing import Route, WebSocketRoute
@@ -78,7 +77,7 @@ class ServerOptions(Checked):
                 check(f"Each of {name}", value, constraint)
 
 
-_SERVER_OPTIONS = frozenset(field.name for field in dataclasses.fields(ServerOptions))
+SERVER_OPTIONS = frozenset(field.name for field in dataclasses.fields(ServerOptions))
 
 
 def create_app(
@@ -112,10 +111,9 @@ def create_app(
     add_task_routes(app, name, served.call_without_session)
     app.router.routes.append(WebSocketRoute("/mcp", SocketEndpoint(served, rpc_only=True)))
     if playground:
-        from rlmenv.server.playground import playground_routes, schema_playground_routes
+        from rlmenv.server.playground import playground_routes
 
-        page = playground_routes() if action_cls is REPLAction else schema_playground_routes()
-        app.router.routes += [Route("/", RedirectResponse("web")), *page]
+        app.router.routes += playground_routes(action_cls)
 
     @app.post("/mcp", tags=["Tools"])
     async def mcp(request: Request) -> Response:
@@ -157,7 +155,7 @@ def create_repl_app(
     check("max_sessions", max_sessions, Count | None)
     check("rubric_for_tasks", rubric_for_tasks, Flag | None)
     check("chat", chat, Flag)
-    server_options = ServerOptions(**{name: options.pop(name) for name in _SERVER_OPTIONS & options.keys()})
+    server_options = ServerOptions(**{name: options.pop(name) for name in SERVER_OPTIONS & options.keys()})
     limits = ClientLimits(options.get("max_iterations"), tuple(allowed_models))
     factory = functools.partial(REPLEnvironment, client_limits=limits, **options)
     sandbox = factory().options.run.episode.sandbox  # A bad option fails now, rather than in every session.
@@ -185,7 +183,7 @@ def create_repl_app(
     models = {"action": REPLAction, "observation": REPLObservation, "state": REPLState}
     app = _assemble(served, server_options, "repl_env", models, agents.lifespan)
     app.state.agents = agents
-    app.router.routes += [Route("/mcp", agents), Route("/", RedirectResponse("web")), *playground_routes()]
+    app.router.routes += [Route("/mcp", agents), *playground_routes(REPLAction)]
     if chat:
         app.router.routes += chat_routes(repls, served)
     add_task_routes(app, "repl_env", served_tasks.call if served_tasks else served.call_without_session)

@@ -10,7 +10,10 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
+from rlmenv.types import REPLAction
+
 _STATIC = Path(__file__).with_name("static")
+_SHARED = Path(__file__).parents[1] / "viewer/static/shared"  # Its files are served as if they were in `static`.
 _TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(_STATIC), autoescape=True)
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _POLICY = (
@@ -33,26 +36,21 @@ _HEADERS = {
 }
 
 
-def playground_routes() -> list[Route]:
-    """Make the routes of the REPL's playground at `/web`."""
-    return _page_routes("repl.html")
+def playground_routes(action_cls: type) -> list[Route]:
+    """Make the routes of `/web`, to which `/` redirects. Links are relative, so they work behind a proxy's prefix.
 
-
-def schema_playground_routes() -> list[Route]:
-    """Make the routes of a playground at `/web` that builds its form from the action's schema at `/schema`."""
-    return _page_routes("schema.html")
-
-
-def _page_routes(page: str) -> list[Route]:
-    """Serve a page and the assets. Its links are relative, so it works behind a proxy's path prefix."""
+    The REPL has a page of its own. Any other environment's builds its form from the action's schema at `/schema`.
+    """
+    page = "repl.html" if action_cls is REPLAction else "schema.html"
 
     async def send_page(_: Request) -> Response:
         return HTMLResponse(_TEMPLATES.get_template(page).render(), headers=_HEADERS)
 
     return [
-        Route("/web", send_page, include_in_schema=False),
-        Route("/web/", _without_slash, include_in_schema=False),
-        *(_asset_route(path) for path in sorted(_STATIC.iterdir()) if path.suffix in _MEDIA_TYPES),
+        Route("/", RedirectResponse("web")),
+        Route("/web", send_page),
+        Route("/web/", RedirectResponse("../web"), methods=["GET"]),
+        *(_asset_route(path) for path in [*_STATIC.iterdir(), *_SHARED.iterdir()] if path.suffix in _MEDIA_TYPES),
     ]
 
 
@@ -60,8 +58,4 @@ def _asset_route(path: Path) -> Route:
     async def send_file(_: Request) -> Response:
         return FileResponse(path, headers=_HEADERS, media_type=_MEDIA_TYPES[path.suffix])
 
-    return Route(f"/web/{path.name}", send_file, include_in_schema=False)
-
-
-async def _without_slash(_: Request) -> Response:
-    return RedirectResponse("../web")
+    return Route(f"/web/{path.name}", send_file)

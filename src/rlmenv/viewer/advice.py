@@ -27,14 +27,14 @@ class TasksFlag(NamedTuple):
     names_family: bool = False
 
 
-def how_to_get_prompts(trace: Trace, path: Path) -> str:
-    """Give the command that rebuilds the prompts of the trace at `path`, to be run in the present working folder."""
-    command = f"rlmenv view {_argument(path)} --whole-prompts"
+def how_to_get_prompts(trace: Trace) -> str:
+    """Give the command that rebuilds a trace's prompts, to be run in the present working folder."""
+    command = f"rlmenv view {_argument(trace.path)} --whole-prompts"
     needed = None
     with contextlib.suppress(ConfigError, InputError):  # A trace that cannot be replayed still gets its page.
         recorded = Header.of(trace)
         if recorded.task_id is not None:  # The page beside an evaluation's trace belongs to the report.
-            command += f" --out {_argument(path.with_suffix('.whole.html'))}"
+            command += f" --out {_argument(trace.path.with_suffix('.whole.html'))}"
         needed = tasks_flag(recorded)
     ending = f" {needed.flag}\n{needed.meaning}" if needed else ""
     return f"To get it by running the trace's code in the sandbox:\n{command}{ending}"

@@ -18,14 +18,15 @@ from rlmenv.errors import InputError
 from rlmenv.run_folder import replace_file
 from rlmenv.text import dollars, excerpt
 from rlmenv.trace.excerpts import KEPT_AT_EACH_END
-from rlmenv.trace.reader import Trace, read_trace
+from rlmenv.trace.reader import Trace, as_trace
 from rlmenv.types import Usage
 from rlmenv.viewer.advice import NOT_REBUILT, how_to_get_prompts
 from rlmenv.viewer.tree import Gap, Node, build_tree, depth_first
 
 _STATIC = Path(__file__).with_name("static")
 # One module, in this order.
-_SCRIPTS = ("text.js", "state.js", "tree.js", "timeline.js", "matches.js", "detail.js", "controls.js")
+_SCRIPTS = ("shared/dom.js", "text.js", "state.js", "tree.js", "timeline.js", "matches.js", "detail.js", "controls.js")
+_STYLES = ("shared/theme.css", "viewer.css")
 _GENERATOR_TAG = b'<meta name="generator" content="rlmenv view">'
 # An address that starts with a plain name has no scheme and no host, whatever follows that name.
 _RELATIVE_ADDRESS = re.compile(r"[^\x00-\x20:/\\?#]+([/?#]|\Z)")
@@ -42,7 +43,7 @@ _TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan
 
 
 def write_view(
-    trace_path: str | os.PathLike[str],
+    trace_path: str | os.PathLike[str] | Trace,
     out: str | os.PathLike[str] | None = None,
     *,
     prompts: Mapping[str, str] | None = None,
@@ -51,7 +52,7 @@ def write_view(
     """Write a trace as one HTML file, and return its path. The run need not have finished, and no code is run.
 
     Args:
-        trace_path: A file written by `trace=` or `--trace`.
+        trace_path: A file written by `trace=` or `--trace`, or what `read_trace` gave for it.
         out: The file to write, or a folder for it. By default it is the trace's path, with the suffix `.html`.
         prompts: What `replay_prompts` gave for this trace. Without it, a long prompt shows only its head and tail.
         report: An address relative to the page, such as `../report.html#tasks`, to link as "Back to the report".
@@ -61,8 +62,8 @@ def write_view(
     """
     if report is not None and not _RELATIVE_ADDRESS.match(report):
         raise InputError(f"report={report!r} is not a relative address. Give one such as '../my%20report.html'.")
-    source = Path(trace_path).expanduser()
-    data = _page_data(read_trace(source), source, prompts)
+    trace = as_trace(trace_path)
+    source, data = trace.path, _page_data(trace, prompts)
     try:
         html = _TEMPLATES.get_template("page.html").render(_assets(), data=data, report=report)
     except ValueError:
@@ -100,7 +101,7 @@ def _is_view(path: Path) -> bool:
 def _assets() -> dict[str, str]:
     """The script and the style, with the hashes by which the page's security policy allows them and nothing else."""
     script = "\n".join((_STATIC / name).read_text(encoding="utf-8") for name in _SCRIPTS)
-    style = (_STATIC / "viewer.css").read_text(encoding="utf-8")
+    style = "\n".join((_STATIC / name).read_text(encoding="utf-8") for name in _STYLES)
     return {"script": script, "script_hash": _sha256(script), "style": style, "style_hash": _sha256(style)}
 
 
@@ -108,7 +109,7 @@ def _sha256(source: str) -> str:
     return base64.b64encode(hashlib.sha256(source.encode()).digest()).decode()
 
 
-def _page_data(trace: Trace, source: Path, prompts: Mapping[str, str] | None) -> dict[str, Any]:
+def _page_data(trace: Trace, prompts: Mapping[str, str] | None) -> dict[str, Any]:
     """The trace as the JSON data that the page's script reads."""
     roots = build_tree(trace.events, prompts)
     ordered = list(depth_first(roots))
@@ -121,14 +122,14 @@ def _page_data(trace: Trace, source: Path, prompts: Mapping[str, str] | None) ->
 
     counts, was_replayed = Counter(text.gap for text in texts), prompts is not None
     # The advice loads an evaluation's tasks, and a report writes many pages that do not need it.
-    remedy = how_to_get_prompts(trace, source) if counts["shortened"] and not was_replayed else NOT_REBUILT
+    remedy = how_to_get_prompts(trace) if counts["shortened"] and not was_replayed else NOT_REBUILT
     gaps = _explain_gaps(counts, remedy, longest, was_replayed=was_replayed)
     notices = list(gaps.values())
     if trace.cut_off:
         notices.insert(0, "This trace is shown up to its last whole event. Its run is still going, or was cut off.")
     last = next((root for root in reversed(roots) if root.kind == "run"), None)
     return {
-        "name": source.name,
+        "name": trace.path.name,
         "last_question": last and {"task": last.task[:_HEADING_LENGTH], "stop_reason": last.stop_reason},
         "notices": notices,
         "gaps": gaps,

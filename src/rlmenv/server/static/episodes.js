@@ -2,7 +2,7 @@
 
 import { SessionLost } from "./connection.js";
 import { ask } from "./dialogs.js";
-import { byId, onSubmit } from "./dom.js";
+import { byId } from "./dom.js";
 import { addStep, beginLog, finishStep } from "./log.js";
 import { connect, signIn } from "./server.js";
 
@@ -38,6 +38,13 @@ export function wireEpisodes(thePage) {
     if (document.querySelector(".cell") || page.hasDraft()) event.preventDefault();
   });
   load();
+}
+
+export function onSubmit(id, action) {
+  byId(id).addEventListener("submit", (event) => {
+    event.preventDefault();
+    action();
+  });
 }
 
 async function load() {

@@ -1,8 +1,8 @@
 // The REPL's page.
 
-import { byId, element, onSubmit } from "./dom.js";
+import { byId, element } from "./dom.js";
 import { remember, restore, wireEditor } from "./editor.js";
-import { step, wireEpisodes } from "./episodes.js";
+import { onSubmit, step, wireEpisodes } from "./episodes.js";
 import { showStart, showStep } from "./results.js";
 import { hasOwnInput, offerTasks, resetArguments, restoreSettings, settings, wireSetup } from "./setup.js";
 

@@ -2,8 +2,8 @@
 
 import { actionFields, readJson, readNumber } from "./action_form.js";
 import { ask } from "./dialogs.js";
-import { byId, element, onSubmit } from "./dom.js";
-import { showProblem, step, wireEpisodes } from "./episodes.js";
+import { byId, element } from "./dom.js";
+import { onSubmit, showProblem, step, wireEpisodes } from "./episodes.js";
 import { formatJson, isObject } from "./json.js";
 import { keepLargeNumbers, submitOnShiftEnter } from "./keys.js";
 import { callRoute } from "./server.js";

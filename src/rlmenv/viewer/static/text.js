@@ -1,15 +1,4 @@
-// Elements and figures. Everything is built from text nodes, so text can never become markup.
-
-const byId = (id) => document.getElementById(id);
-
-/** `element("p.note", "text", child)`. Children that are null, false or empty are left out. */
-function element(selector, ...children) {
-  const [tag, ...classes] = selector.split(".");
-  const made = document.createElement(tag);
-  made.classList.add(...classes.filter(Boolean));
-  made.append(...children.filter(Boolean));
-  return made;
-}
+// Attributes, figures and marked text.
 
 function setAttributes(target, attributes) {
   for (const [name, value] of Object.entries(attributes)) if (value !== null) target.setAttribute(name, value);
@@ -18,7 +7,6 @@ function setAttributes(target, attributes) {
 const pairs = (entries) => entries.map(([name, value]) => element("div", element("dt", name), element("dd", value)));
 
 const whole = new Intl.NumberFormat("en").format;
-const counted = (number, noun) => `${whole(number)} ${noun}${number === 1 ? "" : "s"}`;
 const rounded = (value) => String(Number(value.toPrecision(4)));
 const tokensOf = (usage) => usage.input_tokens + usage.output_tokens;
 

@@ -1,4 +1,4 @@
-// Everything on the page is built here, from text nodes, so text can never become markup.
+// The viewer and the playground build everything here, from text nodes, so text can never become markup.
 
 export const byId = (id) => document.getElementById(id);
 
@@ -12,10 +12,3 @@ export function element(selector, ...children) {
 }
 
 export const counted = (number, noun) => `${number.toLocaleString("en")} ${noun}${number === 1 ? "" : "s"}`;
-
-export function onSubmit(id, action) {
-  byId(id).addEventListener("submit", (event) => {
-    event.preventDefault();
-    action();
-  });
-}
