@@ -8,7 +8,7 @@ import pytest
 from rlmenv import LocalClient
 from rlmenv.errors import ModelTimeoutError
 from rlmenv.llm import generation
-from rlmenv.llm.generation import Cutoffs, Draw, PrefixCache, Sampler, reply_of
+from rlmenv.llm.generation import Cutoffs, Draw, PrefixCache, Sampler
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 QUESTIONS = ["Name a colour.", "Count from one to twenty, in words, with commas between them.", "Name a colour."]
@@ -94,7 +94,7 @@ async def test_a_padded_batch_gives_the_replies_that_the_local_client_gives(fold
     sampler.sample(draws)
     client = LocalClient(folder, dtype="float32", device="cpu")
     for chat, draw in zip(chats, draws, strict=True):
-        used, trained = await client.chat(chat, max_tokens=draw.max_tokens), reply_of(draw)
+        used, trained = await client.chat(chat, max_tokens=draw.max_tokens), draw.reply
         assert trained.text and replace(used, cached_input_tokens=0) == trained
 
 
@@ -143,5 +143,5 @@ def test_special_tokens_mark_thinking_and_a_stop_string_in_it_ends_nothing(folde
         monkeypatch.setattr(generation, "_choose_tokens", lambda _, draws, __, ids=ids: [(ids[len(draws[0].ids)], 0.0)])
         draw = Draw(sampler.encoder.encode([{"role": "user", "content": prompt}]), len(ids), ["STOP"], Random(0))
         sampler.sample([draw])
-        reply = reply_of(draw)
+        reply = draw.reply
         assert (reply.text, reply.reasoning, reply.truncated) == expected

@@ -16,9 +16,8 @@ from rlmenv.cli.flags import option
 from rlmenv.cli.models import load_shaped_reward
 from rlmenv.cli.output import print_json, print_text, say
 from rlmenv.errors import ConfigError
-from rlmenv.train import TrainOptions, TrainResult
+from rlmenv.train import TrainOptions, TrainResult, processes
 from rlmenv.train import train as run_training
-from rlmenv.train.processes import Processes
 from rlmenv.train.trainers import keep_freed_memory
 from rlmenv.train.types import KINDS
 
@@ -97,7 +96,7 @@ def train(
         if rubric is not None:
             options["rubric"] = load_shaped_reward(rubric, shared)
         result = run_training(out, on_progress=say, **options)
-    if not Processes().is_first:
+    if not processes.is_first():
         return
     if as_json:
         print_json(result.to_dict())

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from rlmenv.errors import ConfigError, describe
+from rlmenv.errors import ConfigError, describe, install_command
 from rlmenv.llm.connections import import_sdk
 from rlmenv.llm.endpoints import BEDROCK, VERTEX, Address
 from rlmenv.llm.hosted_apis import AnthropicClient
@@ -59,7 +59,7 @@ class CloudClient(AnthropicClient):
 
     def _key_advice(self, model: str) -> str:
         name = self._provider.name
-        return f'A {name}: model needs `pip install ".[{name}]"`, {self._needs}.'
+        return f"A {name}: model needs {install_command(name)}, {self._needs}."
 
 
 class BedrockClient(CloudClient):

@@ -90,18 +90,10 @@ class Draw:
         """This is true while the reply wants another token."""
         return not (self.finished or len(self.ids) >= self.max_tokens or self.cancelled.is_set())
 
-
-def reply_of(draw: Draw) -> Reply:
-    """Turn a completed draw into the reply that a client returns."""
-    reasoning, text = split_reasoning(draw.text, cut_off=not draw.finished)
-    return SampledReply(
-        text,
-        len(draw.prompt),
-        len(draw.ids),
-        truncated=not draw.finished,
-        reasoning=reasoning,
-        cached_input_tokens=draw.cached_tokens,
-    )
+    @property
+    def reply(self) -> Reply:
+        """This is the completed draw as a client returns it."""
+        return SampledReply.of(self.text, self.prompt, self.ids, not self.finished, self.cached_tokens)
 
 
 class Sampler:

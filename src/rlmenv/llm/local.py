@@ -11,7 +11,7 @@ from typing import Any
 from rlmenv.concurrency import Limiter, in_thread
 from rlmenv.errors import ContextWindowError, ModelError, ModelTimeoutError, ModelUnavailableError, describe
 from rlmenv.llm.base import LLMClient, Reply, byte_ceiling
-from rlmenv.llm.generation import Draw, ModelTraits, PrefixCache, Sampler, reply_of
+from rlmenv.llm.generation import Draw, ModelTraits, PrefixCache, Sampler
 from rlmenv.llm.local_options import LocalOptions
 from rlmenv.llm.messages import ChatEncoder, alternate
 from rlmenv.llm.request_options import RequestOptions
@@ -135,7 +135,7 @@ class LocalClient(SamplerClient):
         self._sampler: Sampler | None = None
         self._worker = model_thread()
         self._cache = PrefixCache()
-        self._known_to_fit = LONG_PROMPT_TOKENS - 1
+        self._known_to_fit = 0
         self._loading, self._generating = Limiter(1), Limiter(1)
 
     def __repr__(self) -> str:
@@ -218,7 +218,7 @@ class LocalClient(SamplerClient):
         prompt = self._encode(sampler.encoder, messages)
         temperature = self.temperature if temperature is None else temperature
         stop = [stop] if isinstance(stop, str) else list(filter(None, stop))
-        seed = _torch_seed() if temperature and self._options.seed is None else self._options.seed or 0
+        seed = torch_seed() if temperature and self._options.seed is None else self._options.seed or 0
         draw = Draw(prompt, self._fit_to_window(prompt, max_tokens), stop, Random(seed), self._options.cutoffs)
         try:
             async with self._generating, asyncio.timeout(self.timeout_s):  # The wait for other calls does not count.
@@ -227,20 +227,15 @@ class LocalClient(SamplerClient):
                         sampler.sample_cached, draw, temperature, self._cache, conversation=len(messages) > 1
                     )
                 )
-        except TimeoutError as error:
-            if self.timeout_s is None:
-                raise crash_of(self.model, error) from error
-            problem = f"{self.model} did not reply in {self.timeout_s:g} s"
-            raise ModelTimeoutError(f"{problem}. Raise timeout_s (--request-timeout).") from None
         except Exception as error:
-            if is_out_of_memory(error) and len(prompt) > self._known_to_fit:
-                size = f"The prompt has {len(prompt):,} tokens"
-                raise ContextWindowError(f"{size}, and {self.model} ran out of memory. Send less text.") from error
-            raise crash_of(self.model, error) from error
+            if isinstance(error, TimeoutError) and self.timeout_s is not None:
+                problem = f"{self.model} did not reply in {self.timeout_s:g} s"
+                raise ModelTimeoutError(f"{problem}. Raise timeout_s (--request-timeout).") from None
+            raise failure_of(self.model, error, len(prompt), self._known_to_fit) from error
         finally:
             draw.cancelled.set()
         self._known_to_fit = max(self._known_to_fit, len(prompt))
-        return reply_of(draw)
+        return draw.reply
 
 
 def model_thread() -> ThreadPoolExecutor:
@@ -248,12 +243,15 @@ def model_thread() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, thread_name_prefix="rlmenv-model")
 
 
-def crash_of(model: str, error: Exception) -> ModelUnavailableError:
-    """Give the error for weights that failed to run, which is an outage and not the prompt's fault."""
+def failure_of(model: str, error: Exception, prompt_tokens: int, known_to_fit: int = 0) -> ModelError:
+    """Give the error for weights that failed to run. It is an outage, unless a long prompt used up the memory."""
+    if is_out_of_memory(error) and prompt_tokens >= LONG_PROMPT_TOKENS and prompt_tokens > known_to_fit:
+        size = f"The prompt has {prompt_tokens:,} tokens"
+        return ContextWindowError(f"{size}, and {model} ran out of memory. Send less text.")
     return ModelUnavailableError(f"The local model {model} failed: {describe(error)}")
 
 
-def _torch_seed() -> int:
+def torch_seed() -> int:
     """Take a seed from torch's random stream, so that `torch.manual_seed` makes sampled replies repeat."""
     import torch
 

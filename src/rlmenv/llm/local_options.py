@@ -6,22 +6,22 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self, TypeAlias
 
-from pydantic import Field, StrictFloat, StrictInt
+from pydantic import Field, StrictInt
 
 from rlmenv.errors import ConfigError, describe
+from rlmenv.llm.apis.base import given
 from rlmenv.llm.generation import Cutoffs
-from rlmenv.llm.request_options import RequestOptions
+from rlmenv.llm.request_options import RequestOptions, ShareOrZero
 from rlmenv.options import check
 
 logger = logging.getLogger("rlmenv.llm")
 
 _TopK: TypeAlias = Annotated[StrictInt, Field(ge=-1, description="a number of tokens, or 0 for all of them")]
-_MinP: TypeAlias = Annotated[StrictFloat, Field(ge=0, le=1, description="a number from 0 to 1")]
 _Seed: TypeAlias = Annotated[StrictInt, Field(description="a whole number")]
 _Variables: TypeAlias = Annotated[dict[str, Any], Field(description='an object such as {"enable_thinking": false}')]
 
 # These mean what they do in vLLM 0.36: sampling_params.py, and entrypoints/openai/chat_completion/protocol.py.
-_BODY_FIELDS = {"chat_template_kwargs": _Variables, "top_k": _TopK, "min_p": _MinP, "seed": _Seed}
+_BODY_FIELDS = {"chat_template_kwargs": _Variables, "top_k": _TopK, "min_p": ShareOrZero, "seed": _Seed}
 # transformers' `apply_chat_template` takes these for itself, and they would change what it returns.
 _NOT_VARIABLES = re.compile(
     r"conversation|messages|chat_template|add_generation_prompt|continue_final_message|tokenize|tokenizer_kwargs"
@@ -56,8 +56,7 @@ class LocalOptions:
                     "Leave that field out, or serve the model with vLLM and give its base URL."
                 )
             check(f"{name} in extra_body", value, _BODY_FIELDS[name])
-        asked = {"enable_thinking": options.thinking, "reasoning_effort": options.reasoning_effort}
-        variables = {name: value for name, value in asked.items() if value is not None}
+        variables = given(enable_thinking=options.thinking, reasoning_effort=options.reasoning_effort)
         variables |= body.get("chat_template_kwargs", {})
         if taken := next(filter(_NOT_VARIABLES.fullmatch, variables), None):
             raise ConfigError(f"chat_template_kwargs cannot set {taken!r} for a local model. Leave it out.")

@@ -128,6 +128,9 @@ THINKING_FORMS = (
     ),
 )
 
+THOUGHT_OPENING = "|".join(form.thought for form in THINKING_FORMS if not form.is_words)
+"""This pattern matches any tag that opens a thought."""
+
 _TOOL_CALLS = {
     # <tool_call>, <minimax:tool_call>, <|tool_call>, <|tool_calls_section_begin|>, <function_calls> and the like
     "vllm/tool_parsers/, vllm/parser/": r"<[\w:|\uff5c]{0,20}(?:tool|function)[_\u2581]call[^<>\n]{0,40}>",

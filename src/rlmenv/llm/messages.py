@@ -12,6 +12,7 @@ from rlmenv.llm.base import flatten
 from rlmenv.llm.markup import markup_tokens
 from rlmenv.types import Message
 
+ROLES = ("system", "user", "assistant")
 EMPTY_MESSAGE = "(empty)"
 OPENING_MESSAGE = "Begin."
 CLOSING_MESSAGE = "Continue."
@@ -27,7 +28,7 @@ def alternate(messages: Sequence[Message], default_system: str | None = None) ->
     turns: list[Message] = []
     for message in messages:
         role, content = message["role"], _encodable(message["content"] or "")
-        if role not in ("system", "user", "assistant"):
+        if role not in ROLES:
             raise ConfigError(f"A message's role must be 'system', 'user' or 'assistant', not {role!r}.")
         if role == "system" and not turns:
             system.append(content)

@@ -12,6 +12,8 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 from safetensors import safe_open
 
+from rlmenv.run_folder import replace_file
+
 _MICROSOFT = "com.microsoft"
 _BLOCK = 32  # This many neighbouring weights share a scale and a zero.
 _ROWS_AT_ONCE = 64  # They fit a processor's cache.
@@ -50,9 +52,7 @@ def export(config: Any, weights: Sequence[Path], window: int, target: Path) -> N
     with target.with_suffix(".data").open("wb") as data:
         graph = _Graph(config, weights, data)
         model = graph.build(window)
-    partial = target.with_suffix(".partial")
-    partial.write_bytes(model.SerializeToString())
-    partial.replace(target)
+    replace_file(target, [model.SerializeToString()])
 
 
 def quantize(matrix: Any, bits: int) -> tuple[Any, Any, Any]:

@@ -1,11 +1,11 @@
 """This module holds the client of a local model at 4 bits, and keeps the converted weights between runs."""
 
-import hashlib
 import logging
 import shutil
 from pathlib import Path
 from typing import Any
 
+from rlmenv.context import digest
 from rlmenv.errors import ConfigError
 from rlmenv.llm.generation import Sampler
 from rlmenv.llm.local import LocalClient
@@ -69,9 +69,9 @@ def _converted(model: str, config: Any, weights: list[Path]) -> Path:
 
     home = weights[0].parent.resolve()
     files = [(file.stat().st_size, file.stat().st_mtime_ns) for file in (*weights, home / "config.json")]
-    name = f"{home.name}-{_digest(home)}" if home == Path(model).expanduser().resolve() else model
+    name = f"{home.name}-{digest(home)}" if home == Path(model).expanduser().resolve() else model
     folder = cached_assets_path("rlmenv", "quantized", name)
-    graph = folder / _digest([_EXPORT_VERSION, home, files]) / "model.onnx"
+    graph = folder / digest([_EXPORT_VERSION, home, files]) / "model.onnx"
     with FileLock(folder / "lock"):
         if not graph.exists():
             logger.warning("Converting %s to 4 bits in %s. That is done once, and may take minutes.", model, folder)
@@ -80,7 +80,3 @@ def _converted(model: str, config: Any, weights: list[Path]) -> Path:
             graph.parent.mkdir()
             export(config, weights, config.max_position_embeddings, graph)
     return graph
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(str(value).encode()).hexdigest()[:16]

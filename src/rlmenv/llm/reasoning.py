@@ -4,23 +4,31 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
+from typing import Self
 
 from rlmenv.llm.base import Reply
-from rlmenv.llm.markup import THINKING_FORMS, ThinkingForm
+from rlmenv.llm.markup import THINKING_FORMS, THOUGHT_OPENING, ThinkingForm
 
 _MOST_THOUGHTS = 32
 _MOST_TAGS_IN_A_LINE = 8
 _FENCE = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)([^`]*)")
 _QUOTES = ("`", "'", '"')
 _CLOSING_QUOTE = re.compile(r"""[`'"](?!``)""")
-_OPENING = "|".join(form.thought for form in THINKING_FORMS if not form.is_words)
-_OPEN_AT_THE_END = re.compile(rf"(?:{_OPENING})\s*\Z")
+_OPEN_AT_THE_END = re.compile(rf"(?:{THOUGHT_OPENING})\s*\Z")
 
 
 class SampledReply(Reply):
     """A reply from weights in this process. We saw its prompt, so it is certain that no thinking is left in it."""
 
     __slots__ = ()
+
+    @classmethod
+    def of(cls, written: str, prompt: list[int], ids: list[int], truncated: bool, cached_tokens: int = 0) -> Self:
+        """Make the reply whose `ids` spell `written`, reasoning included."""
+        reasoning, text = split_reasoning(written, cut_off=truncated)
+        return cls(
+            text, len(prompt), len(ids), truncated=truncated, reasoning=reasoning, cached_input_tokens=cached_tokens
+        )
 
 
 class ThinkingReader:

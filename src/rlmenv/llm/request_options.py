@@ -6,14 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import Field, StrictBool, StrictFloat, StrictStr
+from pydantic import Field, StrictBool, StrictStr
 
 from rlmenv.errors import ConfigError
-from rlmenv.options import Checked
+from rlmenv.options import Amount, AmountOrZero, Checked
 
 Effort: TypeAlias = Annotated[StrictStr, Field(pattern=r"^[a-z_]+$", description='a level such as "low" or "high"')]
 Switch: TypeAlias = Annotated[StrictBool, Field(description="True or False")]
-Share: TypeAlias = Annotated[StrictFloat, Field(gt=0, le=1, description="a number above 0 and at most 1")]
+Share: TypeAlias = Annotated[Amount, Field(le=1, description="a number above 0 and at most 1")]
+ShareOrZero: TypeAlias = Annotated[AmountOrZero, Field(le=1, description="a number from 0 to 1")]
 
 # The budget reserves for one whole reply of a known length from a known model, so these fields stay ours.
 _OWN_FIELDS = {

@@ -46,15 +46,23 @@ def resolve_source(model: str) -> str:
     return model
 
 
+def _local_path(source: str, name: str) -> Path | None:
+    """Where one of a model's files is on this machine: in the model's folder, or in Hugging Face's cache."""
+    if os.path.isdir(source):
+        return Path(source, name)
+    if missing_packages("huggingface_hub"):
+        return None
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(source, name)
+    return Path(path) if isinstance(path, str) else None
+
+
 def declared_briefing(source: str) -> str | None:
     """Return the form of prompt that the model's config.json names, if that file is on this machine."""
-    path: object = os.path.join(source, "config.json")
     try:
-        if not os.path.isdir(source):
-            from huggingface_hub import try_to_load_from_cache
-
-            path = try_to_load_from_cache(source, "config.json")
-        declared = json.loads(Path(path).read_bytes()).get(BRIEFING_KEY) if isinstance(path, str) else None
+        path = _local_path(source, "config.json")
+        declared = json.loads(path.read_bytes()).get(BRIEFING_KEY) if path else None
     except (OSError, ValueError, AttributeError, ImportError):
         return None  # Loading the model will say what is wrong.
     return None if declared is None else str(declared)
@@ -64,29 +72,17 @@ def is_downloaded(source: str) -> bool:
     """Return whether the weights and the tokenizer are on this machine already."""
     if os.path.isdir(source):
         return True
-    if importlib.util.find_spec("huggingface_hub") is None:
+    if not any(_local_path(source, name) for name in _TOKENIZER_FILES):
         return False
-    from huggingface_hub import try_to_load_from_cache
-
-    def cached(name: str) -> str | None:
-        path = try_to_load_from_cache(source, name)
-        return path if isinstance(path, str) else None
-
-    if not any(map(cached, _TOKENIZER_FILES)):
-        return False
-    if index := cached(_WEIGHTS_INDEX):
-        return all(cached(shard) for shard in _shards(index))
-    return cached(_WEIGHTS) is not None
+    index = _local_path(source, _WEIGHTS_INDEX)
+    return all(_local_path(source, name) for name in (_shards(index) if index else [_WEIGHTS]))
 
 
 def weight_files(source: str) -> list[Path]:
     """List the safetensors files of a model that is on this machine."""
-    from huggingface_hub import try_to_load_from_cache
-
-    config = Path(source, "config.json") if os.path.isdir(source) else try_to_load_from_cache(source, "config.json")
-    folder = Path(str(config)).parent
+    folder = Path(str(_local_path(source, "config.json"))).parent
     index = folder / _WEIGHTS_INDEX
-    return [folder / name for name in (_shards(str(index)) if index.exists() else [_WEIGHTS])]
+    return [folder / name for name in (_shards(index) if index.exists() else [_WEIGHTS])]
 
 
 def load_config(source: str) -> Any:
@@ -138,7 +134,7 @@ def _download_if_there(source: str, name: str) -> str | None:
         raise
 
 
-def _shards(index: str) -> list[str]:
+def _shards(index: str | Path) -> list[str]:
     return sorted(set(json.loads(Path(index).read_text(encoding="utf-8"))["weight_map"].values()))
 
 

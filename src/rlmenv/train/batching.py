@@ -8,8 +8,7 @@ from typing import Self
 
 from rlmenv.errors import ContextWindowError, ModelError
 from rlmenv.llm.generation import Draw
-from rlmenv.llm.local import crash_of, model_thread
-from rlmenv.llm.user_errors import LONG_PROMPT_TOKENS, is_out_of_memory
+from rlmenv.llm.local import failure_of, model_thread
 from rlmenv.options import Count, check
 from rlmenv.train.types import Sample
 
@@ -93,13 +92,11 @@ class BatchingSampler:
                 done.set_exception(failure)
 
     async def _complete(self, draws: list[Draw]) -> ModelError | None:
-        """Complete the draws, or say why not. A policy can choose long prompts, so they are no outage."""
+        """Complete the draws, or say why not."""
         try:
             await asyncio.wrap_future(self._worker.submit(self._sample_batch, draws))
         except Exception as error:
-            if is_out_of_memory(error) and (size := sum(len(draw.prompt) for draw in draws)) >= LONG_PROMPT_TOKENS:
-                return ContextWindowError(f"The prompt has {size:,} tokens, and {self._name} ran out of memory.")
-            failure = crash_of(self._name, error)
+            failure = failure_of(self._name, error, sum(len(draw.prompt) for draw in draws))
             failure.__cause__ = error
             return failure
         return None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.llm.messages import ROLES
 from rlmenv.rlm.history import assistant_message
 from rlmenv.run_folder import replace_file
 from rlmenv.trace.events import SET_ASIDE, CallFinished, CallStarted, Purpose, RunStarted, lineage
@@ -18,8 +19,6 @@ from rlmenv.trace.reader import Trace, read_trace
 from rlmenv.types import Message
 
 PathLike = str | os.PathLike[str]
-
-_ROLES = ("system", "user", "assistant")
 
 
 @dataclass
@@ -163,7 +162,7 @@ def read_chats(path: PathLike) -> list[list[Message]]:
             chat = [{"role": turn["role"], "content": turn["content"]} for turn in json.loads(line)["messages"]]
         except (ValueError, TypeError, LookupError, RecursionError):
             chat = []
-        is_sound = all(turn["role"] in _ROLES and isinstance(turn["content"], str) for turn in chat)
+        is_sound = all(turn["role"] in ROLES and isinstance(turn["content"], str) for turn in chat)
         if not is_sound or not any(turn["role"] == "assistant" for turn in chat):
             raise InputError(
                 f'Line {number} of {path} is not {{"messages": [{{"role": ..., "content": ...}}, ...]}} with an '

@@ -10,8 +10,7 @@ from pydantic import Field
 
 from rlmenv.llm.apis.base import as_count, as_object, as_objects, given, merged
 from rlmenv.llm.http_errors import AttemptError, Cause
-from rlmenv.options import Amount, AmountOrZero, Checked, CountOrZero
-from rlmenv.train.types import Sample
+from rlmenv.train.types import Sample, Sampling
 
 Engine: TypeAlias = Annotated[
     Literal["vllm", "sglang", "llamacpp"], Field(description='"vllm", "sglang" or "llamacpp"')
@@ -24,21 +23,8 @@ _SHORT_LIST = 1_000
 _LONG_LIST = 100_000
 # A grammar that reads nothing. llama.cpp parses each reply as a chat's, and its own grammar fails on a stray byte.
 _NO_PARSER = json.dumps({"parsers": [{"type": "epsilon"}], "rules": {}, "root": 0})
-
-
-@dataclass(frozen=True)
-class Sampling(Checked):
-    """The settings that shape the distribution. All are sent every time, so that no server's default applies."""
-
-    temperature: AmountOrZero
-    top_p: Annotated[Amount, Field(le=1, description="a number above 0 and at most 1")]
-    top_k: CountOrZero
-    min_p: Annotated[AmountOrZero, Field(le=1, description="a number from 0 to 1")]
-    repetition_penalty: Amount
-
-    def as_fields(self) -> dict[str, Any]:
-        """Give the settings under vLLM's names, with the two penalties that a server may also have defaults for."""
-        return vars(self) | {"presence_penalty": 0.0, "frequency_penalty": 0.0}
+# Like all of `Sampling`, these are sent every time, so that no server's default applies.
+_NO_PENALTIES = {"presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 @dataclass(frozen=True)
@@ -58,7 +44,8 @@ async def sample_vllm(post: Post, request: TokenRequest) -> Sample:
     """Sample through vLLM's `/v1/completions`, which is also what `trl vllm-serve` offers."""
     body = {
         **given(model=request.model),
-        **request.sampling.as_fields(),
+        **vars(request.sampling),
+        **_NO_PENALTIES,
         "prompt": request.prompt_ids,
         "max_tokens": request.max_tokens,
         "stop": request.stop,
@@ -81,7 +68,9 @@ async def sample_vllm(post: Post, request: TokenRequest) -> Sample:
 
 async def sample_sglang(post: Post, request: TokenRequest) -> Sample:
     """Sample through SGLang's `/generate`."""
-    settings = request.sampling.as_fields() | {
+    settings = {
+        **vars(request.sampling),
+        **_NO_PENALTIES,
         "top_k": request.sampling.top_k or -1,  # SGLang refuses 0.
         "max_new_tokens": request.max_tokens,
         "stop": request.stop,
@@ -126,8 +115,7 @@ async def sample_llamacpp(post: Post, request: TokenRequest) -> Sample:
         "min_p": sampling.min_p,
         "repeat_penalty": sampling.repetition_penalty,
         "repeat_last_n": len(request.prompt_ids) + request.max_tokens,
-        "presence_penalty": 0.0,
-        "frequency_penalty": 0.0,
+        **_NO_PENALTIES,
         "dynatemp_range": 0.0,
         "mirostat": 0,
         "seed": -1,  # A new one each time. Under the server's --seed, all rollouts of a task would be the same.

@@ -8,6 +8,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -22,12 +23,11 @@ from rlmenv.rubrics.fingerprint import fingerprint
 from rlmenv.rubrics.loading import load_rubric
 from rlmenv.tasks import TaskSet
 from rlmenv.tasks.taskset import first_release_key
-from rlmenv.train import trainers
+from rlmenv.train import processes, trainers
 from rlmenv.train.dependencies import require_server, require_trackers, require_train_extra
 from rlmenv.train.distillation import write_chats
 from rlmenv.train.folder import TrainingFolder, draw_curve, has_model
 from rlmenv.train.policy import Policy
-from rlmenv.train.processes import Processes
 from rlmenv.train.recipe import TrainingData, TrainOptions
 from rlmenv.train.transformers_sampler import TransformersSampler
 from rlmenv.train.trl_rollouts import RLMRollouts
@@ -90,18 +90,18 @@ def train(
     resolve_source(chosen.model)
     require_train_extra(*["peft"] if chosen.lora else [])
     require_trackers(chosen.report_to)
-    processes = Processes()
-    if chosen.grpo_steps and chosen.tasks_per_step % processes.count:
-        raise ConfigError(f"--tasks-per-step must be a multiple of the number of processes, {processes.count}.")
+    processes.join()
+    if chosen.grpo_steps and chosen.tasks_per_step % processes.count():
+        raise ConfigError(f"--tasks-per-step must be a multiple of the number of processes, {processes.count()}.")
     path = Path(out).expanduser()
     if chosen.server and chosen.grpo_steps and not has_model(path):
         require_server(chosen.server)
     data = TrainingData.gather(chosen)
-    if not processes.is_first:
-        return _Pipeline(chosen, data, TrainingFolder(path), processes, on_progress).run()
-    with TrainingFolder.open(path) as folder:
-        folder.adopt(_settings(chosen, data))
-        return _Pipeline(chosen, data, folder, processes, on_progress).run()
+    is_first = processes.is_first()
+    with TrainingFolder.open(path) if is_first else nullcontext(TrainingFolder(path)) as folder:
+        if is_first:
+            folder.adopt(_settings(chosen, data))
+        return _Pipeline(chosen, data, folder, on_progress).run()
 
 
 def _settings(options: TrainOptions, data: TrainingData) -> dict[str, Any]:
@@ -122,15 +122,9 @@ class _Pipeline:
     """The stages of one training run."""
 
     def __init__(
-        self,
-        options: TrainOptions,
-        data: TrainingData,
-        folder: TrainingFolder,
-        processes: Processes,
-        on_progress: Callable[[str], None],
+        self, options: TrainOptions, data: TrainingData, folder: TrainingFolder, on_progress: Callable[[str], None]
     ) -> None:
         self._options, self._data, self._folder, self._on_progress = options, data, folder, on_progress
-        self._processes = processes
         self._results: list[StageResult] = []
 
     def run(self) -> TrainResult:
@@ -153,7 +147,7 @@ class _Pipeline:
             self._test(_BASELINE, model)
         if data.chats:
             target = folder.run / _WARM_START if options.grpo_steps else folder.path
-            if self._processes.is_first:
+            if processes.is_first():
                 write_chats(folder.run / "warm_start.jsonl", data.scripted)
             model = self._train(_WARM_START, trainers.warm_start, data.chats, model, target)
             self._test(_WARM_START, model)
@@ -161,7 +155,7 @@ class _Pipeline:
             model = self._train(_GRPO, trainers.grpo, rollouts, model, folder.path)
             self._test(_GRPO, model)
         result = TrainResult(f"local:{folder.path.absolute()}", self._results)
-        if self._processes.is_first:
+        if processes.is_first():
             self._store(result)
         return result
 
@@ -175,8 +169,8 @@ class _Pipeline:
 
     def _train(self, stage: str, fit: Callable[..., Any], examples: Any, source: str, target: Path) -> str:
         """Train the model `source` into the folder `target`, unless that is done, and return the folder."""
-        checkpoints, is_first = self._folder.run / "checkpoints" / stage, self._processes.is_first
-        self._processes.wait_for_all()
+        checkpoints, is_first = self._folder.run / "checkpoints" / stage, processes.is_first()
+        processes.wait_for_all()
         if not has_model(target):
             if is_first:
                 last = trainers.last_checkpoint(checkpoints)
@@ -201,7 +195,7 @@ class _Pipeline:
 
     def _test(self, stage: str, model: str) -> None:
         """Evaluate `model` greedily on each test set. Stored results are kept, and the model loads only for others."""
-        if not self._processes.is_first:
+        if not processes.is_first():
             return
         loaded = None
         for split, tasks in self._data.tests.items():

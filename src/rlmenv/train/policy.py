@@ -7,7 +7,7 @@ from rlmenv.errors import NoReplyError
 from rlmenv.llm.base import Reply
 from rlmenv.llm.generation import ModelTraits, read_ids
 from rlmenv.llm.local import SamplerClient
-from rlmenv.llm.reasoning import SampledReply, split_reasoning
+from rlmenv.llm.reasoning import SampledReply
 from rlmenv.llm.weights import declared_briefing
 from rlmenv.train.chat_format import ChatFormat
 from rlmenv.train.types import Sample, TokenSampler
@@ -57,7 +57,8 @@ class Policy(SamplerClient):
         stop: Sequence[str] = (),
     ) -> Reply:
         prompt = self._encode(self.format, messages)
-        return reply_of(prompt, *await self.sample(prompt, self._reply_limit(max_tokens), stop))
+        sample, text = await self.sample(prompt, self._reply_limit(max_tokens), stop)
+        return SampledReply.of(text, prompt, sample.ids, sample.truncated)
 
     async def sample(self, prompt: list[int], max_tokens: int, stop: Sequence[str]) -> tuple[Sample, str]:
         """Sample a reply that fits the window, and give it with its text. A stop inside a thought does not end it."""
@@ -76,9 +77,3 @@ class Policy(SamplerClient):
                 return Sample(ids, logprobs, part.truncated and not is_whole), text
             if len(ids) >= longest:
                 return Sample(ids, logprobs, truncated=True), text
-
-
-def reply_of(prompt: list[int], sample: Sample, text: str) -> Reply:
-    """Give the reply that a client returns for a sample with this text."""
-    reasoning, text = split_reasoning(text, cut_off=sample.truncated)
-    return SampledReply(text, len(prompt), len(sample.ids), truncated=sample.truncated, reasoning=reasoning)

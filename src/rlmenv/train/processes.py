@@ -12,28 +12,30 @@ LONGEST_WAIT = timedelta(days=7)
 _SHARDING = {"ACCELERATE_USE_FSDP": "FSDP", "ACCELERATE_USE_DEEPSPEED": "DeepSpeed"}
 
 
-class Processes:
-    """This process's place among them. Making one joins the others, and chooses this one's device.
+def count() -> int:
+    """Give the number of processes."""
+    return int(os.environ.get("WORLD_SIZE", 1))
 
-    Attributes:
-        count: How many there are.
-        is_first: Whether this is the one that tests, reports and writes to the run's folder.
-    """
 
-    def __init__(self) -> None:
-        self.count, self.is_first = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0)) == 0
-        for variable, name in _SHARDING.items():
-            if os.environ.get(variable, "").lower() == "true":
-                raise ConfigError(
-                    f"rlmenv train keeps the whole model on each device, and cannot run under {name}. "
-                    "Launch it with --multi_gpu and give it --lora, or write a script with RLMTrainer."
-                )
-        if self.count > 1:
-            from accelerate import PartialState
+def is_first() -> bool:
+    """Say whether this is the process that tests, reports and writes to the run's folder."""
+    return int(os.environ.get("RANK", 0)) == 0
 
-            self._state = PartialState(cpu=best_device() == "cpu", timeout=LONGEST_WAIT)
 
-    def wait_for_all(self) -> None:
-        """Go on once every process has come this far."""
-        if self.count > 1:
-            self._state.wait_for_everyone()
+def join() -> None:
+    """Join the other processes, and choose this one's device."""
+    for variable, name in _SHARDING.items():
+        if os.environ.get(variable, "").lower() == "true":
+            raise ConfigError(
+                f"rlmenv train keeps the whole model on each device, and cannot run under {name}. "
+                "Launch it with --multi_gpu and give it --lora, or write a script with RLMTrainer."
+            )
+    wait_for_all()
+
+
+def wait_for_all() -> None:
+    """Go on once every process has come this far."""
+    if count() > 1:
+        from accelerate import PartialState  # A singleton: the first one that is made joins the processes.
+
+        PartialState(cpu=best_device() == "cpu", timeout=LONGEST_WAIT).wait_for_everyone()

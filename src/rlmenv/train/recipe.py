@@ -10,7 +10,8 @@ from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm.prompts import BRIEFING_OF_OPENING
 from rlmenv.rubrics.settings import Flag
-from rlmenv.tasks import FAMILIES, TaskSet, load_tasks
+from rlmenv.tasks import TaskSet, load_tasks
+from rlmenv.tasks.loader import families_in
 from rlmenv.tasks.taskset import first_release_fingerprint
 from rlmenv.train.distillation import read_chats
 from rlmenv.train.solvers import scripted_conversations
@@ -140,12 +141,8 @@ class TrainingData:
         return digest([self.chats, [first_release_fingerprint(tasks) for tasks in sets if tasks]])
 
 
-def _is_family(source: str) -> bool:
-    return all(name.strip() in FAMILIES for name in source.partition("?")[0].split(","))
-
-
 def _load(source: str, split: str, count: int, size: str, seed: int) -> TaskSet:
-    if _is_family(source):
+    if families_in(source):
         return load_tasks(source, split=split, count=count, sizes=size, seed=seed)
     return load_tasks(source) if split == "train" else load_tasks(source)[:count]
 
@@ -154,7 +151,7 @@ def _test_sets(options: TrainOptions, training: TaskSet) -> dict[str, TaskSet]:
     if not options.test_count:
         return {}
     source = options.test_tasks or options.tasks
-    splits = ("test", "unseen") if _is_family(source) else ("test",)
+    splits = ("test", "unseen") if families_in(source) else ("test",)
     sets = {split: _load(source, split, options.test_count, options.test_size, options.seed) for split in splits}
     trained_on = {(task.task_prompt, task.context_key) for task in training}
     for task in (task for tasks in sets.values() for task in tasks):

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from rlmenv.errors import ContextWindowError, ModelError
 from rlmenv.llm.base import LLMClient, Reply
+from rlmenv.llm.reasoning import SampledReply
 from rlmenv.rlm.calls import SENDING, ModelCall
 from rlmenv.trace.events import Purpose, without_attempt
-from rlmenv.train.policy import Policy, reply_of
+from rlmenv.train.policy import Policy
 from rlmenv.train.transcript import Transcript
 from rlmenv.train.types import Kind, TokenSequence
 from rlmenv.types import Message
@@ -68,7 +69,7 @@ class Recorder(LLMClient):
             raise ContextWindowError("The conversation has filled the model's window, or max_completion_length.")
         sample, text = await self._policy.sample(prompt, longest, stop)
         self._transcripts[transcript.run_id] = transcript.after(messages, prompt, sample, text)
-        return reply_of(prompt, sample, text)
+        return SampledReply.of(text, prompt, sample.ids, sample.truncated)
 
     def _transcript_of(self, call: ModelCall) -> Transcript:
         kind: Kind = "subcall" if call.purpose is Purpose.SUBCALL else "root" if call.for_root else "child"

@@ -165,7 +165,7 @@ class RolloutPlayer:
         if reward is None or result.score is None:
             error = result.exception or ScoreError(f"{task.id}: {result.outage or NO_SCORE}")
             return Rollout(weighted(recorder.sequences, ()), unscored(task.id, result.outage), result.usage, error)
-        scores = {name: part.value for name, part in result.score.walk()}
+        scores = result.score.as_metadata()["scores"]
         outcome = Outcome(reward, scores, result.final_answer is not None, result.iterations)
         return Rollout(weighted(recorder.sequences, self._train_on), outcome, result.usage)
 

@@ -16,8 +16,8 @@ from rlmenv.llm.hosted import HostedClient
 from rlmenv.llm.http_errors import AttemptError, Cause
 from rlmenv.llm.listings import read_entry
 from rlmenv.options import Count, CountOrZero, Text, check
-from rlmenv.train.engines import SAMPLE, Engine, Sampling, TokenRequest
-from rlmenv.train.types import Sample
+from rlmenv.train.engines import SAMPLE, Engine, TokenRequest
+from rlmenv.train.types import Sample, Sampling
 
 Result = TypeVar("Result")
 

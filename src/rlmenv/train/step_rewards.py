@@ -31,7 +31,7 @@ class RewardChoice:
             self._warn()
 
     def choose(self, earlier: list[float], last: float) -> float:
-        """Give an episode's reward, from those of its steps."""
+        """Give an episode's reward, from those of its steps. A server of version 0.1.0 sends no total."""
         self.note_earlier(earlier)
         if not self.sums_steps:
             return last

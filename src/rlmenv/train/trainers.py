@@ -11,9 +11,9 @@ from typing import Any
 from rlmenv.errors import InputError
 from rlmenv.llm.generation import ModelTraits
 from rlmenv.llm.weights import best_device, best_dtype, load_with_tokenizer
+from rlmenv.train import processes
 from rlmenv.train.chat_format import ChatFormat
 from rlmenv.train.dependencies import dataset_of
-from rlmenv.train.processes import LONGEST_WAIT, Processes
 from rlmenv.train.recipe import TrainOptions
 from rlmenv.train.transcript import labelled_rows
 from rlmenv.train.trl_rollouts import RLMRollouts
@@ -111,7 +111,7 @@ def grpo(
         max_steps=options.grpo_steps,
         num_generations=options.group_size,
         # The trainer bounds its own passes, so each process takes its share of a step as one batch.
-        per_device_train_batch_size=options.group_size * options.tasks_per_step // Processes().count,
+        per_device_train_batch_size=options.group_size * options.tasks_per_step // processes.count(),
         chat_template_kwargs=options.template_variables,
         router_aux_loss_coef=0.0,  # A mixture of experts' balancing loss needs a whole batch in one pass.
         **(server if options.server else {}),
@@ -165,7 +165,7 @@ def _config(kind: Any, options: TrainOptions, folder: Path, **own: Any) -> Any:
         "disable_tqdm": True,
         "dataloader_pin_memory": False,
         "ddp_find_unused_parameters": False,
-        "ddp_timeout": int(LONGEST_WAIT.total_seconds()),
+        "ddp_timeout": int(processes.LONGEST_WAIT.total_seconds()),
     }
     config = kind(**shared, **own)
     # A lone process that sees several GPUs would spread each batch over them with DataParallel, and fail.

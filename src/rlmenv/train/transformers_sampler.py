@@ -1,16 +1,11 @@
 """The sampler for a transformers model in this process. It runs the token loop that `local:` models use."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeAlias
-
-from pydantic import Field
+from typing import Any
 
 from rlmenv.llm.generation import Cutoffs, Draw, Sampler
-from rlmenv.options import Amount, AmountOrZero, CountOrZero, check
 from rlmenv.train.batching import BatchingSampler
-
-_Share: TypeAlias = Annotated[float, Field(ge=0, le=1, strict=True, description="a number from 0 to 1")]
-_ShareAboveZero: TypeAlias = Annotated[float, Field(gt=0, le=1, strict=True, description="above 0, and at most 1")]
+from rlmenv.train.types import Sampling
 
 
 class TransformersSampler(BatchingSampler):
@@ -36,17 +31,13 @@ class TransformersSampler(BatchingSampler):
         batch_size: int = 32,
         seed: int = 0,
     ) -> None:
-        check("temperature", temperature, AmountOrZero)
-        check("top_p", top_p, _ShareAboveZero)
-        check("top_k", top_k, CountOrZero)
-        check("min_p", min_p, _Share)
-        check("repetition_penalty", repetition_penalty, Amount)
+        self._sampling = Sampling(temperature, top_p, top_k, min_p, repetition_penalty)
         self._sampler = Sampler(model, tokenizer, temperature)
-        self._cutoffs, self._repetition_penalty = Cutoffs(top_k, top_p, min_p), repetition_penalty
+        self._cutoffs = Cutoffs(top_k, top_p, min_p)
         self.traits = self._sampler.traits
         super().__init__(self.traits.name, batch_size=batch_size, seed=seed)
 
     def _sample_batch(self, draws: Sequence[Draw]) -> None:
         for draw in draws:
-            draw.cutoffs, draw.repetition_penalty = self._cutoffs, self._repetition_penalty
+            draw.cutoffs, draw.repetition_penalty = self._cutoffs, self._sampling.repetition_penalty
         self._sampler.sample(draws)

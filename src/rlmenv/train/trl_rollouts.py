@@ -8,6 +8,7 @@ from typing import Any
 
 from rlmenv.concurrency import gather_or_cancel, run_blocking
 from rlmenv.errors import ConfigError, InputError
+from rlmenv.llm.local import torch_seed
 from rlmenv.options import Count, check
 from rlmenv.tasks import TaskSet, TaskSpec, load_tasks
 from rlmenv.train.dependencies import dataset_of
@@ -80,13 +81,12 @@ class RLMRollouts:
 
     def _play_with(self, trainer: Any, task_ids: Sequence[str], *, whole_tree: bool) -> list[Rollout]:
         """Play this process's share of a batch."""
-        import torch
         from accelerate.utils import gather_object
 
         from rlmenv.train.trl_sampling import policy_of, require_supported
 
         require_supported(trainer)
-        seed = int(torch.randint(2**62, ()))  # From the stream that a checkpoint restores.
+        seed = torch_seed()  # From the stream that a checkpoint restores.
         siblings = trainer.num_generations if self._branch_at and trainer.model.training else None
         with policy_of(trainer, batch_size=self._batch_size, seed=seed) as policy:
             limit = None if whole_tree else trainer.args.max_completion_length

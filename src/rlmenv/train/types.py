@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
+from rlmenv.llm.request_options import Share, ShareOrZero
+from rlmenv.options import Amount, AmountOrZero, Checked, CountOrZero
 from rlmenv.train.outcomes import Outcome
 from rlmenv.types import Usage
 
@@ -28,6 +30,17 @@ class Sample:
     ids: list[int]
     logprobs: list[float]
     truncated: bool = False
+
+
+@dataclass(frozen=True)
+class Sampling(Checked):
+    """The settings that shape a sampler's distribution, under vLLM's names."""
+
+    temperature: AmountOrZero
+    top_p: Share
+    top_k: CountOrZero
+    min_p: ShareOrZero
+    repetition_penalty: Amount
 
 
 class TokenSampler(Protocol):
