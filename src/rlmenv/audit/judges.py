@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 from rlmenv.concurrency import is_async
-from rlmenv.llm.base import LLMClient
+from rlmenv.llm.function import FunctionClient
 from rlmenv.rubrics import Rubric
 from rlmenv.rubrics.tree import is_rubric, walk
 
@@ -28,15 +28,6 @@ def quoting(answer: str) -> JudgeModel:
     return reply
 
 
-class _ScriptedClient(LLMClient):
-    def __init__(self, scripted: JudgeModel) -> None:
-        super().__init__()
-        self._scripted = scripted
-
-    async def complete(self, prompt: str, **kwargs: Any) -> str:
-        return self._scripted(prompt)
-
-
 def clients_in(rubric: Rubric) -> list[tuple[Any, str]]:
     """List the model clients in the tree, each as the object that holds it and the attribute's name.
 
@@ -53,10 +44,11 @@ def clients_in(rubric: Rubric) -> list[tuple[Any, str]]:
 def with_model(rubric: Rubric, model: JudgeModel) -> Rubric:
     """Make a clone of `rubric` in which `model` answers every judge."""
     twin = rubric.clone()
+    asynchronous = FunctionClient(model, "judge", takes_prompt=True)
     blocking = SimpleNamespace(complete=lambda prompt, **kwargs: model(prompt))
     for judge, name in clients_in(twin):
         attributes = vars(judge)
-        attributes[name] = _ScriptedClient(model) if is_async(attributes[name].complete) else blocking
+        attributes[name] = asynchronous if is_async(attributes[name].complete) else blocking
         if "_cache" in getattr(judge, "shared_attributes", ()):  # The real judge must never be served these replies.
             attributes["_cache"] = None
     return twin

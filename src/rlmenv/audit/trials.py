@@ -10,7 +10,8 @@ from typing import Any
 from rlmenv.audit.judges import JudgeModel, quoting, rambling
 from rlmenv.episode.episode import Task
 from rlmenv.errors import ConfigError
-from rlmenv.rubrics.answers import read_collection, read_number, tokens
+from rlmenv.rubrics.answers import read_collection, tokens
+from rlmenv.rubrics.numerals import read_number
 
 
 class Trial(StrEnum):

@@ -7,7 +7,8 @@ candidate. These rubrics read what the answer commits to, and compare that.
 import re
 from typing import Any
 
-from rlmenv.rubrics.answers import fold, read_collection, read_number, split_items, unwrap_list
+from rlmenv.rubrics.answers import SEPARATORS, fold, members_of, read_collection, split_items, unwrap_list
+from rlmenv.rubrics.numerals import read_number
 from rlmenv.rubrics.outcomes import DECORATION, PLAIN_NUMBER, ExactMatchRubric, NumericRubric, OutcomeRubric
 
 _LEAD_IN = re.compile(r"(?:final )?answer\**:|(?:the|they) (?:[^.!?]{1,200}? )??(?:is|are)\b:?")
@@ -27,7 +28,7 @@ class AnyOfRubric(OutcomeRubric):
     def compare(self, expected: Any, answer: str) -> float:
         if _is_too_long(expected, answer):
             return 0.0
-        accepted = set(map(_key, _members(expected)))
+        accepted = set(map(_key, members_of(expected)))
         stated = _without_lead_in(answer)
         if _key(answer) in accepted or _key(stated) in accepted:
             return 1.0
@@ -44,7 +45,7 @@ class AllOfRubric(OutcomeRubric):
     def compare(self, expected: Any, answer: str) -> float:
         if _is_too_long(expected, answer):
             return 0.0
-        members = _members(expected)
+        members = members_of(expected)
         wanted = set(map(_key, members))
         if ExactMatchRubric().compare(expected, answer):
             return 1.0
@@ -59,7 +60,7 @@ class AllOfRubric(OutcomeRubric):
         text = _NUMBERING.sub("\n", text)
         if " and " not in inner:
             text = text.replace(" and ", "\n")
-        return split_items(text, "".join(mark for mark in ",;，、 " if mark not in inner))
+        return split_items(text, "".join(mark for mark in SEPARATORS + " " if mark not in inner))
 
 
 class FinalNumberRubric(NumericRubric):
@@ -78,10 +79,6 @@ def _final_part(text: str) -> str:
     """All that follows the first mark, so that a second guess after it is seen."""
     marks = (re.search(pattern, text) for pattern in _FINAL_MARKS)
     return next((text[mark.end() :] for mark in marks if mark), text)
-
-
-def _members(expected: Any) -> list[Any]:
-    return read_collection(expected) or [expected]
 
 
 def _is_too_long(expected: Any, answer: str) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 
 from rlmenv.rubrics.literals import read_literal
 from rlmenv.rubrics.numerals import UNSPACED
-from rlmenv.rubrics.numerals import plain_numerals as plain_numerals
-from rlmenv.rubrics.numerals import read_number as read_number
 from rlmenv.types import Evidence
+
+SEPARATORS = ",;，、"  # Between the items of a list in prose.
 
 # Some characters, and the marks and Hangul letters that may attach to the last of them.
 _PIECE = re.compile(r".{1,32}(?:[^\w\s]|[\u1160-\u11ff]){0,32}", re.DOTALL)
@@ -83,6 +83,11 @@ def read_collection(value: object) -> list[Any] | None:
     elif hasattr(value, "tolist"):
         value = value.tolist()
     return list(value) if isinstance(value, _COLLECTIONS) else None
+
+
+def members_of(value: object) -> list[Any]:
+    """List the members of a collection, or else the value alone."""
+    return read_collection(value) or [value]
 
 
 def unwrap_list(text: str) -> str:

@@ -15,7 +15,7 @@ from rlmenv.errors import ConfigError
 from rlmenv.failures import kind_of
 from rlmenv.llm.base import Reply
 from rlmenv.rubrics.answers import field_of, final_answer, read_collection
-from rlmenv.rubrics.judge_base import ErrorPolicy, Judge, excerpt, logger, object_schema, off_loop_if_long
+from rlmenv.rubrics.judge_base import ErrorPolicy, Judge, end_of, logger, object_schema, off_loop_if_long
 from rlmenv.rubrics.judge_templates import read_template
 from rlmenv.rubrics.outcomes import without_expected
 from rlmenv.rubrics.quotes import Quotes, Verdict, as_written, verdict_at, without_thinking
@@ -186,7 +186,7 @@ class ChecklistJudge(Judge):
         text = as_written(reply, [answer]) if isinstance(reply.text, str) else str(reply.text)
         points = await off_loop_if_long([text, answer], partial(read_points, text, answer, criterion.points))
         if points is None:
-            return self._fall_back(f"no readable verdict in {excerpt(text)}")
+            return self._fall_back(f"no readable verdict in {end_of(text)}")
         return Marked(points, ScoreStatus.SCORED, _explanation(text))
 
     def _raises(self, error: Exception) -> bool:

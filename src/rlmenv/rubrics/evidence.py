@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from rlmenv.errors import ConfigError
-from rlmenv.rubrics.answers import evidence_of, field_of, final_answer, is_word, read_collection, tokens
+from rlmenv.rubrics.answers import evidence_of, field_of, final_answer, is_word, members_of, read_collection, tokens
 from rlmenv.rubrics.base import Rubric
 from rlmenv.rubrics.outcomes import without_expected
 from rlmenv.rubrics.score import Marked, ScoreStatus
@@ -59,7 +59,7 @@ class EvidenceRubric(Rubric):
         brevity = min(1.0, (3 - length / self.max_characters) / 2)
         if brevity <= 0:
             return Marked(0.0, ScoreStatus.SCORED, f"{length:,} characters are too many to cite")
-        answers = [str(each) for each in read_collection(self._expected) or [self._expected]]
+        answers = [str(each) for each in members_of(self._expected)]
         terms = search_terms(question)
         count = sum(any(self._supports(quote, answer, terms) for answer in answers) for quote in quotes)
         reason = f"{count} of {len(quotes)} citations support the answer, in {length:,} characters"

@@ -37,7 +37,7 @@ from pydantic import BaseModel, PydanticUserError
 from rlmenv.llm.request_options import RequestOptions
 from rlmenv.rubrics.base import Rubric
 from rlmenv.rubrics.judge_base import Judge
-from rlmenv.rubrics.loading import is_library
+from rlmenv.rubrics.loading import is_library, package_of
 from rlmenv.rubrics.tree import is_rubric
 
 Fingerprint: TypeAlias = Mapping[str, str | None]
@@ -136,8 +136,10 @@ class _Reader:
             attributes.pop("_expected", None)
         if isinstance(rubric, Judge):
             attributes = {key: value for key, value in attributes.items() if key not in _NOT_OF_THE_VERDICT}
-        self._packages.add(_package(_namespace(type(rubric))))
-        self._packages |= {_package(each.__globals__) for each in attributes.values() if isinstance(each, FunctionType)}
+        self._packages.add(package_of(_namespace(type(rubric))))
+        self._packages |= {
+            package_of(each.__globals__) for each in attributes.values() if isinstance(each, FunctionType)
+        }
         self._add(f"{name}.__class__", type(rubric))
         own = self._add_members(name, {key: value for key, value in attributes.items() if key not in children})
         for key, child in children.items():
@@ -235,7 +237,7 @@ class _Reader:
 
     def _is_own(self, namespace: Mapping[str, Any]) -> bool:
         """Whether the module with these globals is the user's."""
-        package = _package(namespace)
+        package = package_of(namespace)
         return not is_library(namespace) or (
             package in self._packages and package != "rlmenv" and package not in sys.stdlib_module_names
         )
@@ -278,17 +280,11 @@ def _pick(namespace: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
     return {name: namespace[name] for name in names if name in namespace and not name.startswith("__")}
 
 
-def _namespace(definition: FunctionType | type) -> Mapping[str, Any]:
-    """The globals of the module that has `definition`. A class that `exec` made says that it is a built-in."""
-    if isinstance(definition, FunctionType):
-        return definition.__globals__
-    module = sys.modules.get(definition.__module__)
-    is_from_exec = definition.__module__ == "builtins" and "__module__" in vars(definition)
+def _namespace(cls: type) -> Mapping[str, Any]:
+    """The globals of the module that has `cls`. A class that `exec` made says that it is a built-in."""
+    module = sys.modules.get(cls.__module__)
+    is_from_exec = cls.__module__ == "builtins" and "__module__" in vars(cls)
     return {} if module is None or is_from_exec else vars(module)
-
-
-def _package(namespace: Mapping[str, Any]) -> str:
-    return str(namespace.get("__name__")).partition(".")[0]
 
 
 def _digest(description: object) -> str:

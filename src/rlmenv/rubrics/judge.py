@@ -12,15 +12,7 @@ from pydantic import Field, PlainValidator
 
 from rlmenv.llm.base import Reply
 from rlmenv.rubrics.answers import field_of, final_answer
-from rlmenv.rubrics.judge_base import (
-    ErrorPolicy,
-    Judge,
-    Schema,
-    excerpt,
-    logger,
-    object_schema,
-    off_loop_if_long,
-)
+from rlmenv.rubrics.judge_base import ErrorPolicy, Judge, Schema, end_of, logger, object_schema, off_loop_if_long
 from rlmenv.rubrics.judge_templates import Template, read_template
 from rlmenv.rubrics.outcomes import without_expected
 from rlmenv.rubrics.quotes import NO_QUOTES, Quotes, Verdict, as_written, verdict_at
@@ -118,10 +110,10 @@ class LLMJudge(Judge):
         quotes = _quotes.get()
         share = quotes.read(response, partial(self._read_share, quotes))
         if share is None:
-            return self._fall_back(f"no readable verdict in {excerpt(response)}")
+            return self._fall_back(f"no readable verdict in {end_of(response)}")
         if not self.normalize or 0 <= share <= 1:
             return share
-        reason = f"the verdict in {excerpt(response)} is beyond scale={self.scale:g}, so it was clamped"
+        reason = f"the verdict in {end_of(response)} is beyond scale={self.scale:g}, so it was clamped"
         logger.warning("%s: %s.", self._rubric_label, reason)
         warnings.warn(
             f"{self._rubric_label} clamped a verdict beyond scale={self.scale:g}. If the prompt asks for 0 to 10, pass "

@@ -22,9 +22,9 @@ from rlmenv.rubrics.answers import evidence_of, field_of, final_answer
 from rlmenv.rubrics.base import Rubric
 from rlmenv.rubrics.judge_templates import Template
 from rlmenv.rubrics.score import failed, is_failed
-from rlmenv.rubrics.scoring import report_usage
+from rlmenv.rubrics.scoring import LONGEST_QUICK_TEXT, report_usage
 from rlmenv.rubrics.tree import walk
-from rlmenv.text import excerpt as shortened
+from rlmenv.text import excerpt
 from rlmenv.types import Message, Price, Usage
 
 T = TypeVar("T")
@@ -34,9 +34,8 @@ ErrorPolicy: TypeAlias = Annotated[Literal["raise", "default"], Field(descriptio
 logger = logging.getLogger("rlmenv.rubrics.judge")
 
 _DEFAULT_CACHE_SIZE = 4096
-_EXCERPT_LENGTH = 200
+_SHOWN_END = 200
 _LONGEST_EVIDENCE = 8000  # So that a policy cannot overflow a judge's window by citing.
-_LONGEST_QUICK_TEXT = 4096
 _LEAST_TOKENS_FOR_JSON = 128  # A client with less room was set up for a bare verdict.
 
 
@@ -90,7 +89,7 @@ class Judge(Rubric):
             "action": action,
             "observation": observation,
             "answer": "" if answer is None else answer,
-            "evidence": shortened(cited, _LONGEST_EVIDENCE) or "(Nothing was cited.)",
+            "evidence": excerpt(cited, _LONGEST_EVIDENCE) or "(Nothing was cited.)",
             "expected": self._expected,
             "task_prompt": question or "",
             "task_metadata": self.task_info.metadata,
@@ -126,7 +125,7 @@ class Judge(Rubric):
                 raise
             return self._fall_back(f"the model call failed: {describe(error)}"), None
         if reply.truncated:
-            problem = f"the reply was cut off, so raise the client's max_tokens: {excerpt(reply.text)}"
+            problem = f"the reply was cut off, so raise the client's max_tokens: {end_of(reply.text)}"
             return self._fall_back(problem), None
         return await read(reply), reply
 
@@ -186,12 +185,12 @@ def object_schema(**properties: Schema) -> Schema:
 
 async def off_loop_if_long(texts: list[str], work: Callable[[], T]) -> T:
     """Do `work`, on a thread if it has so much of `texts` to read that other sessions would wait."""
-    return await in_thread(work) if sum(map(len, texts)) > _LONGEST_QUICK_TEXT else work()
+    return await in_thread(work) if sum(map(len, texts)) > LONGEST_QUICK_TEXT else work()
 
 
-def excerpt(reply: str) -> str:
+def end_of(reply: str) -> str:
     """Give the end of a reply, for a message."""
-    return repr(reply if len(reply) <= _EXCERPT_LENGTH else f"...{reply[-_EXCERPT_LENGTH:]}")
+    return repr(reply if len(reply) <= _SHOWN_END else f"...{reply[-_SHOWN_END:]}")
 
 
 def _answers_through_chat(client: Any) -> bool:

@@ -58,9 +58,14 @@ def loaded_modules() -> list[ModuleType]:
     return [module for name, module in _imported.items() if sys.modules.get(name) is module]
 
 
+def package_of(namespace: Mapping[str, Any]) -> str:
+    """Name the top-level package of the module with these globals."""
+    return str(namespace.get("__name__")).partition(".")[0]
+
+
 def is_library(namespace: Mapping[str, Any]) -> bool:
     """Tell whether the module with these globals is part of Python, of rlmenv or of an installed package."""
-    package = str(namespace.get("__name__")).partition(".")[0]
+    package = package_of(namespace)
     file = str(namespace.get("__file__") or "")
     if package in sys.stdlib_module_names and (not file or file.startswith(sys.base_prefix)):
         return True

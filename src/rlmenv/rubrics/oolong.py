@@ -6,7 +6,8 @@ from datetime import datetime
 from typing import Any
 
 from rlmenv.rubrics.accepted import share_of
-from rlmenv.rubrics.answers import fold, read_collection, read_number, unwrap_list
+from rlmenv.rubrics.answers import fold, read_collection, unwrap_list
+from rlmenv.rubrics.numerals import read_number
 from rlmenv.rubrics.outcomes import DECORATION, PLAIN_NUMBER, OutcomeRubric
 
 _LABEL = re.compile(r"\b(?:answer|label|user|date)\**:", re.IGNORECASE)
@@ -18,6 +19,7 @@ _BOXED = re.compile(r"\\boxed\{++(?:\\text\{)?([^}]*+)\}")
 _DECAY = 0.75
 _LARGEST_ERROR = 10_000  # The score has long been 0.0 here, and a larger power could overflow.
 _LONGEST_DATE = 100
+_LONGEST_GUESS = 100
 # A part of a date that comes out differently with these two defaults was not in the text.
 _DEFAULTS = (datetime(2000, 1, 1), datetime(2004, 3, 15))
 
@@ -147,7 +149,7 @@ def _guesses_twice(answer: str) -> bool:
     if len(labels) < 2 or labels[0][0].lower() != labels[1][0].lower():
         return False
     between = answer[labels[0].end() : labels[1].start()].rstrip(DECORATION)
-    guess = _BARE_GUESS.fullmatch(between) if len(between) < _LONGEST_DATE else None
+    guess = _BARE_GUESS.fullmatch(between) if len(between) < _LONGEST_GUESS else None
     return guess is not None and _bare(guess[1]) != _bare(_first_line(answer[labels[1].end() :]))
 
 

@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 from rlmenv.concurrency import is_async
 from rlmenv.errors import ConfigError
 from rlmenv.rubrics.answers import (
+    SEPARATORS,
     compose,
     field_of,
     final_answer,
@@ -242,7 +243,7 @@ class SetF1Rubric(OutcomeRubric):
             )
         if isinstance(expected, str) and _matches(expected, answer):
             return 1.0
-        wanted = self._items(expected, ",;，、")
+        wanted = self._items(expected, SEPARATORS)
         if isinstance(expected, str) and len(wanted) == 1 and type(lone := next(iter(wanted))) is tuple:
             return max(self._overlap(wanted, answer), self._overlap(set(lone), answer))  # One pair, or two items.
         return self._overlap(wanted, answer)
@@ -250,7 +251,7 @@ class SetF1Rubric(OutcomeRubric):
     def _overlap(self, wanted: set[object], answer: str) -> float:
         """The expected items settle what is ambiguous: a comma or an "and" that one of them holds does not split."""
         texts = [item for item in wanted if isinstance(item, str)]
-        separators = "".join(mark for mark in ",;，、" if not any(mark in text for text in texts))
+        separators = "".join(mark for mark in SEPARATORS if not any(mark in text for text in texts))
         if read_collection(answer) is None:
             answer = _GROUPED_NUMBER.sub(
                 lambda number: number[0].replace(",", "") if self._key(number[0]) in wanted else number[0], answer

@@ -12,7 +12,7 @@ from itertools import islice, pairwise, takewhile
 from typing import NamedTuple, Self
 
 from rlmenv.llm.base import Reply
-from rlmenv.llm.markup import THINKING_FORMS
+from rlmenv.llm.markup import THINKING_FORMS, THOUGHT_OPENING
 
 VERDICT_NAME = r"(?:score|rating|grade|verdict|reward)"
 
@@ -25,7 +25,7 @@ _LONGEST_VERDICT = 12  # In words.
 _MOST_READINGS = 16
 _QUOTATION = "(a quote)"
 
-_OPENING_TAG = re.compile("|".join(form.thought for form in THINKING_FORMS if not form.is_words), re.IGNORECASE)
+_OPENING_TAG = re.compile(THOUGHT_OPENING, re.IGNORECASE)
 _CLOSING_TAG = re.compile("|".join(f"{form.reply}|{form.remark}|{form.call}" for form in THINKING_FORMS), re.IGNORECASE)
 # The policy's texts may be huge, so they are searched only for the literal parts of these.
 _MARKS = {mark.lower() for form in THINKING_FORMS for mark in form.marks}
@@ -51,8 +51,8 @@ class Quotes:
 
     def __init__(self, reply: str = "", shown: Iterable[str] = ()) -> None:
         self._shown = list(shown)
-        self._has_tag = any(_holds(text, _MARKS) for text in self._shown)
-        self._has_closing_tag = any(_holds(text, _CLOSING_MARKS) for text in self._shown)
+        self._has_tag = _has_mark(self._shown, _MARKS)
+        self._has_closing_tag = _has_mark(self._shown, _CLOSING_MARKS)
         self._words: set[str] = set()
         self._pairs: set[tuple[str, str]] = set()
         self._whole_words: set[str] = set()  # The texts that are just one word.
@@ -168,23 +168,17 @@ class Quotes:
         return left, right
 
 
-def has_thinking_tag(text: str) -> bool:
-    """Tell whether `text` has a tag that opens or closes a model's thinking."""
-    return _holds(text, _MARKS)
-
-
 def as_written(reply: Reply, shown: list[str]) -> str:
     """Give a reply's text. A client or a server may have taken a quoted tag for the edge of the model's thinking."""
-    if not reply.reasoning or not any(map(has_thinking_tag, shown)):
+    if not reply.reasoning or not _has_mark(shown, _MARKS):
         return reply.text
     if not reply.text:
         return reply.reasoning
-    may_be_cut = any(_holds(text, _CLOSING_MARKS) for text in shown)
-    return f"{reply.reasoning}</think>{reply.text}" if may_be_cut else reply.text
+    return f"{reply.reasoning}</think>{reply.text}" if _has_mark(shown, _CLOSING_MARKS) else reply.text
 
 
-def _holds(text: str, marks: set[str]) -> bool:
-    return any(map(text.lower().__contains__, marks))
+def _has_mark(texts: list[str], marks: set[str]) -> bool:
+    return any(mark in text for text in map(str.lower, texts) for mark in marks)
 
 
 def without_thinking(reply: str) -> str:

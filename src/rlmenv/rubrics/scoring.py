@@ -21,7 +21,7 @@ from rlmenv.rubrics.tree import Hook, Node, contains, has_async_part, walk
 from rlmenv.rubrics.user_code import invoke, is_pending, keeping_loop_free, resolve
 from rlmenv.types import Usage
 
-_LONGEST_QUICK_ANSWER = 4096
+LONGEST_QUICK_TEXT = 4096  # Reading a longer one would hold up the event loop.
 _NO_USAGE = Usage()
 _RAISED_IN = "_rlmenv_raised_in"
 _AWAIT_ADVICE = "To use an async child's score, write `async def forward` and await the child."
@@ -75,7 +75,7 @@ def _record_to_explain(rubric: Node) -> "CallRecord":
 def is_quick(rubric: Node, observation: Any) -> bool:
     """Tell whether a rubric may run on the event loop: it is all our own code, and has no huge answer to parse."""
     answer = final_answer(observation)
-    if isinstance(answer, str) and len(answer) > _LONGEST_QUICK_ANSWER:
+    if isinstance(answer, str) and len(answer) > LONGEST_QUICK_TEXT:
         return False
     return all(node._is_builtin() and not (node._forward_pre_hooks or node._forward_hooks) for node in walk(rubric))
 

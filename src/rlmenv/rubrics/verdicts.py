@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from rlmenv.rubrics.answers import plain_numerals
+from rlmenv.rubrics.numerals import plain_numerals
 from rlmenv.rubrics.quotes import NO_QUOTES, Quotes, Verdict, verdict_at, without_thinking
 from rlmenv.rubrics.quotes import VERDICT_NAME as _NAME
 from rlmenv.rubrics.score import to_finite

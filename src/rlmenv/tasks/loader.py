@@ -56,8 +56,7 @@ def load_tasks(
     )
     name = os.fsdecode(source)
     head, _, query = name.partition("?")
-    families = [family.strip() for family in head.split(",")]
-    if isinstance(source, str) and all(family in FAMILIES for family in families):
+    if isinstance(source, str) and (families := families_in(source)):
         return FamilyTasks(families, options.with_query(query))
     name, query = (head, query) if "=" in query and not os.path.lexists(name) else (name, "")
     paths, options = _find_files(name), options.with_query(query)
@@ -68,6 +67,12 @@ def load_tasks(
             "Leave them out, or pick rows by a column, as in where.split=test."
         )
     return TaskSet.of(show_name(os.path.basename(name)), read_tasks(paths, options))
+
+
+def families_in(source: str) -> list[str]:
+    """Return the families that a source names, or none if it names anything else."""
+    names = [name.strip() for name in source.partition("?")[0].split(",")]
+    return names if all(name in FAMILIES for name in names) else []
 
 
 def task_from_id(

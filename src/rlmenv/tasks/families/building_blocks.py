@@ -18,6 +18,8 @@ T = TypeVar("T")
 SPLITS = ("train", "test", "unseen")
 """These are the splits of a family. `unseen` has the questions of `test` in other wordings."""
 
+ONLY_THE_NUMBER = "Answer with the number only."
+
 _ID = re.compile(rf"([a-z]+)-({'|'.join(SPLITS)})-([1-9][0-9]{{0,11}}[KM]?B)-([0-9]{{1,40}})-([0-9]{{1,18}})")
 _BLOCK_BYTES = 1 << 18
 _BATCH_LINES = 512

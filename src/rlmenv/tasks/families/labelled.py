@@ -12,7 +12,7 @@ from typing import Any
 
 from rlmenv.context import digest
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.tasks.families.building_blocks import Question, StableRandom, TaskParams, Templates
+from rlmenv.tasks.families.building_blocks import ONLY_THE_NUMBER, Question, StableRandom, TaskParams, Templates
 from rlmenv.tasks.files import LabelledFile
 from rlmenv.tasks.load_options import format_size
 
@@ -29,7 +29,6 @@ _FEWEST_LINES = 6
 _FRAME_BYTES = len("Date: 2024-03-05 || User: 48213 || Text: \n")
 _DATES = [[f"{_YEAR}-{month:02}-{day:02}" for day in range(1, 29)] for month in range(1, 13)]
 
-_NUMBER = "Answer with the number only."
 _LABEL = "Answer with the label only."
 
 _templates = functools.partial(Templates, opening=_INTRODUCTION)
@@ -37,7 +36,7 @@ _LABELS_TEMPLATES = {
     "count": _templates(
         ['How many lines have the label "{label}"?', 'Count the lines whose text belongs to "{label}".'],
         ['If every line were filed under its label, how many would land in "{label}"?'],
-        _NUMBER,
+        ONLY_THE_NUMBER,
     ),
     "most_common": _templates(
         ["Which label is the most common?", "Find the label that has the most lines."],
@@ -55,7 +54,7 @@ _LABELS_TEMPLATES = {
             'Count the lines with the label "{label}" whose user is {user}.',
         ],
         ['Set aside everyone but user {user}. How often does a text of theirs belong to "{label}"?'],
-        _NUMBER,
+        ONLY_THE_NUMBER,
     ),
     "month_count": _templates(
         [
@@ -63,7 +62,7 @@ _LABELS_TEMPLATES = {
             'Count the lines with the label "{label}" whose date starts with {month}.',
         ],
         ['Set aside every month but {month}. How often does a text from it belong to "{label}"?'],
-        _NUMBER,
+        ONLY_THE_NUMBER,
     ),
     "top_user": _templates(
         [

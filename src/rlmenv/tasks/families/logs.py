@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable, Sequence
 from datetime import date, timedelta
 
-from rlmenv.tasks.families.building_blocks import Question, TaskParams, Templates, mix_with_filler
+from rlmenv.tasks.families.building_blocks import ONLY_THE_NUMBER, Question, TaskParams, Templates, mix_with_filler
 
 _SERVICES = {
     "train": "billing search gateway catalog mailer storage checkout ranking session upload invoice profile",
@@ -19,7 +19,6 @@ _DURATIONS = range(1, 5000)
 _STAMP_WIDTH = len("2024-03-05T10:22:31Z ")
 _LONGEST_LINE = _STAMP_WIDTH + len("level=ERROR service=inventory user=u148213 ms=4999\n")
 _DAY_SECONDS = 86_400
-_ONLY_THE_NUMBER = "Answer with the number only."
 
 _COUNT = Templates(
     seen=(
@@ -35,7 +34,7 @@ _COUNT = Templates(
         "Tally every record whose level is {level}, keeping only those that {service} produced.",
         "Service: {service}. Level: {level}. Total matching lines?",
     ),
-    ending=_ONLY_THE_NUMBER,
+    ending=ONLY_THE_NUMBER,
 )
 _SUM = Templates(
     seen=(
@@ -47,7 +46,7 @@ _SUM = Templates(
         "User {user} is billed by the ms. Across the whole log, how many ms is that?",
         "Keep only the records of {user}. What does their ms field come to altogether?",
     ),
-    ending=_ONLY_THE_NUMBER,
+    ending=ONLY_THE_NUMBER,
 )
 _MAX = Templates(
     seen=(
@@ -59,7 +58,7 @@ _MAX = Templates(
         "User {user} complains of delays. What is the peak ms logged for them?",
         "Sort the records of {user} by ms, greatest first. Which ms value is on top?",
     ),
-    ending=_ONLY_THE_NUMBER,
+    ending=ONLY_THE_NUMBER,
 )
 _DISTINCT = Templates(
     seen=(
@@ -71,7 +70,7 @@ _DISTINCT = Templates(
         "I must write once to each user named on any {level} line of {service}. How many letters is that?",
         "Collect the users of all {level} records from {service} and drop the repeats. How many are left?",
     ),
-    ending=_ONLY_THE_NUMBER,
+    ending=ONLY_THE_NUMBER,
 )
 _TOP = Templates(
     seen=(

@@ -8,7 +8,14 @@ import math
 from collections.abc import Collection
 from functools import partial
 
-from rlmenv.tasks.families.building_blocks import Question, StableRandom, TaskParams, Templates, mix_with_filler
+from rlmenv.tasks.families.building_blocks import (
+    ONLY_THE_NUMBER,
+    Question,
+    StableRandom,
+    TaskParams,
+    Templates,
+    mix_with_filler,
+)
 
 # No word ends with another and numbers have one width, so no key is a part of another.
 _ADJECTIVES = {
@@ -28,7 +35,6 @@ _NUMBERS = range(1000, 10_000)
 _VALUES = range(100_000, 1_000_000)
 _ATTRIBUTES = ("access code", "serial number", "ticket number", "locker number")
 _LINK = "successor"
-_ONLY_THE_NUMBER = "Answer with the number only."
 
 _NEEDLE = Templates(
     seen=(
@@ -44,7 +50,7 @@ _NEEDLE = Templates(
         "Somewhere {key} was assigned its {attribute}. Tell me what it was.",
         "Entry: {key}. Field wanted: {attribute}.",
     ),
-    ending=_ONLY_THE_NUMBER,
+    ending=ONLY_THE_NUMBER,
 )
 _MULTIHOP = Templates(
     seen=(
@@ -58,7 +64,7 @@ _MULTIHOP = Templates(
         "A courier leaves {key} and makes {hops} trips, each to the current key's successor. "
         "Tell me the {attribute} of the final stop.",
     ),
-    ending=_ONLY_THE_NUMBER,
+    ending=ONLY_THE_NUMBER,
 )
 
 Fact = tuple[str, str, object]  # A key, an attribute and its value.

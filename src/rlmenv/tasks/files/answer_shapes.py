@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from rlmenv.rubrics.answers import read_collection, read_number
+from rlmenv.rubrics.answers import members_of, read_collection
 from rlmenv.rubrics.choice import read_choices
+from rlmenv.rubrics.numerals import read_number
 from rlmenv.rubrics.oolong import python_dates
 from rlmenv.tasks.files import benchmarks
 from rlmenv.tasks.files.rows import Row, as_list, plain_name
@@ -34,7 +35,7 @@ def shape_of(row: Row, column: str, answer: Any, prompt: str, metric: str | None
     if metric is None:
         return shape
     if metric == "oolong_official" and row.values.get("answer_type") == "ANSWER_TYPE.USER":
-        return Shape([str(user) for user in read_collection(shape.answer) or [shape.answer]], metric)  # Not a count.
+        return Shape([str(user) for user in members_of(shape.answer)], metric)  # Not a count.
     if shape.metric == "final_number":
         is_converted = metric in _NUMBER_METRICS and (metric != "numeric" or read_number(answer) is None)
     else:

@@ -116,14 +116,18 @@ def _open_bytes(path: str) -> Iterator[IO[bytes]]:
 
 
 @dataclass(frozen=True, slots=True)
-class _JsonLinesTable:
-    """A file with one JSON object to a line."""
+class _TextTable:
+    """A table in a text file."""
 
     file: _TextFile
 
     @property
     def path(self) -> str:
         return self.file.path
+
+
+class _JsonLinesTable(_TextTable):
+    """A file with one JSON object to a line."""
 
     def rows(self) -> Iterator[Row]:
         with self.file.open() as text:
@@ -164,15 +168,8 @@ def _without_repeats(members: list[tuple[str, Any]]) -> dict[str, Any]:
     return value
 
 
-@dataclass(frozen=True, slots=True)
-class _JsonArrayTable:
+class _JsonArrayTable(_TextTable):
     """A file that is one JSON array of objects. A position is a result of `tell`, and the characters to skip."""
-
-    file: _TextFile
-
-    @property
-    def path(self) -> str:
-        return self.file.path
 
     def rows(self) -> Iterator[Row]:
         return self._rows_from(0, 0)
@@ -210,10 +207,9 @@ class _JsonArrayTable:
 
 
 @dataclass(frozen=True, slots=True)
-class _CsvTable:
+class _CsvTable(_TextTable):
     """A file of delimited rows, as spreadsheets save them."""
 
-    file: _TextFile
     header: tuple[str, ...]
     header_line: int
     delimiter: str
@@ -236,10 +232,6 @@ class _CsvTable:
             return table
         likeliest = max(tables, key=lambda t: (len(finder.find(t.header)), sum(map(bool, t.header)) > 1))
         raise InputError(f"{file.name}, line {likeliest.header_line}: {finder.missing_column(likeliest.header)}")
-
-    @property
-    def path(self) -> str:
-        return self.file.path
 
     def rows(self) -> Iterator[Row]:
         with self.file.open() as text:

@@ -70,9 +70,7 @@ def _read(path: str, named: Mapping[str, str]) -> tuple[dict[str, list[str]], in
     label_names: dict[str, str] = {}
     labels_of: defaultdict[str, set[str]] = defaultdict(set)
     for row in open_table(path, finder).rows():
-        if problem := finder.missing_column(list(row.values)):
-            raise row.error(problem)
-        columns = finder.find(list(row.values))
+        columns = finder.find_in(row)
         text, label = _one_line(row, columns["text"]), _one_line(row, columns["label"])
         labels_of[_remember(spellings, text)].add(_remember(label_names, label))
     texts: defaultdict[str, list[str]] = defaultdict(list)

@@ -116,6 +116,12 @@ class ColumnFinder:
         found = {field: [present[name] for name in names if name in present] for field, names in self._names.items()}
         return {field: matches[0] for field, matches in found.items() if matches}
 
+    def find_in(self, row: Row) -> dict[str, str]:
+        """Do as `find` does for a row's columns, and raise `InputError` if a needed one is missing."""
+        if problem := self.missing_column(list(row.values)):
+            raise row.error(problem)
+        return self.find(list(row.values))
+
     def missing_column(self, columns: Sequence[str]) -> str | None:
         """Return a message that says which needed column is missing and how to name it, or `None`."""
         found = self.find(columns)

@@ -116,9 +116,7 @@ class _TaskReader:
         return True
 
     def _task(self, table: Table, row: Row, number: int) -> TaskSpec:
-        if problem := self._finder.missing_column(list(row.values)):
-            raise row.error(problem)
-        columns = self._finder.find(list(row.values))
+        columns = self._finder.find_in(row)
         task_id = self._id(row, columns.get("id"), number)
         prompt = self._prompt(row, columns)
         named = self._named_metric(row, columns)
