@@ -102,6 +102,25 @@ def test_a_factorys_environments_share_a_thread_if_their_class_asks(spec_of, ser
         assert first.step({}).metadata["thread"] == second.step({}).metadata["thread"]
 
 
+@pytest.mark.parametrize("close", ["def close", "async def close"])
+def test_the_environments_that_are_made_only_to_be_inspected_are_closed(spec_of, close):
+    code = f"""
+import sqlite3
+class Stored(Typed):
+    open = 0
+    def __init__(self):
+        self.database = sqlite3.connect(":memory:", check_same_thread={close == "def close"})
+        Stored.open += 1
+    {close}(self):
+        self.database.close()
+        Stored.open -= 1
+def Env(): return Stored()
+"""
+    env = load_environment(spec_of(code))
+    create_app(env.factory, env.action_cls, env.observation_cls)
+    assert env.env_cls.open == 0
+
+
 def test_the_playground_takes_no_path_unless_it_is_asked_for(serve):
     app = create_app(Counter, Add, Total)
     for path in ("/", "/web"):

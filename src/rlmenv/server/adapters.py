@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from rlmenv.concurrency import WorkerThread, call_user, is_async
+from rlmenv.concurrency import WorkerThread, call_user, is_async, run_blocking
 from rlmenv.errors import ConfigError, describe
 from rlmenv.protocol import ErrorCode, Feature
 from rlmenv.server.responses import RequestError, as_data
@@ -119,6 +119,12 @@ class EnvAdapter:
 
     def _for_branch(self, branch: Any) -> "EnvAdapter":
         return EnvAdapter(branch, self._thread if self._thread.is_shared else EnvThread())
+
+
+def close_blocking(env: Any) -> None:
+    """Close an environment from the thread that made it, whether its `close` is blocking or async."""
+    if inspect.isawaitable(closing := env.close()):
+        run_blocking(closing)
 
 
 def _with_ordinary_errors(fn: Callable[[], T]) -> T:

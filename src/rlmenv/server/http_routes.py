@@ -10,8 +10,8 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from rlmenv.errors import EpisodeError
-from rlmenv.protocol import MAX_MESSAGE_BYTES, ErrorCode, decode
-from rlmenv.server.responses import RequestError, as_data, http_status, json_response
+from rlmenv.protocol import MAX_MESSAGE_BYTES, ErrorCode
+from rlmenv.server.responses import RequestError, as_data, decoded, http_status, json_response
 from rlmenv.server.served_environment import ServedEnvironment
 from rlmenv.server.sessions import Session
 
@@ -162,10 +162,7 @@ async def read_body(request: Request, limit: int = MAX_MESSAGE_BYTES) -> bytes:
 
 async def read_object(request: Request) -> dict[str, Any]:
     """Read a request's body as a JSON object."""
-    try:
-        body = await decode(await read_body(request) or b"{}")
-    except ValueError as error:
-        raise RequestError(ErrorCode.INVALID_JSON, f"Invalid JSON: {error}") from None
+    body = await decoded(await read_body(request) or b"{}")
     if not isinstance(body, dict):
         raise RequestError.invalid("The body must be a JSON object.")
     return body

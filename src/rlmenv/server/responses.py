@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from starlette.responses import Response
 
 from rlmenv.errors import ConfigError, EpisodeError, InputError, RLMEnvError, describe
-from rlmenv.protocol import ErrorCode, encode
+from rlmenv.protocol import ErrorCode, decode, encode
 from rlmenv.text import excerpt, one_line, printable
 
 _MAX_MESSAGE_CHARACTERS = 4000
@@ -40,6 +40,14 @@ class RequestError(RLMEnvError):
         ]
         problems = "; ".join(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in errors)
         return cls(ErrorCode.VALIDATION_ERROR, f"Invalid {what}: {problems}.", errors=errors)
+
+
+async def decoded(raw: str | bytes) -> Any:
+    """Read a client's JSON, or raise a `RequestError`."""
+    try:
+        return await decode(raw)
+    except ValueError as error:
+        raise RequestError(ErrorCode.INVALID_JSON, f"Invalid JSON: {error}") from None
 
 
 def validated(model: Any, data: object, what: str) -> Any:

@@ -13,7 +13,7 @@ from rlmenv.env.repl_environment import REPLEnvironment
 from rlmenv.errors import ConfigError, describe
 from rlmenv.options import Count, check
 from rlmenv.protocol import ErrorCode
-from rlmenv.server.adapters import EnvAdapter, EnvThread
+from rlmenv.server.adapters import EnvAdapter, EnvThread, close_blocking
 from rlmenv.server.repl_adapter import REPLAdapter, TaskRules
 from rlmenv.server.responses import RequestError, as_data, error_data, validated
 from rlmenv.server.sessions import Session, SessionPool
@@ -182,7 +182,7 @@ def _class_made_by(factory: Callable[[], Any], *, may_call: bool) -> Any:
     if isinstance(kind, type) or not may_call:
         return kind
     sample = factory()
-    sample.close()
+    close_blocking(sample)
     return type(sample)
 
 

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
-from rlmenv.concurrency import call_user, run_blocking
 from rlmenv.errors import ConfigError, describe
 from rlmenv.rubrics import Rubric
 from rlmenv.rubrics.loading import load_object
+from rlmenv.server.adapters import close_blocking
 from rlmenv.types import State
 
 _FORMS = "Write --env FILE.py:NAME or MODULE:NAME, where NAME is an environment's class or a function that makes one."
@@ -37,7 +37,7 @@ def load_environment(spec: str, rubric: Rubric | None = None) -> UserEnvironment
     if not callable(found):
         raise ConfigError(f"{spec} is one {type(found).__name__}, but each session makes its own. {_FORMS}")
     factory = found if rubric is None else _with_rubric(spec, found, rubric)
-    env_cls = _class_made_by(spec, factory)
+    env_cls = _checked_class(spec, factory)
     action = _declared(env_cls, _STEP, argument=True)
     observation = _declared(env_cls, _STEP + _RESET)
     if action is None or observation is None:
@@ -60,13 +60,13 @@ def _with_rubric(spec: str, make: Callable[..., Any], rubric: Rubric) -> Callabl
     return lambda: make(rubric=rubric.clone())
 
 
-def _class_made_by(spec: str, factory: Callable[[], Any]) -> type:
+def _checked_class(spec: str, factory: Callable[[], Any]) -> type:
     """Make one environment, so that a mistake in it stops the server now, rather than every session later."""
     try:
         sample = factory()
         missing = [name for name in ("reset", "step", "close") if not hasattr(sample, name)]
         if not missing:
-            run_blocking(call_user(sample.close))
+            close_blocking(sample)
     except Exception as error:
         raise ConfigError(
             f"Calling {spec} failed: {describe(error).rstrip('.')}. The server calls it for each session. "

@@ -9,11 +9,11 @@ from typing import Any
 from starlette.datastructures import QueryParams
 from starlette.types import Receive, Scope, Send
 
-from rlmenv.protocol import ErrorCode, Feature, decode, encode
+from rlmenv.protocol import ErrorCode, Feature, encode
 from rlmenv.server.access import SUBPROTOCOL
 from rlmenv.server.json_rpc import answer_rpc, refusal_reply
 from rlmenv.server.repl_adapter import REPLAdapter
-from rlmenv.server.responses import RequestError, validated
+from rlmenv.server.responses import RequestError, decoded, validated
 from rlmenv.server.served_environment import ServedEnvironment
 from rlmenv.server.sessions import Session
 from rlmenv.server.uploads import Offer
@@ -159,10 +159,7 @@ class _MessageHandler:
 
 
 async def _read(raw: str | bytes) -> tuple[object, dict[str, Any], dict[str, Any]]:
-    try:
-        message = await decode(raw)
-    except ValueError as error:
-        raise RequestError(ErrorCode.INVALID_JSON, f"Invalid JSON: {error}") from None
+    message = await decoded(raw)
     if not isinstance(message, dict) or not isinstance(data := message.get("data", {}), dict):
         raise RequestError.invalid('A message is an object like {"type": "step", "data": {...}}.')
     if not _FIELDS.issuperset(message) and message.get("type") in ("reset", "step", "state"):

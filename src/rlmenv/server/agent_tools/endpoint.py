@@ -69,7 +69,7 @@ class AgentEndpoint:
             if (reply := await self._without_session(body)) is not None:
                 await json_response(reply)(scope, receive, send)
             else:
-                await self._through_sdk(scope, _replaying(body, receive), send)
+                await self._through_sdk(scope, _with_body(body, receive), send)
 
     async def _without_session(self, body: bytes) -> dict[str, Any] | None:
         """Answer anything but `initialize`. OpenEnv's tools send such requests, and want JSON-RPC with a 200."""
@@ -112,7 +112,7 @@ class AgentEndpoint:
             ready.cancel()
 
 
-def _replaying(body: bytes, receive: Receive) -> Receive:
+def _with_body(body: bytes, receive: Receive) -> Receive:
     unread: list[Message] = [{"type": "http.request", "body": body}]
 
     async def replay() -> Message:

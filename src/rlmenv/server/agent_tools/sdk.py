@@ -17,6 +17,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
+from rlmenv import __version__
 from rlmenv.server.agent_tools import tools
 from rlmenv.server.agent_tools.repls import AgentRepl
 from rlmenv.server.repl_pool import ReplPool
@@ -77,7 +78,7 @@ def _repl_of_session(pool: ReplPool, request: Any) -> AgentRepl:
 
 
 def _server(pool: ReplPool, **handlers: Any) -> Any:
-    return Server("rlmenv", version=version("rlmenv"), instructions=tools.instructions(pool), **handlers)
+    return Server("rlmenv", version=__version__, instructions=tools.instructions(pool), **handlers)
 
 
 def _list_tools(pool: ReplPool) -> types.ListToolsResult:

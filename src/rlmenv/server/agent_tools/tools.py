@@ -54,7 +54,7 @@ def instructions(pool: ReplPool) -> str:
     """Write what the server tells an agent when it connects."""
     or_ask = " Or hand a whole question to ask." if pool.models else ""
     return (
-        f"This server holds data for you to query with Python. {_summary(pool)}{_more_to_know(pool)} "
+        f"This server holds data for you to query with Python. {_summary(pool)}{_left_out_counts(pool)} "
         f"Call describe_context first, then search and compute with run_python, and print only what you need.{or_ask}"
     )
 
@@ -83,22 +83,18 @@ def list_tools(pool: ReplPool) -> list[dict[str, Any]]:
 async def call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> ToolReply:
     """Run a tool, whose `arguments` have been checked against its schema."""
     try:
-        return await _call_tool(repl, name, arguments)
+        match name:
+            case "run_python":
+                return await _run_python(repl, arguments["code"])
+            case "ask" if repl.pool.models:
+                return await _ask(repl, arguments["question"])
+            case "describe_context":
+                return ToolReply(_describe_context(repl.pool))
+            case "list_variables":
+                lines = [f"{key}: {value}" for key, value in repl.variables.items() if key not in ("context", "answer")]
+                return ToolReply("\n".join(lines) or "There are no variables yet, other than `context`.")
     except RLMEnvError as error:
         return ToolReply(describe(error), failed=True)
-
-
-async def _call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> ToolReply:
-    match name:
-        case "run_python":
-            return await _run_python(repl, arguments["code"])
-        case "ask" if repl.pool.models:
-            return await _ask(repl, arguments["question"])
-        case "describe_context":
-            return ToolReply(_describe_context(repl.pool))
-        case "list_variables":
-            lines = [f"{key}: {value}" for key, value in repl.variables.items() if key not in ("context", "answer")]
-            return ToolReply("\n".join(lines) or "There are no variables yet, other than `context`.")
     names = ", ".join(tool["name"] for tool in list_tools(repl.pool))
     return ToolReply(f"No tool is called {one_line(name)!r}. The tools are {names}.", failed=True)
 
@@ -110,7 +106,7 @@ async def _ask(repl: AgentRepl, question: str) -> ToolReply:
     notes = ["The model ran out of turns, so this is its best guess."] * (result.stop_reason is StopReason.FORCED)
     notes += [f"A sub-call failed, so this may be incomplete: {result.outage}"] * (has_answer and bool(result.outage))
     notes += [f"Cited ({each.place}): {one_line(each.quote, 300)}" for each in result.evidence[:_LISTED_PASSAGES]]
-    notes += _say_saved(result.files) + reason_lines("Not delivered", result.undelivered)
+    notes += _saved_lines(result.files) + reason_lines("Not delivered", result.undelivered)
     answer = excerpt(answer, repl.pool.options.run.episode.sandbox.max_output_length)
     return ToolReply("\n\n".join([answer, "\n".join(notes)]) if notes else answer, not has_answer)
 
@@ -119,7 +115,7 @@ async def _run_python(repl: AgentRepl, code: str) -> ToolReply:
     reply = await repl.run(code)
     result, submission = reply.result, reply.submission
     images = _images_in(reply.changes)
-    parts = [result.stdout, result.stderr, *_say_of_files(repl.pool, reply, list(images))]
+    parts = [result.stdout, result.stderr, *_file_lines(repl.pool, reply, list(images))]
     if submission is not None:
         answer = excerpt(submission.text, repl.pool.options.run.episode.sandbox.max_output_length)
         parts.append(f"Nothing is submitted here, and the REPL stays open. Give your user the answer: {answer}")
@@ -136,21 +132,21 @@ def _images_in(changes: Changes) -> dict[str, tuple[str, bytes]]:
     return images
 
 
-def _say_of_files(pool: ReplPool, reply: CellReply, shown: list[str]) -> list[str]:
+def _file_lines(pool: ReplPool, reply: CellReply, shown: list[str]) -> list[str]:
     lines = [f"Shown below: {', '.join(map(show_name, shown))}"] if shown else []
-    lines += _say_saved(reply.files)
+    lines += _saved_lines(reply.files)
     if pool.workspace.delivery is not None:
         return lines + reason_lines("Not delivered", reply.undelivered)
     kept = {name: "this server returns only images; print the rest" for name in reply.changes if name not in shown}
     return lines + reason_lines("Not delivered", kept)
 
 
-def _say_saved(files: list[Path]) -> list[str]:
+def _saved_lines(files: list[Path]) -> list[str]:
     lines = [f"Saved: {show_name(str(path))}" for path in files[:_LISTED_FILES]]
     return lines + [f"...and {len(files) - _LISTED_FILES:,} more."] * (len(files) > _LISTED_FILES)
 
 
-def _more_to_know(pool: ReplPool) -> str:
+def _left_out_counts(pool: ReplPool) -> str:
     inputs = pool.workspace.inputs
     counts = (
         f" Not in it: {len(inputs.only_files):,} files that are only on disk, and {len(inputs.left_out):,} left out."

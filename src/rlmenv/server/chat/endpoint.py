@@ -40,8 +40,8 @@ def chat_routes(pool: ReplPool, served: ServedEnvironment) -> list[Route]:
     """Give the routes that answer with the model, the files and the REPLs of `pool`."""
     if not pool.models:
         raise ConfigError("chat=True needs the model that answers. Give sub_model.")
-    slips = [Route(path, _missing_prefix, methods=["GET", "POST"]) for path in ("/chat/completions", "/models")]
-    return [Route("/v1/{path:path}", _ChatEndpoint(pool, served)), *slips]
+    without_v1 = [Route(path, _missing_prefix, methods=["GET", "POST"]) for path in ("/chat/completions", "/models")]
+    return [Route("/v1/{path:path}", _ChatEndpoint(pool, served)), *without_v1]
 
 
 class _ChatEndpoint:
@@ -108,16 +108,16 @@ class _ChatEndpoint:
 
         if result.outage is not None:
             _log.warning("A chat request met a failure: %s", printable(result.outage))
-        account = _account_of(result)
+        extra = _usage_fields(result)
         if result.final_answer is None:
-            await reply.send_error(*_failure_of(result), **account)
+            await reply.send_error(*_failure_of(result), **extra)
         elif not chat.stream:
-            await reply.send_json(completion.whole(_content(task, result)) | account)
+            await reply.send_json(completion.whole(_content(task, result)) | extra)
         else:
             await reply.send_event(completion.chunk(_content(task, result)))
-            await reply.send_event(completion.chunk(None) | {"rlmenv": account["rlmenv"]})
+            await reply.send_event(completion.chunk(None) | {"rlmenv": extra["rlmenv"]})
             if chat.stream_options and chat.stream_options.include_usage:
-                await reply.send_event(completion.chunk(None) | {"choices": [], "usage": account["usage"]})
+                await reply.send_event(completion.chunk(None) | {"choices": [], "usage": extra["usage"]})
             await reply.end_stream()
 
 
@@ -187,7 +187,7 @@ def _failure_of(result: RLMRunResult) -> tuple[int, str, str]:
     return 502 if kind.is_outage else 422, f"The run gave no answer. {result.error}", kind.value
 
 
-def _account_of(result: RLMRunResult) -> dict[str, Any]:
+def _usage_fields(result: RLMRunResult) -> dict[str, Any]:
     """Give the whole tree's `usage`, and under `rlmenv` what OpenAI's form has no place for."""
     used = result.usage
     tokens = {"prompt_tokens": used.input_tokens, "completion_tokens": used.output_tokens}

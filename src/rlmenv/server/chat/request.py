@@ -87,13 +87,13 @@ class ChatRequest(BaseModel):
         self._require_question()
         width = len(str(len(self.messages)))
         messages = [
-            _Said(f"messages/{number:0{width}}-{message.role}", message.role, text)
+            _KeyedMessage(f"messages/{number:0{width}}-{message.role}", message.role, text)
             for number, message in enumerate(self.messages, 1)
             if (text := message.text()).strip()
         ]
         last = next(message for message in reversed(messages) if message.role == "user")
         texts = {message.key: message.text for message in messages if _is_data(message, last)}
-        inputs = _beside(files, texts if texts or files.files else {last.key: last.text})
+        inputs = _with_messages(files, texts if texts or files.files else {last.key: last.text})
         prompt = _prompt(messages, last, is_keyed=isinstance(inputs.context, dict))
         if answer_type and (fields := answer_type.json_schema.get("properties")):
             # Given the schema alone, a small model goes on submitting the bare value.
@@ -112,7 +112,7 @@ class ChatRequest(BaseModel):
             raise InputError("There is no question. End with a message that has the role 'user' and some text.")
 
 
-class _Said(NamedTuple):
+class _KeyedMessage(NamedTuple):
     """A message that has text, with its key in the context."""
 
     key: str
@@ -124,14 +124,14 @@ class _Said(NamedTuple):
         return self.role in ("system", "developer")
 
 
-def _is_data(message: _Said, last: _Said) -> bool:
+def _is_data(message: _KeyedMessage, last: _KeyedMessage) -> bool:
     """Say whether a message belongs in the context. A bare question or instruction would be counted with the data."""
     if message is last:
         return len(message.text) > _ONLY_A_QUESTION
     return len(message.text) > _SHOWN_WHOLE or not message.is_instruction
 
 
-def _beside(files: Inputs, texts: dict[str, str]) -> Inputs:
+def _with_messages(files: Inputs, texts: dict[str, str]) -> Inputs:
     """As with files, one text is a string and several are a dict."""
     if not texts:
         return files
@@ -142,10 +142,10 @@ def _beside(files: Inputs, texts: dict[str, str]) -> Inputs:
     return replace(files, context=both if len(both) > 1 else next(iter(both.values())), name=None, key=None)
 
 
-def _prompt(messages: Sequence[_Said], last: _Said, *, is_keyed: bool) -> str:
+def _prompt(messages: Sequence[_KeyedMessage], last: _KeyedMessage, *, is_keyed: bool) -> str:
     """Write the task. The last user message ends it, since a small model answers whichever question it read last."""
 
-    def quoted(message: _Said) -> str:
+    def quoted(message: _KeyedMessage) -> str:
         if len(text := message.text.strip()) <= _SHOWN_WHOLE:
             return text
         head, tail = text[: _SHOWN_WHOLE // 2], text[-_SHOWN_WHOLE // 2 :]
