@@ -292,6 +292,9 @@ class _Preforked:
     options: SandboxOptions
     worker: WorkerHandle
 
+    def suits(self, server: ForkServer, options: SandboxOptions) -> bool:
+        return self.server is server and self.options == options
+
 
 _preforked: _Preforked | None = None
 _prefork_lock = threading.RLock()
@@ -306,6 +309,8 @@ def prefork(server: ForkServer, options: SandboxOptions) -> None:
     if options.readable_paths:  # Access is granted to the files as they are when a worker is confined.
         return
     with _prefork_lock, contextlib.suppress(OSError):
+        if _preforked is not None and _preforked.suits(server, options):  # Several sandboxes opened at once.
+            return
         discard_preforked()
         server.on_close = discard_preforked  # The worker would keep an evicted context in memory.
         _preforked = _Preforked(server, options, WorkerHandle.spawn(server, options))
@@ -315,7 +320,7 @@ def take_or_spawn(server: ForkServer, options: SandboxOptions) -> WorkerHandle:
     """Return the preforked worker if it came from `server` with these options, or else a new one."""
     global _preforked
     with _prefork_lock:
-        if (preforked := _preforked) is not None and preforked.server is server and preforked.options == options:
+        if (preforked := _preforked) is not None and preforked.suits(server, options):
             _preforked = None
             return preforked.worker
     return WorkerHandle.spawn(server, options)
