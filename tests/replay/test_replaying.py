@@ -1,5 +1,7 @@
 import asyncio
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -184,3 +186,8 @@ def test_an_answering_turn_may_make_calls_after_an_earlier_turn_did(tmp_path):
     root = ["parts = llm_query_batched(['a', 'b'])", "FINAL(llm_query(note(''.join(parts))))"]
     replay = replay_trace(record(tmp_path, {"tools": {"note": lambda text: f"{text}c"}}, root=root))
     assert (replay.divergence, replay.final_answer) == (None, "ABC")
+
+
+def test_the_runner_starts_without_the_tasks():
+    code = "import sys; from rlmenv import LocalRLMRunner; sys.exit('rlmenv.tasks' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -32,6 +32,7 @@ from rlmenv.text import printable
 _FOLDERS = "evals"
 _ADDRESS = re.compile(r"auto|local|ray://\S+|[\w.\[\]:-]+:[0-9]{1,5}")
 _LINE_EVERY_S = 10.0
+_OPTIONS = ("concurrency", "methods", "samples", "retries", "seed", "traces", "timeout_s", "truncate_to")
 
 app = flags.subcommand()
 
@@ -83,13 +84,11 @@ def evaluate_command(
     """Run a model on many tasks, and report its rewards and costs. Each limit holds for one episode."""
     arguments = locals() | shared
     source, cluster = _source_and_cluster(tasks, address, ray=ray)
-    options = flags.given(arguments, ("concurrency", "methods", "samples", "retries", "seed", "traces", "timeout_s"))
+    options = flags.given(arguments, _OPTIONS)
     if compare:
         if methods is not None:
             raise ConfigError(f"--compare is short for --methods {','.join(COMPARISON)}. Give only one of the two.")
         options["methods"] = COMPARISON
-    if truncate_to is not None:
-        options["truncate_to"] = truncate_to
     loading = flags.given(arguments, ("count", "sizes", "split", "seed", "csv", "metric"))
     task_set = load_tasks(source, columns=_parse_columns(columns or []), **loading)
     if rubric is not None:

@@ -173,8 +173,7 @@ class _LiveProgress(Progress):
         usage, budget = self.usage, self._budget
         calls = f"calls {usage.calls:,}" + (f"/{budget.max_llm_calls:,}" if budget.max_llm_calls else "")
         tokens = f"tokens {usage.total_tokens:,}" + (f"/{budget.max_total_tokens:,}" if budget.max_total_tokens else "")
-        cost = f"cost {dollars(usage.cost_usd)}"
-        cost += f"/${budget.max_cost_usd:g}" if budget.max_cost_usd else ""
+        cost = f"cost {dollars(usage.cost_usd)}" + (f"/{dollars(budget.max_cost_usd)}" if budget.max_cost_usd else "")
         return f"{time.monotonic() - self._started:.0f} s  {calls}  {tokens}  {cost}"
 
 

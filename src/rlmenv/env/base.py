@@ -84,27 +84,27 @@ class Environment(ABC, Generic[Act, Obs, St]):
 
     def _apply_rubric(self, action: Act, observation: Obs) -> float:
         """Give the rubric's reward, or 0.0 with no rubric, and add its components to `observation.metadata`."""
-        if (rubric := self._scorer()) is None:
+        if (rubric := self._rubric_object()) is None:
             return 0.0
         return _report(observation, *explain_blocking(rubric, action, observation))
 
     async def _apply_rubric_async(self, action: Act, observation: Obs) -> float:
         """Score as `_apply_rubric` does, for async code."""
-        if (rubric := self._scorer()) is None:
+        if (rubric := self._rubric_object()) is None:
             return 0.0
         return _report(observation, *await explain(rubric, action, observation))
 
     def _reset_rubric(self) -> None:
         """Clear what the rubric remembers of the last episode."""
-        if (rubric := self._scorer()) is not None:
+        if (rubric := self._rubric_object()) is not None:
             rubric.reset()
 
     async def _reset_rubric_async(self) -> None:
         """Reset the rubric as `_reset_rubric` does, but await its `reset_async` if it has one."""
-        if (rubric := self._scorer()) is not None:
+        if (rubric := self._rubric_object()) is not None:
             await reset_async(rubric)
 
-    def _scorer(self) -> Rubric | None:
+    def _rubric_object(self) -> Rubric | None:
         return None if self.rubric is None else as_rubric(self.rubric)
 
 

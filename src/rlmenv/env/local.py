@@ -1,5 +1,6 @@
 """The REPL environment with a client's methods, in this process."""
 
+import copy
 from typing import Any
 
 from rlmenv.env.repl_environment import REPLEnvironment
@@ -53,8 +54,8 @@ class LocalREPLEnv:
 
     def fork(self) -> "LocalREPLEnv":
         """Branch the live episode, with its variables, counters and rubric state. The branch may outlive this one."""
-        branch = object.__new__(type(self))
-        vars(branch).update(vars(self), _env=self._env.fork())
+        branch = copy.copy(self)
+        branch._env = self._env.fork()
         return branch
 
     def close(self) -> None:

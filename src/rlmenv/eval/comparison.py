@@ -167,16 +167,16 @@ def _shared_tasks(
     a: _Side, b: _Side, ids_a: set[str], ids_b: set[str]
 ) -> tuple[list[tuple[_Played, _Played]], list[str]]:
     """The tasks that have one id and one content in both, and what to say of the others."""
-    namesakes = [(a.tasks[task_id], b.tasks[task_id]) for task_id in sorted(ids_a & ids_b)]
-    shared, warnings = namesakes, []
+    same_id = [(a.tasks[task_id], b.tasks[task_id]) for task_id in sorted(ids_a & ids_b)]
+    shared, warnings = same_id, []
     if a.settings["task_fingerprint"] != b.settings["task_fingerprint"]:
-        shared = [(x, y) for x, y in namesakes if x.is_same_task(y)]
+        shared = [(x, y) for x, y in same_id if x.is_same_task(y)]
         if any(x.digest is None or y.digest is None for x, y in shared):
-            if len(shared) < len(namesakes):
+            if len(shared) < len(same_id):
                 shared = []  # The ids name other tasks, and those whose answers agree may do so by chance.
             else:
                 warnings.append("The task sets differ, and an earlier release kept only ids and answers to pair by.")
-    if others := len(namesakes) - len(shared):
+    if others := len(same_id) - len(shared):
         warnings.append(f"Left out: {counted(others, 'id')} that A and B give to different tasks.")
     for side, alone in ((a, ids_a - ids_b), (b, ids_b - ids_a)):
         if alone:
@@ -226,8 +226,9 @@ def _compare_pairs(pairs: Sequence[_Pair], failure_reward: float, rubric_mismatc
     means = _task_means(pairs, failure_reward)
     interval, p_value = _test(means)
     difference = fmean(_differences(means))
+    ahead: Literal["A", "B"]
     ahead, behind = ("B", "A") if difference > 0 else ("A", "B")
-    has_winner = False
+    winner = None
     if rubric_mismatch is not None:
         verdict = f"Neither can be said to beat the other, because their rubrics differ ({rubric_mismatch})."
     elif not any(_differences(means)):
@@ -242,12 +243,12 @@ def _compare_pairs(pairs: Sequence[_Pair], failure_reward: float, rubric_mismatc
             "count as failures."
         )
     else:
-        has_winner, verdict = True, f"{ahead} beats {behind}."
+        winner, verdict = ahead, f"{ahead} beats {behind}."
     return Comparison(
         difference=difference,
         interval=interval,
         p_value=p_value,
-        winner=None if not has_winner else "B" if difference > 0 else "A",
+        winner=winner,
         verdict=verdict,
         tasks=len(means),
         mean_a=fmean(a for a, _ in means),

@@ -15,7 +15,6 @@ from rlmenv.llm.request_options import request_options_of
 from rlmenv.options import flatten_options
 from rlmenv.rlm.scope import RunOptions, Scope
 from rlmenv.rubrics import REPLRubric, Rubric, TaskInfo
-from rlmenv.tasks import METRICS
 from rlmenv.text import one_line
 from rlmenv.trace.events import RunStarted
 from rlmenv.trace.reader import Trace
@@ -156,6 +155,8 @@ def recorded_task(trace: Trace, run: RunStarted) -> TaskInfo:
 
 def default_rubric(task: TaskInfo) -> Rubric:
     """Give the rubric for a recorded task where the user names none: the task's own, if it came from a task set."""
+    from rlmenv.tasks import METRICS  # The runner imports this module, and starts sooner without the tasks.
+
     if task.metric is not None and task.metric not in METRICS:
         raise InputError(f"The trace's task has the unknown metric {one_line(task.metric)!r}. Give a rubric.")
     return REPLRubric(outcome=METRICS[task.metric or "exact"]())

@@ -40,10 +40,10 @@ async def replay_prompts_async(
     if not (excerpts := excerpts_in(opened.events)):
         return {}
     collector = await run_questions(_Collector, opened, context, options)
-    return await in_thread(_as_recorded, excerpts, collector.texts)
+    return await in_thread(_matching_texts, excerpts, collector.texts)
 
 
-def _as_recorded(excerpts: dict[str, str], texts: dict[str, str]) -> dict[str, str]:
+def _matching_texts(excerpts: dict[str, str], texts: dict[str, str]) -> dict[str, str]:
     """The texts that have their recorded excerpt. One does not if the run hid a credential that is unknown here."""
     clean, whole = Credentials().clean_text, {}
     for id, kept in excerpts.items():

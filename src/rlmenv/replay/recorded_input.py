@@ -11,7 +11,6 @@ from rlmenv.episode.workspace import InputFolder, Workspace
 from rlmenv.errors import ConfigError, InputError
 from rlmenv.inputs import Inputs, load_as_release_1, load_inputs
 from rlmenv.replay.header import Header, RecordedWorkspace
-from rlmenv.tasks import task_from_id
 from rlmenv.text import one_line
 from rlmenv.trace.events import CellStarted, RunFinished
 from rlmenv.trace.format import FORMAT
@@ -45,7 +44,7 @@ def recorded_input(trace: Trace, context: Any = FROM_TRACE) -> Workspace:
     if context is FROM_TRACE:
         context, what = _own_input(trace, recorded)
     then = recorded.workspace or RecordedWorkspace()
-    for candidate in _without_products(context, trace, recorded):
+    for candidate in _without_run_outputs(context, trace, recorded):
         now = _as_it_was_seen(Workspace.of(candidate, recorded.input_name), then)
         if context_sha256(now.inputs.context) == recorded.context.sha256 and now.files_digest() in (None, then.files):
             break
@@ -69,6 +68,8 @@ def _own_input(trace: Trace, recorded: Header) -> tuple[Any, str]:
     if known.stored:
         return trace.stored_context(), "the copy in the trace (it was edited, or a credential in it is hidden)"
     if recorded.task_id is not None:
+        from rlmenv.tasks import task_from_id  # The runner imports this module, and starts sooner without the tasks.
+
         try:
             return task_from_id(recorded.task_id).load_context(), "the task that its id describes"
         except (ConfigError, InputError):  # The task is from a user's file, or was made from their CSV.
@@ -85,7 +86,7 @@ def _own_input(trace: Trace, recorded: Header) -> tuple[Any, str]:
         raise InputError(f"The trace's input cannot be loaded: {error} If it has moved, give it.") from None
 
 
-def _without_products(context: Any, trace: Trace, recorded: Header) -> Iterator[Any]:
+def _without_run_outputs(context: Any, trace: Trace, recorded: Header) -> Iterator[Any]:
     """Yield a folder without what was written into it since: traces, the pages of `view`, and delivered files.
 
     A page or a delivered file may have been there before the run, so the folder comes with and without those.

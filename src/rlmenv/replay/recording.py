@@ -150,7 +150,7 @@ class Recording:
             return []
         return [self._set_aside(other) for other in later]
 
-    def is_outlasted(self, turn: str) -> bool:
+    def ends_blank_series(self, turn: str) -> bool:
         """Say whether `turn` ends a series of blanks at which the loop now stops, and an earlier release went on."""
         prefix, _, number = turn.rpartition("t")
         series = [self._replies.get(f"{prefix}t{int(number) - back}") for back in range(MOST_BLANK_TURNS)]

@@ -9,10 +9,12 @@ import os
 import platform
 import re
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn, TypeVar
 
+from rlmenv import __version__
 from rlmenv.concurrency import gather_or_cancel, in_thread, run_blocking
 from rlmenv.episode.citations import Citations
 from rlmenv.episode.host import LiveHost
@@ -31,7 +33,6 @@ from rlmenv.rlm.scope import RunOptions
 from rlmenv.text import one_line
 from rlmenv.trace.credentials import Credentials, same_but_for_secrets
 from rlmenv.trace.events import Event, RunFinished, RunStarted, ToolCalled
-from rlmenv.trace.format import release
 from rlmenv.trace.reader import Trace, as_trace
 from rlmenv.types import StopReason, Usage
 
@@ -112,17 +113,14 @@ async def run_questions(kind: type[R], trace: Trace, context: Any, options: dict
     episode = with_options(RunOptions(), recorded.safe_options() | options | {"tools": tools}).episode
     given = await in_thread(recorded_input, trace, context)
 
-    same_release = (recorded.rlmenv, recorded.python) == (release(), platform.python_version())
+    same_release = (recorded.rlmenv, recorded.python) == (__version__, platform.python_version())
     citations, workspace = Citations(given.inputs.context, given.inputs.name), given if recorded.workspace else None
     replayer = kind(trace.events, citations, workspace, check=True, same_release=same_release)
-    repl = await ReplHandle.open(given.inputs.context, episode, recorded.seed, workspace)
-    try:
+    with closing(await ReplHandle.open(given.inputs.context, episode, recorded.seed, workspace)) as repl:
         for question in trace.questions:
             await replayer.run(question, repl)
             if replayer.stops(question.id):
                 break
-    finally:
-        repl.close()
     return replayer
 
 
@@ -204,11 +202,8 @@ class Replayer:
         async def work() -> None:
             for call, run in queue:
                 context = call.prompt if call.context is None else call.context
-                repl = await ReplHandle.open(context, options, run.seed, self._workspace)
-                try:
+                with closing(await ReplHandle.open(context, options, run.seed, self._workspace)) as repl:
                     await self.run(run, repl)
-                finally:
-                    repl.close()
 
         await gather_or_cancel(work() for _ in children[:_CHILDREN_AT_ONCE])
 

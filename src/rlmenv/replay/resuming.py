@@ -70,7 +70,7 @@ async def restore_questions(trace: Trace, before: str, repl: ReplHandle, citatio
                 history.transcript.pop()
             history.transcript += history.visible[-1:]
             if reply is not None:
-                history.add_reply(Reply(reply.text, reply.usage.input_tokens, reply.usage.output_tokens))
+                history.add_reply(as_reply(reply))
     return history
 
 
@@ -115,7 +115,7 @@ class _ResumingCaller(ModelCaller):
                 self.emit(event)
         if (paid := self.recording.reply(call.id)) is None:
             return None
-        if call.purpose is Purpose.TURN and self.recording.is_outlasted(call.id):
+        if call.purpose is Purpose.TURN and self.recording.ends_blank_series(call.id):
             return replace(as_reply(paid), truncated=False, reasoning="")
         return as_reply(paid)
 

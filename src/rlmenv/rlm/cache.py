@@ -1,4 +1,4 @@
-"""The cache of sub-calls' replies, as one tree of runs uses it. docs/cache.md gives the rules."""
+"""The cache of sub-calls' replies, as one tree of runs uses it. docs/reference/cache.md gives the rules."""
 
 import contextlib
 import heapq

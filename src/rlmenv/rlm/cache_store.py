@@ -63,7 +63,7 @@ class _File:
 
     def get(self, key: str) -> bytes | None:
         value = None
-        with self._surviving():
+        with self._ignoring_failures():
             database = self._connect()
             for (packed,) in database.execute(
                 "SELECT CAST(value AS BLOB) FROM entries WHERE key = ?", [key]
@@ -78,7 +78,7 @@ class _File:
         rows = [(key, time.time_ns(), zlib.compress(value)) for key, value in entries.items()]
         if sum(len(packed) for _, _, packed in rows) > self._max_bytes // 2:  # It would push out all the rest.
             return
-        with self._surviving(), self._connect() as database:
+        with self._ignoring_failures(), self._connect() as database:
             database.executemany("REPLACE INTO entries VALUES (?, ?, ?)", rows)
             while (excess := database.execute(_SIZE).fetchone()[0] - self._max_bytes) > 0:
                 if not database.executemany("DELETE FROM entries WHERE key = ?", _oldest(database, excess)).rowcount:
@@ -99,7 +99,7 @@ class _File:
         return self._connection
 
     @contextlib.contextmanager
-    def _surviving(self) -> Iterator[None]:
+    def _ignoring_failures(self) -> Iterator[None]:
         try:
             yield
         except (sqlite3.Error, OSError) as error:

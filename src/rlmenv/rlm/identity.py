@@ -4,7 +4,7 @@ import os
 from argparse import Namespace
 from collections.abc import Mapping
 from configparser import RawConfigParser
-from typing import Any
+from typing import Any, TypeGuard
 
 from rlmenv.context import digest
 from rlmenv.llm.base import LLMClient
@@ -23,7 +23,6 @@ def identity_of(client: LLMClient) -> str:
     if not _is_ours(client):
         state = _state_of(client)
         return _LEFT_BY_RUNS.get(state, state)
-    assert isinstance(client, HostedClient | LocalClient)
     options = vars(client.request_options) | {"headers": _without_credentials(client.request_options.headers or {})}
     settings = [type(client).__name__, client.model, client.system_prompt, client.temperature, client.max_tokens]
     if isinstance(client, HostedClient):
@@ -37,7 +36,7 @@ def note_end_of_run(client: LLMClient, identity: str) -> None:
         _LEFT_BY_RUNS[_state_of(client)] = identity
 
 
-def _is_ours(client: LLMClient) -> bool:
+def _is_ours(client: object) -> TypeGuard[HostedClient | LocalClient]:
     return isinstance(client, HostedClient | LocalClient) and type(client).__module__.startswith("rlmenv.")
 
 
@@ -73,7 +72,7 @@ class _ModelReader(_Reader):
         return super()._add_members(name, {**members, **addresses})
 
     def _attributes(self, value: object) -> dict[str, Any]:
-        if isinstance(value, LLMClient) and _is_ours(value):
+        if _is_ours(value):
             return {"identity": identity_of(value)}
         if isinstance(value, Namespace):  # A script's settings, in these two forms, often name its model.
             return dict(vars(value))

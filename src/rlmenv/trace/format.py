@@ -1,9 +1,8 @@
-"""The trace file's format: its version, and each event as a JSON record. docs/traces.md describes it."""
+"""The trace file's format: its version, and each event as a JSON record. docs/reference/traces.md describes it."""
 
 import functools
 import json
 from enum import Enum
-from importlib import metadata
 from typing import Any
 
 from pydantic import TypeAdapter
@@ -105,12 +104,3 @@ def _missing_in_release_1(record: dict[str, Any]) -> dict[str, Any]:
 @functools.cache
 def _adapter(kind: str) -> TypeAdapter[ev.Event]:
     return TypeAdapter(KINDS[kind])
-
-
-@functools.cache
-def release() -> str:
-    """Give the version of rlmenv. The package's own `__version__` lies above this layer."""
-    try:
-        return metadata.version("rlmenv")
-    except metadata.PackageNotFoundError:
-        return "unknown"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 from rlmenv.trace import events as ev
 from rlmenv.trace.events import SET_ASIDE
@@ -13,8 +14,8 @@ def merge_attempts(events: list[ev.Event]) -> list[ev.Event]:
     """The events with each run, cell and call once under its id."""
     starts = [index for index, event in enumerate(events) if isinstance(event, ev.Resumed)]
     merged = events[: starts[0]] if starts else events
-    for attempt, start in enumerate(starts, 1):
-        later = events[start : starts[attempt] if attempt < len(starts) else None]
+    for attempt, (start, end) in enumerate(pairwise([*starts, len(events)]), 1):
+        later = events[start:end]
         merged = _without_repeats([*_still_standing(merged, later, f"{SET_ASIDE}{attempt}"), *later])
     return merged
 

@@ -12,13 +12,14 @@ from typing import Any, BinaryIO, Self, TypeAlias
 
 from pydantic_core import PydanticSerializationError, to_json
 
+from rlmenv import __version__
 from rlmenv.context import TRACE_JSON, as_text, context_sha256
 from rlmenv.errors import ConfigError, TraceWriteError
 from rlmenv.run_folder import try_lock
 from rlmenv.trace.credentials import Credentials
 from rlmenv.trace.events import CallStarted, Event, Purpose, RunStarted, ToolCalled
 from rlmenv.trace.excerpts import shortened
-from rlmenv.trace.format import CONTEXT_LINE, FORMAT, VERSION, release, to_record
+from rlmenv.trace.format import CONTEXT_LINE, FORMAT, VERSION, to_record
 from rlmenv.trace.reader import Trace
 
 
@@ -71,7 +72,7 @@ class TraceWriter:
     def create(cls, target: TraceFile, context: Any, settings: Mapping[str, Any], credentials: Credentials) -> Self:
         """Begin a new file."""
         path, described = new_path(target), _context_entry(target, context)
-        header = {"format": FORMAT, "version": VERSION, "rlmenv": release(), "created": time.time(), **settings}
+        header = {"format": FORMAT, "version": VERSION, "rlmenv": __version__, "created": time.time(), **settings}
         header |= {"context": described, "metadata": dict(target.metadata)}
         writer = cls(path, create_private(path), credentials)
         try:
