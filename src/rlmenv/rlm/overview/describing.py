@@ -111,10 +111,8 @@ def _of_text(text: str, question: str) -> Overview:
                 Format.TABLE, text, question, [title, *fields.describe_fields(rows, question)], reading, lines
             )
 
-    spread = head[:: len(head) // 5000 + 1]  # Not its start alone: a book may open with a table of contents.
-    is_wordy = len(re.findall(r"[\d=_{}<>]", spread)) < 0.04 * len(spread)
     has_paragraphs = bool(re.search(r"\n\r?\n", head)) or len(head) > samples.LINE_CHARACTERS * len(lines)
-    return _of_prose(text, question) if is_wordy and has_paragraphs else _of_lines(text, question, lines)
+    return _of_prose(text, question) if has_paragraphs and _is_wordy(head) else _of_lines(text, question, lines)
 
 
 def _of_json(text: str) -> Overview | None:
@@ -193,6 +191,11 @@ def _matches_in(files: dict[Any, str], names: list[Any], question: str) -> list[
         f"{quote(str(names[each.source]))}: {quote(each.line.strip(), samples.LINE_CHARACTERS)}" for each in matches
     ]
     return ["Lines that match the question:", *lines] if lines else []
+
+
+def _is_wordy(head: str) -> bool:
+    spread = head[:: len(head) // 5000 + 1]  # Not its start alone: a book may open with a table of contents.
+    return len(re.findall(r"[\d=_{}<>]", spread)) < 0.04 * len(spread)
 
 
 def _has_sentences(lines: list[str]) -> bool:

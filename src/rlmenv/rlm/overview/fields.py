@@ -4,8 +4,7 @@ import csv
 import io
 import json
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import islice
 from os.path import commonprefix
 from typing import Any
@@ -34,21 +33,23 @@ def read_json(text: str) -> Any:
 
 def json_objects(lines: Sequence[str]) -> list[dict[str, Any]]:
     """Give the first objects, if the lines are JSON Lines."""
-    values = [read_json(line) for line in lines[:PROFILED_RECORDS]]
-    objects = [value for value in values if isinstance(value, dict)]
-    return objects if _mostly(isinstance(value, dict) for value in values) else []
+    first = lines[:PROFILED_RECORDS]
+    objects = [value for line in first if "{" in line and isinstance(value := read_json(line), dict)]
+    return objects if _is_most(len(objects), len(first)) else []
 
 
 def table_rows(head: str, delimiter: str) -> list[dict[str, str]]:
     """Give the first rows, if the text is a table with this delimiter and a header."""
+    reader = filter(None, csv.reader(io.StringIO(head), delimiter=delimiter))
     try:
-        header, *rows = islice(filter(None, csv.reader(io.StringIO(head), delimiter=delimiter)), PROFILED_RECORDS)
+        if not _is_header(header := next(reader, [])):
+            return []
+        rows = list(islice(reader, PROFILED_RECORDS - 1))
     except (csv.Error, ValueError):
         return []
     rows = rows[:-1] or rows  # The last may have been cut.
-    is_header = len(header) > 1 and len(set(header)) == len(header) and 2 * sum(map(_is_name, header)) > len(header)
     is_data = any(name and name == value for row in rows for name, value in zip(header, row, strict=False))
-    if is_header and not is_data and _mostly(len(row) == len(header) for row in rows):
+    if not is_data and _is_most(sum(len(row) == len(header) for row in rows), len(rows)):
         return [dict(zip(header, row, strict=False)) for row in rows]
     return []
 
@@ -75,8 +76,10 @@ def describe_fields(records: Sequence[dict[str, Any]], question: str) -> list[st
 def describe_words(lines: Sequence[str]) -> list[str]:
     """Give the code that reads each word which varies among lines like the first. Small models cannot count words."""
     width = len(lines[0].split()) if lines else 0
+    if not 1 < width <= _MOST_FIELDS:
+        return []
     rows = [words for line in lines if len(words := line.split()) == width]
-    if not 1 < width <= _MOST_FIELDS or len(rows) < _FEW_VALUES:
+    if len(rows) < _FEW_VALUES:
         return []
     columns = [list(dict.fromkeys(column)) for column in zip(*rows, strict=True)]
     fields = [_describe_word(place, words) for place, words in enumerate(columns) if len(words) > 1]
@@ -120,6 +123,10 @@ def _examples(values: list[str]) -> str:
     return ", ".join(values if is_closed else values[:2])
 
 
+def _is_header(cells: list[str]) -> bool:
+    return len(cells) > 1 and len(set(cells)) == len(cells) and 2 * sum(map(_is_name, cells)) > len(cells)
+
+
 def _is_name(cell: str) -> bool:
     """A column's name is a year, or short with a letter. A time marks a log, and a full stop a sentence."""
     return (
@@ -129,7 +136,6 @@ def _is_name(cell: str) -> bool:
     )
 
 
-def _mostly(checks: Iterable[bool]) -> bool:
+def _is_most(count: int, total: int) -> bool:
     """Real files have a few odd lines."""
-    counts = Counter(checks)
-    return counts[True] > 0 and counts[True] >= 9 * counts[False]
+    return count > 0 and 10 * count >= 9 * total
