@@ -1,5 +1,6 @@
 """This module parses an endpoint's address, and decides which API key may be sent there."""
 
+import functools
 import os
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, urlsplit
@@ -37,7 +38,7 @@ class Provider:
         """Return whether `address` is the service itself, or one of its regions, such as `eu.api.openai.com`."""
         if not self.url:
             return False
-        own = Address.parse(self.url).origin
+        own = _origin_of(self.url)
         in_region = address.origin.startswith("https://") and address.origin.endswith(own.replace("https://", "."))
         return address.origin == own or in_region
 
@@ -101,6 +102,11 @@ class Address:
             return self.origin == Address.parse(url).origin
         except ConfigError:
             return False
+
+
+@functools.cache  # Each call to a model asks who owns its address.
+def _origin_of(url: str) -> str:
+    return Address.parse(url).origin
 
 
 def choose_key(given: str | None, address: Address, provider: Provider) -> str | None:

@@ -33,6 +33,7 @@ from rlmenv.types import Message, Price, Usage
 _LEAST_REPLY_TOKENS = 128
 _ASSUMED_REPLY_TOKENS = 256
 _FULL_AT = 0.8
+_FREE = Price(0.0, 0.0)
 _MAY_BE_BILLED = (FailureKind.CANCELLED, FailureKind.REFUSED, FailureKind.NO_REPLY)
 
 
@@ -203,7 +204,7 @@ class ModelCaller:
         longest = client.max_tokens or self.estimates.longest_reply(call.model)
         least = min(longest, _LEAST_REPLY_TOKENS) if client.max_tokens else longest
         price = self.estimates.price(call.model) if self.ledger.budget.max_cost_usd is not None else None
-        return Claim(input_tokens, longest, least, price.at_most(input_tokens) if price else Price(0.0, 0.0))
+        return Claim(input_tokens, longest, least, price.at_most(input_tokens) if price else _FREE)
 
     async def _reserve_and_send(self, call: ModelCall) -> Reply:
         async with self.in_flight:
