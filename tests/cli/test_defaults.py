@@ -53,7 +53,7 @@ def test_a_flag_beats_a_variable_which_beats_the_working_folder_which_beats_the_
 def test_other_commands_take_their_model_only_from_their_own_table(parsed):
     write(f'isolation = "strict"\nmax_tokens = 999\n{GATEWAY}\n[mcp]\nsub_model = "hf:x"')
     assert parsed("mcp")[0] == {"model": "hf:x", "isolation": "strict", "temperature": 0.5, "max_tokens": 999}
-    assert parsed("train", "--out", "o")[0].keys() == {"out"}
+    assert parsed("train", "--out", "o")[0].keys() == {"out", "isolation"}
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from inspect import signature
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 from rlmenv import (
     RLM_SYSTEM_PROMPT,
@@ -20,11 +21,12 @@ from rlmenv import (
     LLMClient,
     LocalRLMRunner,
 )
+from rlmenv.cli.train import app
 from rlmenv.cli.train import train as train_command
 from rlmenv.llm.weights import declared_briefing
 from rlmenv.rubrics import as_rubric
 from rlmenv.tasks import load_tasks
-from rlmenv.train import TrainOptions, train
+from rlmenv.train import TrainOptions, TrainResult, train
 from rlmenv.train.folder import TrainingFolder
 from rlmenv.train.pipeline import _settings
 from rlmenv.train.recipe import TrainingData
@@ -175,6 +177,7 @@ def test_a_missing_extra_names_its_install_command(monkeypatch, tmp_path):
         ("grpo_steps", 0, True),
         ("max_tokens", 1, 0),
         ("grpo_rate", 1, 0.0),
+        ("isolation", "strict", "some"),
     ],
 )
 def test_a_value_that_the_trainer_would_refuse_is_refused_first(name, accepted, refused):
@@ -189,6 +192,17 @@ def test_the_command_offers_every_option_and_states_its_true_default():
         stated = re.search(r"Default: (\S+)\.$", parameters[field.name].annotation.__metadata__[0].help)
         if isinstance(field.default, int | float):
             assert float(stated[1]) == field.default
+
+
+def test_the_command_passes_isolation_on(monkeypatch, tmp_path):
+    given = {}
+    monkeypatch.setattr(
+        "rlmenv.cli.train.run_training", lambda out, **options: given.update(options) or TrainResult("local:m", [])
+    )
+    monkeypatch.setattr("rlmenv.cli.train.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("rlmenv.cli.train._ENVIRONMENT", {})
+    result = CliRunner().invoke(app, ["--out", str(tmp_path), "--isolation", "strict", "--no-config"])
+    assert (result.exit_code, given["isolation"]) == (0, "strict")
 
 
 def test_importing_loads_no_torch():

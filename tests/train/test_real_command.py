@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from rlmenv import RLM_SYSTEM_PROMPT_BARE, ConfigError, LocalRLMRunner, ModelUnavailableError, load_model
+from rlmenv.episode.repl import ReplHandle
 from rlmenv.train import train
 from tests.support.command import COMMAND, clean_environment, rlmenv
 from tests.support.serving import serving
@@ -116,6 +117,20 @@ def test_a_server_gets_the_warm_started_weights_and_samples_the_episodes(tmp_pat
     assert len(engine.calls) == 4 and changed(base, warm)
     assert all(engine.model.get_parameter(name).equal(weight) for name, weight in weights_in(warm).items())
     assert url not in (tmp_path / "model" / "run" / "settings.json").read_text()
+
+
+def test_every_stage_plays_with_the_chosen_isolation(tmp_path, base, monkeypatch):
+    seen, open_repl = set(), ReplHandle.open
+
+    async def watched(context, options, *rest, **more):
+        seen.add(options.sandbox.isolation)
+        return await open_repl(context, options, *rest, **more)
+
+    monkeypatch.setattr(ReplHandle, "open", watched)
+    options = {"warm_start_episodes": 1, "grpo_steps": 1, "tasks_per_step": 1, "group_size": 2, "max_tokens": 4}
+    tests = {"test_count": 1, "test_size": "2KB", "baseline_tokens": 0}
+    train(tmp_path / "model", model=str(base), isolation="none", **options, **tests)
+    assert seen == {"none"}
 
 
 def test_one_process_that_sees_two_gpus_trains_on_one(tmp_path, base, monkeypatch, caplog):

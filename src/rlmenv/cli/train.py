@@ -31,7 +31,7 @@ app = flags.subcommand()
 
 
 @app.command(cls=Command)
-@with_flags(flags.JUDGE_SECTION)
+@with_flags(flags.JUDGE_SECTION | {"Sandbox": {"isolation": flags.SANDBOX["isolation"]}})
 def train(
     out: Annotated[Path, typer.Option(help="The folder for the model. One that holds an unfinished run is resumed.")],
     tasks: Annotated[
@@ -81,7 +81,7 @@ def train(
     **shared: Any,
 ) -> None:
     """Train a local model: a supervised warm start, then GRPO, with tests before and after each."""
-    options = flags.given(locals(), (field.name for field in dataclasses.fields(TrainOptions)))
+    options = flags.given(locals() | shared, (field.name for field in dataclasses.fields(TrainOptions)))
     if train_on is not None:
         options["train_on"] = tuple(kind.strip() for kind in train_on.split(","))
     if model is not None:

@@ -22,6 +22,7 @@ _UNLESS_STORED = {  # A folder of version 0.1.0 has none of these.
     "thinking": None,
     "lora": False,
     "lora_rank": 16,
+    "isolation": "auto",
 }
 
 

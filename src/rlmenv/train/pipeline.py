@@ -141,6 +141,7 @@ class _Pipeline:
                 step_rewards=bool(options.step_rewards),
                 train_on=options.train_on,
                 branch_at=options.branch_at,
+                isolation=options.isolation,
             )
         self._test(_BEFORE, model)
         if options.baseline_tokens:
@@ -245,6 +246,7 @@ def _evaluate(model: Any, tokenizer: Any, stage: str, tasks: TaskSet, options: T
             max_batch_workers=batch_size,
             seed=options.seed,
             rubric=options.rubric,
+            isolation=options.isolation,
             **method,
         )
     if summary.errors:

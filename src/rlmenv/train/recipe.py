@@ -10,6 +10,7 @@ from rlmenv.errors import ConfigError, InputError
 from rlmenv.options import Amount, Checked, Count, CountOrZero
 from rlmenv.rlm.prompts import BRIEFING_OF_OPENING
 from rlmenv.rubrics.settings import Flag
+from rlmenv.sandbox.limits import Isolation, SandboxOptions
 from rlmenv.tasks import TaskSet, load_tasks
 from rlmenv.tasks.loader import families_in
 from rlmenv.tasks.taskset import first_release_fingerprint
@@ -57,6 +58,7 @@ class TrainOptions(Checked):
         lora: If true, each stage trains a LoRA adapter, and merges it into the model that it saves.
         lora_rank: The adapter's rank.
         server: The URL of a vLLM server that samples GRPO's episodes, and is sent the weights after each update.
+        isolation: The sandbox's isolation in every stage: "auto", "strict" or "none".
     """
 
     tasks: str = "needle,count"
@@ -88,6 +90,7 @@ class TrainOptions(Checked):
     lora: Flag | None = None
     lora_rank: Count = 16
     server: str | None = None
+    isolation: Isolation = SandboxOptions.isolation
 
     @property
     def template_variables(self) -> dict[str, Any]:
@@ -122,7 +125,7 @@ class TrainingData:
         wanted = episodes + options.grpo_steps * options.tasks_per_step
         tasks = _load(options.tasks, "train", max(1, wanted), options.train_size, options.seed)
         tests = _test_sets(options, tasks)
-        scripted = list(scripted_conversations(tasks[:episodes], options.max_llm_calls))
+        scripted = list(scripted_conversations(tasks[:episodes], options.max_llm_calls, options.isolation))
         if episodes and not scripted:
             raise ConfigError(f"The scripted solvers solved none of {tasks.name}. Give --data FILE instead.")
         chats = read_chats(options.data) if options.data else [row["messages"] for row in scripted]

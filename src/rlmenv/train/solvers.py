@@ -12,6 +12,7 @@ from typing import Any
 from rlmenv.errors import ConfigError
 from rlmenv.rlm.prompts import RLM_SYSTEM_PROMPT_BARE
 from rlmenv.runner.runner import LocalRLMRunner
+from rlmenv.sandbox.limits import Isolation, SandboxOptions
 from rlmenv.tasks import TaskSpec
 from rlmenv.tasks.families.registry import GeneratedContext
 from rlmenv.tasks.files import LabelledFile
@@ -110,7 +111,9 @@ def scripted_reply(family: str, messages: Sequence[Message]) -> str:
         return "I cannot tell."
 
 
-def scripted_conversations(tasks: Iterable[TaskSpec], max_llm_calls: int | None = None) -> Iterator[dict[str, Any]]:
+def scripted_conversations(
+    tasks: Iterable[TaskSpec], max_llm_calls: int | None = None, isolation: Isolation = SandboxOptions.isolation
+) -> Iterator[dict[str, Any]]:
     """Yield chat rows, with `model` set to "scripted", for each task on which its solver earns the full reward.
 
     A task gives a row for the root, and one for each of its sub-calls that no earlier task made. A solver that
@@ -118,7 +121,7 @@ def scripted_conversations(tasks: Iterable[TaskSpec], max_llm_calls: int | None 
     """
     taught: set[str] = set()
     for task in tasks:
-        if (solved := _solve(task, max_llm_calls)) is None:
+        if (solved := _solve(task, max_llm_calls, isolation)) is None:
             continue
         root, subcalls = solved
         new = [_exchange(prompt, reply) for prompt, reply in subcalls.items() if prompt not in taught]
@@ -127,7 +130,9 @@ def scripted_conversations(tasks: Iterable[TaskSpec], max_llm_calls: int | None 
             yield {"messages": messages, "model": SCRIPTED, "reward": 1.0, "task_id": task.id}
 
 
-def _solve(task: TaskSpec, max_llm_calls: int | None) -> tuple[list[Message], dict[str, str]] | None:
+def _solve(
+    task: TaskSpec, max_llm_calls: int | None, isolation: Isolation
+) -> tuple[list[Message], dict[str, str]] | None:
     """Give the root's messages and each sub-call's reply, if they earn the full reward."""
     family, subcalls = _solvable_family(task), {}
 
@@ -139,7 +144,9 @@ def _solve(task: TaskSpec, max_llm_calls: int | None) -> tuple[list[Message], di
         subcalls[prompt] = _label_of_each_text(source.params.labelled).get(prompt.partition(_TEXT_FIELD)[2], "")
         return subcalls[prompt]
 
-    runner = LocalRLMRunner(reply, system_prompt=RLM_SYSTEM_PROMPT_BARE, max_iterations=2, rubric=task.rubric())
+    runner = LocalRLMRunner(
+        reply, system_prompt=RLM_SYSTEM_PROMPT_BARE, max_iterations=2, rubric=task.rubric(), isolation=isolation
+    )
     result = runner.run(task.load_context(), task.task_prompt, expected_answer=task.expected_answer, seed=0)
     if max_llm_calls is not None and result.usage.calls > max_llm_calls:
         raise ConfigError(
