@@ -53,7 +53,7 @@ class RLMRunResult:
         stop_reason: Why the run ended.
         usage: Calls, tokens and cost, descendants included.
         reward: The rubric's value for the last step. It is `None` after an outage, after a time-out that was not the
-            policy's doing, and with no expected answer.
+            policy's doing, and for an answer whose rubric needs an expected answer and was given none.
         output: The answer parsed as `output_type`, or the text again.
         score: The rubric's tree for the last step, which is there after an outage too.
         error: Why there is no answer.
