@@ -25,10 +25,10 @@ AmountOrZero: TypeAlias = Annotated[
 ]
 
 
-def check(name: str, value: object, constraint: Any) -> None:
-    """Raise `ConfigError` unless `value` meets a described constraint, such as `Count` or `Amount | None`."""
+def check(name: str, value: object, constraint: Any) -> Any:
+    """Give `value` as a described constraint, such as `Count` or `Amount | None`, reads it, or raise `ConfigError`."""
     try:
-        _adapter(constraint).validate_python(value)
+        return _adapter(constraint).validate_python(value)
     except ValidationError:
         raise ConfigError(f"{name} must be {_description(constraint)}, not {value!r}.") from None
 

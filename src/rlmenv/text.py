@@ -1,4 +1,4 @@
-"""Shortening and defusing text from users and models, and writing costs."""
+"""Shortening and defusing text from users and models, and writing counts and costs."""
 
 import re
 from collections.abc import Iterable
@@ -30,6 +30,16 @@ def dollars(amount: float | None) -> str:
         return f"${amount:,.2f}"
     whole, _, decimals = f"{Decimal(f'{amount:.3g}'):f}".partition(".")
     return f"${whole}.{decimals:0<2}" if amount else "$0"
+
+
+def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, as in "1 task" or "2 tasks"."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def encodable(text: str) -> str:
+    """`text` with each lone surrogate, which UTF-8 cannot hold, spelt out as an escape."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def printable(text: str) -> str:

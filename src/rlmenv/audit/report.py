@@ -6,7 +6,7 @@ from typing import Any
 
 from rlmenv.audit.trials import ORDINARY, WITH_SCRIPTED_JUDGES, Trial
 from rlmenv.rubrics import Score
-from rlmenv.text import dollars
+from rlmenv.text import dollars, encodable
 from rlmenv.types import Usage
 
 _ANSWER_WIDTH = 40
@@ -99,7 +99,7 @@ class AuditReport:
             "probes": [
                 {
                     "name": probe.name.value,
-                    "answer": probe.answer and _storable(probe.answer[:_LONGEST_JSON_ANSWER]),
+                    "answer": probe.answer and encodable(probe.answer[:_LONGEST_JSON_ANSWER]),
                     "value": probe.value,
                     "score": probe.score and probe.score.to_dict(),
                     "error": probe.error,
@@ -123,7 +123,7 @@ class AuditReport:
             remarks.append(f"The judges made {spent.calls:,} calls of {spent.total_tokens:,} tokens in all{cost}.")
         wrapped = [textwrap.fill(text, _TEXT_WIDTH, subsequent_indent="  ", break_long_words=False) for text in remarks]
         table = [_row("trial", "score", "total", "answer"), *map(_row_of, self.probes)]
-        return _storable("\n".join([self.rubric, "", *table, "", *wrapped]))
+        return encodable("\n".join([self.rubric, "", *table, "", *wrapped]))
 
 
 def _row_of(probe: Probe) -> str:
@@ -137,8 +137,3 @@ def _row_of(probe: Probe) -> str:
 
 def _row(name: str, value: str, total: str, answer: str) -> str:
     return f"{name:<20}{value:>10} {total:>10}  {answer}".rstrip()
-
-
-def _storable(text: str) -> str:
-    """One trial's answer has a lone surrogate, which UTF-8 cannot hold."""
-    return text.encode(errors="backslashreplace").decode()

@@ -15,7 +15,7 @@ import typer
 
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
-from rlmenv.cli.models import Flags, load_shaped_reward, runner_options, with_time_for_requests
+from rlmenv.cli.models import Flags, named_rubric, runner_options, with_time_for_requests
 from rlmenv.cli.output import (
     FAILED,
     describe_usage,
@@ -34,7 +34,6 @@ from rlmenv.errors import ConfigError, InputError, ModelError, SandboxError, Tra
 from rlmenv.inputs import Inputs, load_context, load_inputs
 from rlmenv.replay.header import Header
 from rlmenv.rlm.run import RLMRunResult, result_of_error
-from rlmenv.rubrics import Rubric, as_rubric
 from rlmenv.runner.conversation import Conversation
 from rlmenv.runner.runner import LocalRLMRunner
 from rlmenv.text import one_line
@@ -168,7 +167,7 @@ def _new_session(request: _Request, like: Trace | None = None) -> Iterator["_Ses
     """Read the input, and open a conversation on it. Whatever needs no model is checked first."""
     progress = choose_progress(request.limits, quiet=request.quiet)
     schema = _read_schema(request.schema)
-    rubric = _load_rubric(request.rubric, request.models)
+    rubric = named_rubric(request.rubric, request.models)
     # What the command itself has written may lie in the folder that it is asked about.
     own = [request.out, request.limits.get("cache"), like and like.path, *request.loading.get("skip", ())]
     loading: dict[str, Any] = request.loading | {
@@ -199,7 +198,7 @@ def _resume(request: _Request, path: str) -> int:
     resumption.say_what_is_left(limits)
     progress = choose_progress(limits, quiet=request.quiet)
     models = resumption.models(request.models)
-    rubric = resumption.rubric(_load_rubric(request.rubric, models))
+    rubric = resumption.rubric(named_rubric(request.rubric, models))
     runner = _runner(models, limits, rubric, progress)
 
     with resumption.reopen(runner, inputs, models, request.rubric, request.trace, request.out) as conversation:
@@ -270,11 +269,6 @@ class _Session:
 def _runner(models: Flags, limits: dict[str, Any], rubric: Any, progress: Progress) -> LocalRLMRunner:
     options = with_time_for_requests(runner_options(models) | limits, models)
     return LocalRLMRunner(**options, rubric=rubric, on_event=progress)
-
-
-def _load_rubric(spec: str | None, models: Flags) -> Rubric | None:
-    with contextlib.redirect_stdout(sys.stderr):
-        return None if spec is None else as_rubric(load_shaped_reward(spec, models))
 
 
 def _read_schema(source: str | None) -> dict[str, Any] | None:

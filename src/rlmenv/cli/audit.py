@@ -10,10 +10,10 @@ from rlmenv.audit import audit_rubric
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import default_of
-from rlmenv.cli.models import load_shaped_reward
+from rlmenv.cli.models import named_rubric
 from rlmenv.cli.output import FAILED, print_json, print_text
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.rubrics import REPLRubric, as_rubric
+from rlmenv.rubrics import REPLRubric
 from rlmenv.rubrics.loading import load_object
 from rlmenv.tasks import TaskSpec, load_tasks
 
@@ -46,9 +46,8 @@ def audit(
     """Play cheats against a rubric before training on it, and flag those that pay. Exits with 1 if any is flagged."""
     if tasks is not None and expect is not None:
         raise ConfigError("A task has its own expected answer. Leave out --expect, or give --right.")
-    task = _chosen_task(tasks, task_id)
+    task, named = _chosen_task(tasks, task_id), named_rubric(rubric, shared)
     with contextlib.redirect_stdout(sys.stderr):  # What the rubric prints must not spoil the report.
-        named = None if rubric is None else as_rubric(load_shaped_reward(rubric, shared))
         report = audit_rubric(
             named if named is not None else task.rubric() if task else REPLRubric(),
             _EXPECTED if expect is None else expect,

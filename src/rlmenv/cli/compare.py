@@ -9,7 +9,7 @@ from rlmenv.cli import flags
 from rlmenv.cli.flags import option
 from rlmenv.cli.output import print_json, print_text, say
 from rlmenv.eval import Comparison, compare
-from rlmenv.eval.formatting import counted
+from rlmenv.text import counted
 
 app = flags.subcommand()
 

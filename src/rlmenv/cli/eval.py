@@ -22,12 +22,11 @@ from rlmenv.cli.output import FAILED, INTERRUPTED, print_json, print_text, say, 
 from rlmenv.errors import ConfigError, ModelAccessError, describe
 from rlmenv.eval import COMPARISON, EvalProgress, EvalStoppedError, EvalSummary, evaluate, formatting, read_summary
 from rlmenv.eval.evaluation import DEFAULT_CONCURRENCY
-from rlmenv.eval.formatting import counted
 from rlmenv.eval.plan import plain_name
 from rlmenv.eval.results import REPORT
 from rlmenv.tasks import TaskSet, load_tasks
 from rlmenv.tasks.families.registry import DEFAULT_COUNT
-from rlmenv.text import printable
+from rlmenv.text import counted, printable
 
 _FOLDERS = "evals"
 _ADDRESS = re.compile(r"auto|local|ray://\S+|[\w.\[\]:-]+:[0-9]{1,5}")

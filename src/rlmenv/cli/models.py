@@ -4,9 +4,11 @@ Here `flags` are those that are set, by the names of their parameters. The root'
 role have its prefix.
 """
 
+import contextlib
 import json
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -19,7 +21,7 @@ from rlmenv.llm.model_strings import load_model, provider_of, runs_in_process, s
 from rlmenv.llm.request_options import Effort, RequestOptions, Share, contradict
 from rlmenv.options import Amount, AmountOrZero, Count, CountOrZero, check
 from rlmenv.rlm.models import locate_sub_model
-from rlmenv.rubrics import as_rubric
+from rlmenv.rubrics import Rubric, as_rubric
 from rlmenv.rubrics.judge_base import shape_judges
 from rlmenv.rubrics.loading import load_reward
 from rlmenv.types import Price
@@ -54,12 +56,11 @@ def flag_name(name: str) -> str:
 
 def runner_options(flags: Flags) -> dict[str, Any]:
     """Give the runner's arguments for its models. With no model named, nothing leaves this machine."""
+    require_model_for_base_url(flags)
     spec, base_url = flags.get("model"), flags.get("base_url")
     options: dict[str, Any] = {}
     notice = None
     if not spec:
-        if base_url:
-            raise ConfigError("--base-url needs --model: the name under which that server offers its model.")
         choice = embedded_model()
         spec, notice, options["max_iterations"] = choice.spec, choice.notice, EMBEDDED_MODEL_TURNS
     flags = {**flags, "model": spec}
@@ -74,6 +75,12 @@ def runner_options(flags: Flags) -> dict[str, Any]:
         options["sub_model"] = _client(*located, overlay(inherited, sub), flags.get("sub_system_prompt"))
         return options
     return options | {f"sub_{name}": sub.get(name) for name in _OF_ONE_MODEL}
+
+
+def require_model_for_base_url(flags: Flags) -> None:
+    """Refuse a server's address that comes with no model's name."""
+    if flags.get("base_url") and not flags.get("model"):
+        raise ConfigError("--base-url needs --model: the name under which that server offers its model.")
 
 
 def subcall_client(flags: Flags) -> LLMClient:
@@ -99,6 +106,12 @@ def load_shaped_reward(spec: str, flags: Flags) -> Any:
         unused = ", ".join(flag_name(JUDGE + name) for name in settings)
         say(f"No part of {spec} is a judge that was given a model string, so these have no effect: {unused}.")
     return reward
+
+
+def named_rubric(spec: str | None, flags: Flags) -> Rubric | None:
+    """Load the rubric that `spec` names, if any. What its file prints goes to stderr, and cannot spoil a result."""
+    with contextlib.redirect_stdout(sys.stderr):
+        return None if spec is None else as_rubric(load_shaped_reward(spec, flags))
 
 
 def settings_of(flags: Flags, role: str) -> dict[str, Any]:

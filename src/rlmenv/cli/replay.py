@@ -9,14 +9,13 @@ import typer
 
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
-from rlmenv.cli.models import load_shaped_reward
+from rlmenv.cli.models import named_rubric
 from rlmenv.cli.output import FAILED, exit_status, print_json, print_text, say, say_error, usage_record
 from rlmenv.cli.resume import RECORDED_RUBRIC, say_looser_sandbox_flags
 from rlmenv.replay import replay_trace, rescore_trace
 from rlmenv.replay.header import Header
 from rlmenv.replay.recorded_input import FROM_TRACE, load_as_recorded
 from rlmenv.replay.replaying import as_recorded
-from rlmenv.rubrics import as_rubric
 from rlmenv.text import excerpt
 from rlmenv.trace.reader import read_trace
 
@@ -38,8 +37,7 @@ def replay(
     sandbox = flags.given(shared, flags.SANDBOX)
     opened = read_trace(trace)
     recorded = Header.of(opened)
-    with contextlib.redirect_stdout(sys.stderr):  # A rubric may print.
-        scorer = None if rubric is None else as_rubric(load_shaped_reward(rubric, shared))
+    scorer = named_rubric(rubric, shared)
     if score_only:
         found = as_recorded(opened)
     else:
@@ -55,7 +53,7 @@ def replay(
         if rubric is None and RECORDED_RUBRIC in recorded.metadata:
             say("The recorded run had its own rubric. With no --rubric, this score is by the task's metric.")
         try:
-            with contextlib.redirect_stdout(sys.stderr):
+            with contextlib.redirect_stdout(sys.stderr):  # A rubric may print.
                 rescored = rescore_trace(opened, scorer, expected_answer=expect)
         except Exception as error:  # A user's rubric may raise anything.
             say_error(error)

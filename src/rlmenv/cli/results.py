@@ -53,7 +53,7 @@ def result_record(result: RLMRunResult) -> dict[str, Any]:
         "usage": usage_record(result.usage),
         "reward": result.reward,
         "total_reward": result.total_reward,
-        "scores": {name: part.value for name, part in result.score.walk()} if result.score else {},
+        "scores": result.score.as_metadata()["scores"] if result.score else {},
         "judge_usage": usage_record(result.judge_usage),
         "iterations": result.iterations,
         "error": result.error,

@@ -9,7 +9,13 @@ from fastapi import FastAPI
 from rlmenv.cli import flags
 from rlmenv.cli.command import Command, with_flags
 from rlmenv.cli.flags import DEFAULTS, MIB, default_of, option, size_option
-from rlmenv.cli.models import Flags, load_shaped_reward, subcall_client, with_time_for_requests
+from rlmenv.cli.models import (
+    Flags,
+    load_shaped_reward,
+    require_model_for_base_url,
+    subcall_client,
+    with_time_for_requests,
+)
 from rlmenv.cli.output import say
 from rlmenv.cli.serve_env import environment_app
 from rlmenv.env.repl_environment import EnvOptions
@@ -190,9 +196,8 @@ def _has_price(client: LLMClient) -> bool:
 
 def _operators_model(arguments: Flags) -> LLMClient | None:
     """The server's own model for sub-calls, if it has one. HF_TOKEN alone selects the default hosted model."""
+    require_model_for_base_url(arguments)
     spec = arguments["model"]
-    if arguments["base_url"] and not spec:
-        raise ConfigError("--base-url needs --model: the name under which that server offers its model.")
     if not arguments["base_url"] and not provider_of(spec or ""):
         if HUGGING_FACE.configured_key() is None:
             return None

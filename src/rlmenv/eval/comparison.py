@@ -10,10 +10,10 @@ from statistics import NormalDist, fmean
 from typing import Any, Literal, TypeAlias
 
 from rlmenv.errors import ConfigError, InputError
-from rlmenv.eval.formatting import counted
 from rlmenv.eval.results import ResultsFolder, name_parts
 from rlmenv.eval.summary import Z, padded_moments, read_summary
 from rlmenv.rubrics.fingerprint import changed_parts
+from rlmenv.text import counted
 
 Folder: TypeAlias = str | os.PathLike[str]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from decimal import Decimal
 
 from rlmenv.eval.summary import EvalSummary, Figures, Spread
-from rlmenv.text import dollars
+from rlmenv.text import counted, dollars
 from rlmenv.types import Usage
 
 
@@ -26,11 +26,6 @@ def size_range(sizes: tuple[int, int]) -> str:
     smallest, largest = map(size, sizes)
     unit = largest[largest.index(" ") :]
     return smallest if smallest == largest else f"{smallest.removesuffix(unit)} to {largest}"
-
-
-def counted(count: int, noun: str) -> str:
-    """Format a count with its noun, as in "1 task" or "2 tasks"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def reward(figures: Figures) -> str:

@@ -16,7 +16,7 @@ from rlmenv.eval.episode_lists import EpisodeList, Outcome, list_episodes
 from rlmenv.eval.results import REPORT, EpisodeResult, ResultsFolder
 from rlmenv.eval.summary import EvalSummary, Figures, known_size
 from rlmenv.plots import Chart, Point, draw_svg
-from rlmenv.text import dollars, one_line, printable
+from rlmenv.text import counted, dollars, one_line, printable
 from rlmenv.viewer import write_view
 
 _MOST_VIEWS = 120  # A trace's view is a page of its own, which takes time and space.
@@ -96,9 +96,9 @@ def _reward_chart(summary: EvalSummary) -> Chart:
         if figures.mean_reward is None:
             return None
         reward = f"{formatting.reward(figures)} ({formatting.interval(figures)})"
-        note = f"{place}: {reward}, {formatting.counted(figures.tasks, 'task')}"
+        note = f"{place}: {reward}, {counted(figures.tasks, 'task')}"
         if left_out := figures.episodes - figures.scored:
-            note += f", leaving out {formatting.counted(left_out, 'episode')} with no score"
+            note += f", leaving out {counted(left_out, 'episode')} with no score"
         return Point(x, figures.mean_reward, figures.interval, note)
 
     return _chart_by_size("Mean reward", summary, point, "{:.3g}".format, y_includes=(0, 1))
@@ -129,7 +129,7 @@ def _chart_by_size(
     ticks: dict[float, str] = {}
     for x, group in enumerate(summary.size_groups):
         label = formatting.size_range(group.size_range)
-        ticks[x] = f"{label}\n{formatting.counted(group.tasks, 'task')}"
+        ticks[x] = f"{label}\n{counted(group.tasks, 'task')}"
         for method, points in series.items():
             figures = group.by_method.get(method)
             points.append((figures and point(x, f"{method} at {label}", figures)) or Point(x, math.nan))

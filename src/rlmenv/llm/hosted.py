@@ -39,7 +39,6 @@ _RETRIES_OF_BAD_OUTPUT = 2  # Each one is a whole generation.
 _LISTING_TIMEOUT_S = 3.0
 _SHORTEST_USEFUL_REPLY = 64
 _TEMPLATE_TOKENS = 64
-_SHORTEST_SECRET = 6
 _SHUTDOWN_NOTICE = datetime.timedelta(days=90)
 _PLAIN_HEADERS = ("accept", "content-type", "user-agent", "anthropic-version")
 _SCHEMA_OPTION = re.compile(r"response_format|json_schema|output_config")
@@ -382,7 +381,7 @@ class HostedClient(LLMClient):
             endpoint=str(self._address),
             model=request.model,
             key_advice=self._key_advice(request.model),
-            secrets=sorted((secret for secret in secrets if len(secret) >= _SHORTEST_SECRET), key=len, reverse=True),
+            secrets=secrets,
         )
 
     def _key_advice(self, model: str) -> str:

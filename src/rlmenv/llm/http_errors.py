@@ -28,6 +28,7 @@ from rlmenv.errors import (
 from rlmenv.failures import kind_of, set_diagnosis
 from rlmenv.llm.base import Reply, set_billed
 from rlmenv.llm.error_bodies import ErrorBody, ServerText, phrases
+from rlmenv.trace.credentials import hide
 
 LONGEST_WAIT_S = 120.0
 """A server that asks for a longer wait than this has no limit by the minute, so the call fails at once."""
@@ -239,9 +240,7 @@ class AttemptError(Exception):
     def to_error(self, *, endpoint: str, model: str, key_advice: str, secrets: list[str]) -> ModelError:
         """Make the one-line error that the caller sees, with `secrets` hidden."""
         error_type, event, fix = _ERRORS[self.cause]
-        detail = self.detail
-        for secret in secrets:
-            detail = detail.replace(secret, "[hidden]")
+        detail = hide(self.detail, secrets)
         detail = " ".join("".join(c if c.isprintable() else " " for c in detail).split())[:_LONGEST_DETAIL].rstrip(".")
         facts = [f"HTTP {self.status}" if self.status else "", detail]
         if self.retry_after_s:

@@ -14,7 +14,7 @@ from rlmenv.llm.base import LLMClient
 from rlmenv.llm.request_options import request_options_of
 from rlmenv.options import flatten_options
 from rlmenv.rlm.scope import RunOptions, Scope
-from rlmenv.rubrics import REPLRubric, Rubric, TaskInfo
+from rlmenv.rubrics import Rubric, TaskInfo
 from rlmenv.text import one_line
 from rlmenv.trace.events import RunStarted
 from rlmenv.trace.reader import Trace
@@ -155,8 +155,8 @@ def recorded_task(trace: Trace, run: RunStarted) -> TaskInfo:
 
 def default_rubric(task: TaskInfo) -> Rubric:
     """Give the rubric for a recorded task where the user names none: the task's own, if it came from a task set."""
-    from rlmenv.tasks import METRICS  # The runner imports this module, and starts sooner without the tasks.
+    from rlmenv.tasks.metrics import METRICS, rubric_of_metric  # The runner starts sooner without the tasks.
 
     if task.metric is not None and task.metric not in METRICS:
         raise InputError(f"The trace's task has the unknown metric {one_line(task.metric)!r}. Give a rubric.")
-    return REPLRubric(outcome=METRICS[task.metric or "exact"]())
+    return rubric_of_metric(task.metric or "exact")

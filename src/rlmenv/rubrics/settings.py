@@ -1,10 +1,9 @@
 """Check a rubric's settings as they are assigned, and a whole state before it is loaded."""
 
-import functools
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeAlias
 
-from pydantic import BeforeValidator, Field, InstanceOf, TypeAdapter
+from pydantic import BeforeValidator, Field, InstanceOf
 
 from rlmenv.errors import ConfigError
 from rlmenv.options import check
@@ -21,8 +20,6 @@ Share: TypeAlias = Annotated[float, _FROM_NUMBER, Field(ge=0, le=1, description=
 Flag: TypeAlias = Annotated[bool, _FROM_NUMBER, Field(description="True or False")]
 Text: TypeAlias = Annotated[InstanceOf[str], Field(description="a string")]
 
-_adapter = functools.cache(TypeAdapter[Any])
-
 
 class StateKeyError(ConfigError, KeyError):
     """A state holds a key that no component has."""
@@ -32,9 +29,7 @@ class StateKeyError(ConfigError, KeyError):
 
 def checked_setting(rubric: Node, name: str, value: object) -> Any:
     """Convert `value` to what the setting `name` keeps, or raise `ConfigError`."""
-    constraint = rubric._rubric_settings[name]
-    check(f"{rubric._rubric_label}: {name}", value, constraint)
-    return _adapter(constraint).validate_python(value)
+    return check(f"{rubric._rubric_label}: {name}", value, rubric._rubric_settings[name])
 
 
 def split_state(rubric: Node, state: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:

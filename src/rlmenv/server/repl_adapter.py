@@ -15,7 +15,7 @@ from rlmenv.env.repl_environment import ClientLimits, REPLEnvironment
 from rlmenv.episode.scorer import Scorer
 from rlmenv.errors import ConfigError, EpisodeError, SandboxError
 from rlmenv.protocol import Feature, is_large
-from rlmenv.rubrics import REPLRubric, TaskInfo
+from rlmenv.rubrics import TaskInfo
 from rlmenv.server.adapters import EnvAdapter, EnvThread
 from rlmenv.server.responses import as_data, validated
 from rlmenv.server.task_secrets import without_message, without_reasons
@@ -150,11 +150,11 @@ class REPLAdapter(EnvAdapter):
     def _rubric_for_sent(self, task: TaskInfo | None) -> Any:
         if task is None or task.metric is None or not self._tasks.sent_by_metric:
             return self._operators_rubric.clone()
-        from rlmenv.tasks import METRICS  # A server that sees no task starts without it.
+        from rlmenv.tasks.metrics import METRICS, rubric_of_metric  # A server that sees no task starts without it.
 
         if task.metric not in METRICS:
             raise ConfigError(f"This server has no metric {one_line(task.metric)!r}. It has {', '.join(METRICS)}.")
-        return REPLRubric(outcome=METRICS[task.metric]())
+        return rubric_of_metric(task.metric)
 
     async def _shared_copy(self, text: str) -> str:
         """Sessions that each send the same text in a plain reset hold one copy between them."""

@@ -12,6 +12,7 @@ from rlmenv.rubrics import (
     NumericRubric,
     OolongRubric,
     OutcomeRubric,
+    REPLRubric,
     SetF1Rubric,
     TokenF1Rubric,
 )
@@ -44,3 +45,8 @@ METRICS: Mapping[str, Callable[[], OutcomeRubric]] = MappingProxyType(
 
 METRIC_NAME: Any = Annotated[Literal[tuple(METRICS)], Field(description=f"one of {', '.join(METRICS)}")]
 """This constraint, for `rlmenv.options.check`, accepts the names in `METRICS`."""
+
+
+def rubric_of_metric(name: str) -> REPLRubric:
+    """Make the rubric that scores an episode by one of `METRICS`."""
+    return REPLRubric(outcome=METRICS[name]())

@@ -11,8 +11,8 @@ from rlmenv.context import digest_all
 from rlmenv.episode.episode import Task
 from rlmenv.errors import InputError
 from rlmenv.options import check
-from rlmenv.rubrics import REPLRubric, Rubric
-from rlmenv.tasks.metrics import METRIC_NAME, METRICS
+from rlmenv.rubrics import Rubric
+from rlmenv.tasks.metrics import METRIC_NAME, rubric_of_metric
 
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = 100
@@ -77,7 +77,7 @@ class TaskSpec:
 
     def rubric(self) -> Rubric:
         """Return a new `REPLRubric` whose outcome is this task's metric. The episode supplies `expected_answer`."""
-        return REPLRubric(outcome=METRICS[self.metric]())
+        return rubric_of_metric(self.metric)
 
 
 class TaskSet(Sequence[TaskSpec]):

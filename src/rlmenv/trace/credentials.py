@@ -26,7 +26,7 @@ class Credentials:
     """
 
     def __init__(self, given: Iterable[str] = (), in_errors: Iterable[str] = ()) -> None:
-        self._all = {secret for secret in in_errors if len(secret) >= _SHORTEST}
+        self._all = set(in_errors)
         self._distinctive: dict[str, bytes] = {}
         for secret in (*given, *(os.environ[name] for name in os.environ if name.endswith(_VARIABLE_ENDINGS))):
             self._add(secret.strip())
@@ -36,7 +36,7 @@ class Credentials:
         for match in _IN_ERRORS.finditer(text):
             if _is_distinctive(secret := match[match.lastindex or 0].rstrip(".")):
                 self._add(secret)
-        return _hide(text, self._all)
+        return hide(text, self._all)
 
     def appear_in(self, line: bytes) -> bool:
         """Say whether a line of JSON holds a secret, and so needs `clean`."""
@@ -44,7 +44,7 @@ class Credentials:
 
     def clean_text(self, text: str) -> str:
         """Hide the secrets in `text` that cannot be mistaken for data."""
-        return _hide(text, self._distinctive)
+        return hide(text, self._distinctive)
 
     def clean(self, value: Any) -> Any:
         """Apply `clean_text` to every text in JSON data."""
@@ -86,7 +86,9 @@ def _is_distinctive(secret: str) -> bool:
     return len(secret) >= 16 or (len(secret) >= 8 and not secret.replace("_", "").isalpha())
 
 
-def _hide(text: str, secrets: Iterable[str]) -> str:
+def hide(text: str, secrets: Iterable[str]) -> str:
+    """Replace each secret in `text`, the longest first. One too short to be a key would match ordinary words."""
     for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN)
+        if len(secret) >= _SHORTEST:
+            text = text.replace(secret, HIDDEN)
     return text

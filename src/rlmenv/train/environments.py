@@ -20,6 +20,7 @@ from rlmenv.rubrics import Rubric
 from rlmenv.sandbox.limits import SandboxOptions
 from rlmenv.sandbox.reach import require_out_of_reach
 from rlmenv.tasks import TaskSet, load_tasks
+from rlmenv.text import encodable
 from rlmenv.train.dependencies import dataset_of
 from rlmenv.train.outcomes import LogMetric, Outcome, UnscoredShare, log_outcomes, unscored
 from rlmenv.train.rows import task_in
@@ -196,8 +197,7 @@ class REPLTools:
             self._end(Ending.of(step.observation), step.observation)
             return _ENDED
         self._earlier_rewards.append(step.reward or 0.0)
-        # A tokenizer raises on a lone surrogate.
-        return format_observations([step.observation]).encode(errors="backslashreplace").decode()
+        return encodable(format_observations([step.observation]))  # A tokenizer raises on a lone surrogate.
 
     def _step(self, env: _Env, action: REPLAction) -> StepResult[REPLObservation]:
         try:

@@ -7,8 +7,9 @@ from typing import Any
 
 from rlmenv.errors import InputError
 from rlmenv.inputs import load_context
-from rlmenv.rubrics import REPLRubric, Rubric, TaskInfo
+from rlmenv.rubrics import Rubric, TaskInfo
 from rlmenv.tasks import METRICS, TaskSet
+from rlmenv.tasks.metrics import rubric_of_metric
 
 _NOT_METADATA = ("prompt", "task_id", "context_file", "task_prompt", "expected_answer")
 
@@ -42,5 +43,5 @@ def task_in(row: Mapping[str, Any], tasks: TaskSet | None) -> RowTask:
     metric = row["metric"] if row.get("metric") in list(METRICS) else None
     name = None if task_id is None else str(task_id)
     info = TaskInfo(row["task_prompt"], row.get("expected_answer"), metadata, name, metric)
-    rubric = None if metric is None else REPLRubric(outcome=METRICS[metric]())
+    rubric = None if metric is None else rubric_of_metric(metric)
     return RowTask(info, rubric, ("file", path), partial(load_context, path))

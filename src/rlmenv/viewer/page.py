@@ -16,7 +16,7 @@ import jinja2
 
 from rlmenv.errors import InputError
 from rlmenv.run_folder import replace_file
-from rlmenv.text import dollars, excerpt
+from rlmenv.text import counted, dollars, excerpt
 from rlmenv.trace.excerpts import KEPT_AT_EACH_END
 from rlmenv.trace.reader import Trace, as_trace
 from rlmenv.types import Usage
@@ -155,7 +155,7 @@ def _explain_gaps(counts: Counter[Gap | None], remedy: str, longest: int, *, was
         "no_prompt": ("sub-call", "A trace does not record a prompt that a backend or a callback answered."),
     }
     return {
-        gap: f"Text is left out of {count:,} {noun}{'' if count == 1 else 's'}. {why}"
+        gap: f"Text is left out of {counted(count, noun)}. {why}"
         for gap, (noun, why) in explanations.items()
         if (count := counts[gap])
     }

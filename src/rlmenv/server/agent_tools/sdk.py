@@ -21,6 +21,7 @@ from rlmenv import __version__
 from rlmenv.server.agent_tools import tools
 from rlmenv.server.agent_tools.repls import AgentRepl
 from rlmenv.server.repl_pool import ReplPool
+from rlmenv.text import encodable
 
 _IS_VERSION_1 = version("mcp").startswith("1.")
 
@@ -91,7 +92,7 @@ async def _call_tool(repl: AgentRepl, name: str, arguments: dict[str, Any]) -> t
         reply = tools.ToolReply(f"Input validation error: {mistake.message}", failed=True)
     else:
         reply = await tools.call_tool(repl, name, arguments)
-    text = reply.text.encode(errors="backslashreplace").decode()  # A lone surrogate would end the session.
+    text = encodable(reply.text)  # A lone surrogate would end the session.
     # The versions spell their fields differently in Python, but both read the protocol's own names.
     images = [
         {"type": "image", "mimeType": kind, "data": base64.b64encode(data).decode()} for kind, data in reply.images

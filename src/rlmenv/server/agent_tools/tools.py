@@ -11,10 +11,11 @@ from rlmenv.episode.guest.repl import Repl
 from rlmenv.episode.outputs import Changes
 from rlmenv.errors import RLMEnvError, describe
 from rlmenv.inputs.notices import reason_lines, show_name
+from rlmenv.rlm.large_input import HOW_TO_STREAM, is_too_large_to_split
 from rlmenv.rlm.surroundings import describe_inputs, describe_readable
 from rlmenv.server.agent_tools.repls import AgentRepl, CellReply
 from rlmenv.server.repl_pool import ReplPool
-from rlmenv.text import excerpt, one_line
+from rlmenv.text import counted, excerpt, one_line
 from rlmenv.types import StopReason
 
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
@@ -158,7 +159,7 @@ def _summary(pool: ReplPool) -> str:
     shape = pool.shape
     if shape.part_count is not None:
         return (
-            f"`context` is a dict from path to text: {shape.part_count:,} file{'s' * (shape.part_count != 1)}, "
+            f"`context` is a dict from path to text: {counted(shape.part_count, 'file')}, "
             f"{shape.length:,} characters in all."
         )
     if shape.length:
@@ -191,6 +192,8 @@ def _run_python_description(pool: ReplPool) -> str:
         "An image that you save under `output/` comes back as an image."
         + (" Every file there is saved for the user." if pool.workspace.delivery else ""),
     ]
+    if is_too_large_to_split(pool.shape.length, episode.sandbox):
+        lines.append(HOW_TO_STREAM)
     if pool.subcalls.is_configured:
         lines.append("llm_query(prompt) and llm_query_batched(prompts) ask a model about text that you pass it.")
     return "\n".join([*lines, *(tool.description for tool in episode.tools)])
