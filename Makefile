@@ -46,7 +46,7 @@ format: $(VENV)/.has-lint
 bench: $(VENV)/.has-bench $(VENV)/.has-test $(VENV)/.has-train
 	@$(BIN)/python -m compileall -q src
 	@$(BIN)/python scripts/ensure_browser.py
-	@for name in startup sandbox subcalls rubrics loading rerun tracing viewer whole_prompts server evaluation rollouts; do \
+	@for name in startup sandbox subcalls rubrics loading large_inputs rerun tracing viewer whole_prompts server evaluation rollouts; do \
 		echo; echo "== $$name"; PYTHONPATH=. $(BIN)/python benchmarks/$$name.py || missed="$$missed $$name"; \
 	done; test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 

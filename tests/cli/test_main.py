@@ -40,12 +40,12 @@ def test_help_shows_a_default_from_the_library():
 import sys
 from rlmenv import load_context
 from rlmenv.cli.main import main
-load_context.__kwdefaults__["max_bytes"] = 4321
+load_context.__kwdefaults__["html"] = "braille"
 sys.argv[1:] = ["ask", "--help"]
 main()
 """
     shown = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
-    assert "The largest input, decompressed. Default: 4321." in " ".join(shown.split())
+    assert "as text or source. Default: braille." in " ".join(shown.split())
 
 
 def test_a_misspelt_subcommand_gets_a_suggestion():

@@ -77,3 +77,33 @@ def test_passages_survive_copying_pickling_and_json():
     for again in (copy.copy(found), copy.deepcopy(found), pickle.loads(pickle.dumps(found))):
         assert (again, str(again), again[0].page) == (found, str(found), 2)
     assert json.dumps(found) == '["[r.pdf] The anchor weighs a ton."]'
+
+
+@pytest.fixture
+def huge(monkeypatch):
+    """Make every input count as huge."""
+    monkeypatch.setattr(passages, "MOST_SCORED_WHOLE", 0)
+
+
+@given(st.integers(0, 300), st.sampled_from(["needle", "\u0130stanbul", "\xc9cole", "\u9996\u90fd"]))
+def test_a_shortlist_finds_a_word_at_any_position(position, word):
+    text = "\u0130 " * position + word + " y" * 100
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(passages, "SLICE_CHARS", 64)
+        patch.setattr(passages, "MOST_SCORED_WHOLE", 0)
+        assert [word in passage for passage in find_passages(text, word, 3, 40)] == [True]
+
+
+@pytest.mark.parametrize("query", ["ship crew cook", "the zeppelin's cook, ship and crew", "Fleece ship"])
+def test_common_words_that_meet_only_at_the_end_are_found(huge, query):
+    apart = f"The ship sailed. {GAP * 3} The crew slept. {GAP * 3} The cook sang. {GAP * 3}" * 500
+    text = f"{apart}\nFleece, the SHIP's cook, fed the crew.\n"
+    for source in (text, {"first": apart, "second": text}):
+        assert "Fleece" in find_passages(source, query, 3, 300)[0]
+
+
+def test_a_shortlist_agrees_with_scoring_every_window_where_matches_are_few(huge):
+    text = FILLER.join(f"The {words} lay there. " for words in ("anchor", "rusty anchor chain", "chain", "rusty chain"))
+    found, whole = (find_passages(text, "rusty anchor chain", 4, 100, whole=each) for each in (False, True))
+    assert found[0] == whole[0] and sorted(found) == sorted(whole)
+    assert find_passages(text, "zeppelin", 3, 100) == find_passages(text, "", 3, 100) == []

@@ -4,6 +4,17 @@ from rlmenv import InputError, load_context
 from rlmenv.inputs import load_inputs
 
 
+@pytest.fixture(autouse=True)
+def machine(monkeypatch):
+    """Give every test a machine of 16 GiB, since the default limits follow it. Call this to give it another size."""
+
+    def set_memory(size):
+        monkeypatch.setattr("rlmenv.memory.total_memory", lambda: size)
+
+    set_memory(16 * 2**30)
+    return set_memory
+
+
 @pytest.fixture
 def write(tmp_path, monkeypatch):
     """Write a mapping of files into a fresh working folder."""

@@ -164,7 +164,7 @@ def test_a_claimed_size_is_refused_unread_and_a_false_one_is_damage(write, refus
     header.type = tarfile.GNUTYPE_LONGNAME
     small = zipped({"a.txt": "x" * 70_000}).replace((70_000).to_bytes(4, "little"), (10).to_bytes(4, "little"))
     write({"huge.tar": honest, "name.tar": header.tobuf(), "small.zip": small})
-    assert "larger than the limit of 1 GiB once unpacked" in refusal("huge.tar")
+    assert "larger than the limit of 2 GiB once unpacked" in refusal("huge.tar")
     assert "a header that is too long" in refusal("name.tar")
     assert "damaged" in refusal("small.zip")
 

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rlmenv import ConfigError, InputError, load_context
+from rlmenv.inputs import decoding
 
 WESTERN = 'name,note\nZoë,"„Spaß“ – 5 €\nação"\n'
 LOG = "12:00 INFO request served\n" * 5000
@@ -166,3 +167,18 @@ def test_any_bytes_give_text_or_an_input_error(start, rest, encoding):
 def test_a_declared_encoding_of_two_byte_characters_is_trusted(load, padding):
     text = f'<?xml version="1.0" encoding="Shift_JIS"?>{padding}' + "これは日本語の文章です。" * 9000
     assert load(io.BytesIO(text.encode("shift_jis"))) == text
+
+
+@given(
+    st.lists(st.sampled_from(["a", " ", "\r\n", "\r", "e\u0301\u0323", "\u6771", "\U0001f525", "\x1a", "\ufeff"])),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32", "gb18030"]),
+    st.integers(4, 9),
+)
+def test_a_text_is_the_same_wherever_its_chunks_end(parts, encoding, size):
+    data, given = "".join(["x", *parts]).encode(encoding), encoding.removesuffix("-sig")
+    whole = decoding.decode(data, given)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "_CHUNK_BYTES", size)
+        patch.setattr("rlmenv.large_text.MIN_BUILT_IN_PLACE", 0)
+        assert decoding.decode(data, given) == whole
+    assert "\r" not in whole and "e\u0301" not in whole

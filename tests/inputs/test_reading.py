@@ -67,7 +67,7 @@ def test_endless_input_is_refused_at_the_limit(refusal):
 def test_a_huge_file_is_refused_from_its_size(write, refusal):
     write({"huge.log": "line\n" * 2000})
     os.truncate("huge.log", 2**38)
-    assert "huge.log is larger than the limit of 1 GiB" in refusal("huge.log")
+    assert "huge.log is larger than the limit of 5461 MiB" in refusal("huge.log")
 
 
 @pytest.mark.parametrize("padding", range(12))
@@ -96,3 +96,19 @@ def test_crlf_in_a_stream_takes_no_more_memory_than_bytes_and_text(load, pack):
         assert tracemalloc.get_traced_memory()[1] < 2.3 * len(data)
     finally:
         tracemalloc.stop()
+
+
+def test_the_default_limits_follow_the_machines_memory(write, load, refusal, machine):
+    machine(12 * 2**20)
+    write({"one.log": "x\n" * 2**21, "more.log": "x\n" * (2**21 + 1), "page.html": "<p>x" * 2**20})
+    assert len(load("one.log")) == 2**22
+    assert "larger than the limit of 4 MiB" in refusal("more.log")
+    assert "larger than the limit of 3 MiB" in refusal("page.html")
+    assert "larger than the limit of 3 MiB" in refusal("one.log", "more.log")
+    assert len(load("more.log", max_bytes=2**23)) == 2**22 + 2
+
+
+def test_a_text_that_one_emoji_makes_too_large_is_refused(write, refusal, machine):
+    machine(12 * 2**20)
+    write({"a.log": "x\n" * 2**20 + "\U0001f525"})
+    assert "a.log would take more than 6 MiB as text" in refusal("a.log")

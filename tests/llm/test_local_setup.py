@@ -12,7 +12,7 @@ from huggingface_hub.errors import LocalEntryNotFoundError
 
 from rlmenv import ConfigError, load_model
 from rlmenv.llm import embedded
-from rlmenv.llm.embedded import available_memory, embedded_model
+from rlmenv.llm.embedded import embedded_model
 from rlmenv.llm.weights import download_weights, is_downloaded
 
 GB = 10**9
@@ -99,7 +99,7 @@ def test_a_file_that_the_hub_refuses_is_not_taken_for_missing(hub):
     ("memory", "missing", "downloaded", "spec", "phrase"),
     [
         (5 * GB, [], False, "quantized:HuggingFaceTB/SmolLM3-3B", "download of 6.2 GB"),
-        (None, [], True, "quantized:HuggingFaceTB/SmolLM3-3B", "already downloaded"),
+        (5 * GB, [], True, "quantized:HuggingFaceTB/SmolLM3-3B", "already downloaded"),
         (3 * GB, [], False, "local:HuggingFaceTB/SmolLM2-360M-Instruct", "download of 0.7 GB"),
         (16 * GB, ["onnxruntime"], False, "local:HuggingFaceTB/SmolLM2-1.7B-Instruct", "download of 3.4 GB"),
         (5 * GB, ["onnxruntime"], False, "local:HuggingFaceTB/SmolLM2-360M-Instruct", "download of 0.7 GB"),
@@ -114,35 +114,3 @@ def test_the_embedded_model_fits_the_machine_and_explains_itself(
     choice = embedded_model()
     assert choice.spec == spec
     assert all(part in choice.notice for part in (phrase, "small model", "--model"))
-
-
-@pytest.mark.parametrize(
-    ("files", "expected"),
-    [
-        ({}, 1_024_000),
-        ({"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": "max"}, 1_024_000),
-        (
-            {
-                "proc/self/cgroup": "0::/parent/own",
-                "sys/fs/cgroup/parent/own/memory.max": "max",
-                "sys/fs/cgroup/parent/memory.max": "5000",
-                "sys/fs/cgroup/parent/memory.current": "4000",
-                "sys/fs/cgroup/parent/memory.stat": "anon 1500\ninactive_file 2500",
-            },
-            3500,
-        ),
-        (
-            {
-                "proc/self/cgroup": "5:cpu:/x\n4:memory:/container",
-                "sys/fs/cgroup/memory/memory.limit_in_bytes": "5000",
-                "sys/fs/cgroup/memory/memory.usage_in_bytes": "1000",
-            },
-            4000,
-        ),
-    ],
-)
-def test_available_memory_obeys_cgroups(tmp_path, files, expected):
-    for name, text in {"proc/meminfo": "MemTotal: 2000 kB\nMemAvailable: 1000 kB", **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert available_memory(tmp_path) == expected

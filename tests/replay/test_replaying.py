@@ -191,3 +191,17 @@ def test_an_answering_turn_may_make_calls_after_an_earlier_turn_did(tmp_path):
 def test_the_runner_starts_without_the_tasks():
     code = "import sys; from rlmenv import LocalRLMRunner; sys.exit('rlmenv.tasks' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_trace_of_version_0_1_replays_with_the_passages_that_it_was_given(tmp_path):
+    text = f"A whale.{' ' * 600}" * 7000 + "Whale, whale, whale."
+    cells = Script(repl("FINAL(find_passages('whale', 1)[0])"))
+    path = LocalRLMRunner(cells).run(text, "Find it.", trace=tmp_path).trace_path
+    recorded = path.read_text()
+    assert replay_trace(path, context=text).final_answer == "A whale."
+
+    # That version scored every window, and so gave the last one.
+    header, _, events = recorded.partition("\n")
+    events = events.replace("A whale.", "Whale, whale, whale.")
+    path.write_text(json.dumps(json.loads(header) | {"rlmenv": "0.1.0"}) + "\n" + events)
+    assert replay_trace(path, context=text).final_answer == "Whale, whale, whale."

@@ -173,7 +173,7 @@ SANDBOX: Group = {
 LOADING: Group = {
     "encoding": (str, option("The input's text encoding.", "detected")),
     "html": (str, option("Read HTML as text or source.", default_of(load_context, "html"))),
-    "max_bytes": (int, size_option("The largest input, decompressed.", default_of(load_context, "max_bytes"))),
+    "max_bytes": (int, size_option("The largest input, decompressed.", "a third of the memory for one text")),
     "exclude": (list[str], _flag("Leave out what matches, as in .gitignore. It can be repeated.", metavar="PATTERN")),
 }
 WORK: Group = {

@@ -5,7 +5,6 @@ A context is the input of an episode: text, or a JSON-like value of dicts, lists
 
 from rlmenv.context.cache import ContextCache, LoadedContext
 from rlmenv.context.encoding import (
-    MAX_CONTEXT_SIZE,
     NO_CONTEXT,
     TASK_JSON,
     TRACE_JSON,
@@ -13,7 +12,6 @@ from rlmenv.context.encoding import (
     TaggedJSON,
     as_text,
     from_array,
-    require_size,
     same_text,
     text_pieces,
     value_pieces,
@@ -21,9 +19,9 @@ from rlmenv.context.encoding import (
 from rlmenv.context.hashing import Fingerprint, context_sha256, digest, digest_all, fingerprint
 from rlmenv.context.objects import Packed, has_packed, pack_objects
 from rlmenv.context.shape import ContextShape
+from rlmenv.context.size import require_size
 
 __all__ = [
-    "MAX_CONTEXT_SIZE",
     "NO_CONTEXT",
     "TASK_JSON",
     "TRACE_JSON",

@@ -13,6 +13,7 @@ from cachetools import LRUCache
 from rlmenv.concurrency import Limiter, in_thread
 from rlmenv.context.hashing import context_sha256
 from rlmenv.context.shape import ContextShape
+from rlmenv.context.size import require_size
 
 T = TypeVar("T")
 
@@ -126,6 +127,7 @@ async def _measured(context: Any) -> _Entry:
 
 
 def _memory_of(value: Any) -> int:
+    require_size(value)
     total, pending = 0, [value]
     while pending:
         item = pending.pop()

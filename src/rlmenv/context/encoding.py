@@ -13,13 +13,11 @@ from itertools import islice
 from typing import Any, Final
 
 from rlmenv.context.objects import Packed, deeper
+from rlmenv.context.size import require_size
 from rlmenv.errors import InputError
 
 NO_CONTEXT: Final[Any] = object()
 """Passed as `context`, this leaves the REPL's variable undefined. (`None` is a valid context.)"""
-
-MAX_CONTEXT_SIZE = 2**31
-"""A context may have this many characters of text, or this many bytes of any other value once encoded."""
 
 _CHARACTERS_PER_PIECE = 2**20
 _ITEMS_PER_PIECE = 1024
@@ -44,6 +42,8 @@ class TaggedJSON:
 
     def tag(self, value: Any) -> Any:
         """Return `value` as data for any JSON encoder. Raises `InputError` if it has no such form."""
+        if not isinstance(value, str):
+            require_size(value, "value")
         return self._tag(value, 0)
 
     def loads(self, text: str | bytes) -> Any:
@@ -110,15 +110,6 @@ def as_text(context: Any) -> str:
     return context if isinstance(context, str) else json.dumps(context, ensure_ascii=False, default=repr)
 
 
-def require_size(size: int, unit: str) -> None:
-    """Raise `InputError` if a context of this size is too large for a sandbox."""
-    if size > MAX_CONTEXT_SIZE:
-        raise InputError(
-            f"The context has {size:,} {unit}, past the limit of {MAX_CONTEXT_SIZE:,}. "
-            "Split it, or leave it in files and name their folder in readable_paths."
-        )
-
-
 def text_pieces(text: str) -> Iterator[bytes]:
     """Yield `text` as pieces of UTF-8 that keep any lone surrogates."""
     for start in range(0, len(text), _CHARACTERS_PER_PIECE):
@@ -136,12 +127,16 @@ def value_pieces(value: object) -> list[bytes]:
 
     Each part follows its length in eight big-endian bytes. The first part is the value, and each later one extends it.
     """
+    require_size(value)
     pieces: list[bytes] = []
-    size = 0
     for part in _parts(value):
-        piece = marshal.dumps(_built_in(part, 0), _MARSHAL_VERSION)
-        size += len(piece)
-        require_size(size, "bytes or more")
+        plain = _built_in(part, 0)
+        try:
+            piece = marshal.dumps(plain, _MARSHAL_VERSION)
+        except ValueError:
+            raise InputError(
+                "The context holds one text or object of 2 GiB or more. Pass it alone, or split it."
+            ) from None
         pieces += [len(piece).to_bytes(8, "big"), piece]
     return pieces
 

@@ -115,6 +115,10 @@ class ReplHandle:
         """Have the next cell start with no answer, and submit JSON if the answer is `typed`."""
         self._payload |= {"new_question": True, "typed": typed}
 
+    def score_every_window(self) -> None:
+        """Have `find_passages` rank a huge input as version 0.1.0 did, for the cells of a trace that it wrote."""
+        self._payload["score_every_window"] = True
+
     def set_variable(self, name: str, value: Any) -> None:
         """Have the next cell find `value` under `name`."""
         self._payload["variables"] = self._payload.get("variables", {}) | {name: value}

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rlmenv.context import digest, has_packed, pack_objects
+from rlmenv.context import digest, has_packed, pack_objects, require_size
 from rlmenv.episode.outputs import Delivery
 from rlmenv.errors import InputError
 from rlmenv.inputs import Inputs
@@ -73,6 +73,7 @@ class Workspace:
     def of(cls, context: Any, name: str | None = None) -> "Workspace":
         """Take an `Inputs`, or any context. This reads all of a context that is not text."""
         inputs = context if isinstance(context, Inputs) else Inputs(context)
+        require_size(inputs.context)
         named = _NamedPaths(inputs)
         packed = pack_objects(inputs.context, named.place_of)
         inputs = replace(named.inputs, context=packed, name=name or inputs.name)

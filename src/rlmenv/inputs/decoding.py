@@ -9,13 +9,17 @@ import io
 import math
 import re
 import unicodedata
+from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import IO
 
 from charset_normalizer import from_bytes
 from charset_normalizer.utils import identify_sig_or_bom
 
-from rlmenv.inputs.notices import Notify, UnusableInput
+from rlmenv import large_text
+from rlmenv.inputs.notices import Notify, UnusableInput, show_size
+from rlmenv.memory import largest_text
 
 _SAMPLE_BYTES = 4096
 _WIDE_ENCODINGS = ["utf_16_le", "utf_16_be", "utf_32_le", "utf_32_be"]
@@ -118,23 +122,55 @@ def show_encoding(encoding: str) -> str:
 
 def decode(data: bytes, given: str | None = None, notify: Notify = lambda notice: None) -> str:
     """Return the text of `data`, with "\\n" line ends, no byte-order mark and each accent joined to its letter."""
-    encoding = find_encoding(
-        io.BytesIO(data), given, lambda guess: notify(f"{guess} (if that is wrong, give the encoding)")
-    )
-    # A view drops the mark without a copy of the data or the text.
-    body = memoryview(data)[len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0 :]
-    try:
-        text = _normalise_line_ends(str(body, encoding))
-    except UnicodeError:
-        text = _normalise_line_ends(str(body, encoding, "replace"))
-        _report_bad_bytes(text, encoding, notify)
-    text = text.lstrip("\ufeff").removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z.
+    return decode_stream(io.BytesIO(data), given, notify)
 
-    # In UTF-8, every combining accent starts with this byte. Looking for it is far quicker than searching the text.
-    may_have_accents = not text.isascii() and (encoding != "utf-8" or b"\xcc" in data)
-    if may_have_accents and _COMBINING_ACCENT.search(text):
-        return _LETTER_WITH_ACCENTS.sub(lambda match: unicodedata.normalize("NFC", match[0]), text)
+
+def decode_stream(stream: IO[bytes], given: str | None, notify: Notify) -> str:
+    """Decode all of a seekable stream as `decode` does, without holding its bytes."""
+    size = stream.seek(0, io.SEEK_END)
+    stream.seek(0)
+    encoding = find_encoding(stream, given, lambda guess: notify(f"{guess} (if that is wrong, give the encoding)"))
+    try:
+        with suppress(UnicodeError):
+            return large_text.join(partial(_pieces, stream, encoding, "strict"), size, largest_text())
+        text = large_text.join(partial(_pieces, stream, encoding, "replace"), size, largest_text())
+    except MemoryError:
+        raise UnusableInput(
+            f"would take more than {show_size(largest_text())} as text, which is half of this machine's memory "
+            "(one emoji makes every character take four bytes). Pass a part of it.",
+            "too large for this machine's memory",
+        ) from None
+    _report_bad_bytes(text, encoding, notify)
     return text
+
+
+def _pieces(stream: IO[bytes], encoding: str, errors: str) -> Iterator[str]:
+    """Yield the text of a stream in pieces. Each waits for the next, which may start with its last letter's accent."""
+    stream.seek(0)
+    chunk, held = stream.read(_CHUNK_BYTES), ""
+    if codecs.lookup(encoding).name in ("utf-16", "utf-32") and not identify_sig_or_bom(chunk)[0]:
+        encoding = f"{codecs.lookup(encoding).name}-le"  # The incremental decoders insist on a mark.
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), translate=True)
+    # In UTF-8, every combining accent starts with this byte. Looking for it is far quicker than searching the text.
+    may_have_accents = encoding != "utf-8"
+    while chunk:
+        following = stream.read(_CHUNK_BYTES)
+        piece = decoder.decode(chunk, final=not following)
+        may_have_accents, chunk = may_have_accents or b"\xcc" in chunk, following
+        if not held:
+            held = piece.lstrip("\ufeff")
+        elif not piece or _COMBINING_ACCENT.match(piece):
+            held += piece
+        else:
+            yield _join_accents(held) if may_have_accents else held
+            held = piece
+    yield (_join_accents(held) if may_have_accents else held).removesuffix("\x1a")  # DOS tools end a file with Ctrl-Z.
+
+
+def _join_accents(text: str) -> str:
+    if text.isascii() or not _COMBINING_ACCENT.search(text):
+        return text
+    return _LETTER_WITH_ACCENTS.sub(lambda match: unicodedata.normalize("NFC", match[0]), text)
 
 
 def decode_as_release_1(data: bytes, given: str | None = None) -> str:
@@ -142,10 +178,6 @@ def decode_as_release_1(data: bytes, given: str | None = None) -> str:
     if not given and find_encoding(io.BytesIO(data)) == "cp1252":
         return decode(codecs.charmap_decode(data, "strict", _WHOLE_1252)[0].encode(), "utf-8")
     return decode(data, given)
-
-
-def _normalise_line_ends(text: str) -> str:
-    return io.IncrementalNewlineDecoder(None, translate=True).decode(text, final=True) if "\r" in text else text
 
 
 def _report_bad_bytes(text: str, encoding: str, notify: Notify) -> None:

@@ -11,23 +11,24 @@ from typing import IO
 
 from rlmenv.errors import InputError
 from rlmenv.inputs import archives, documents
-from rlmenv.inputs.decoding import decode, decode_as_release_1
+from rlmenv.inputs.decoding import decode_as_release_1, decode_stream
 from rlmenv.inputs.documents import Reading, release_1
 from rlmenv.inputs.folders import Exclusions, FolderWalk
 from rlmenv.inputs.loaded import ScratchFolder
-from rlmenv.inputs.notices import Notices, Notify, NotText, UnusableInput, show_size, unreadable
+from rlmenv.inputs.notices import Notices, Notify, NotText, UnusableInput, show_size, too_large, unreadable
 from rlmenv.inputs.reading import (
-    HEAD_BYTES,
     Binary,
     ByteReader,
     copy_stream,
     gunzipped_head,
     is_pdf,
+    peek_head,
     read_head,
     refuse_binary,
 )
 from rlmenv.inputs.secret_files import SECRET, has_binary_secret_name, has_secret_name, holds_private_key
 from rlmenv.inputs.sources import Input
+from rlmenv.memory import largest_file, largest_value
 
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 _MAIL_SUFFIXES = (*documents.MAIL_SUFFIXES, ".msg")
@@ -36,13 +37,14 @@ _SYSTEM_FILE = re.compile(r"(?i)(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs
 _LOCK_FILE = re.compile(r"(?i)~\$.*\.(?:doc|xls|ppt)[xmb]?$")
 _NAMED_SECRET = f"Loaded because it was named, but {SECRET}"  # Perhaps by a shell's `*`.
 _OPEN_DATABASE = "Its newest rows may be in a -wal file, without which they are missed"
+_LARGEST_DOCUMENT = 2**30  # Converting a document takes many times its size, and hours past this one.
 
 
 @dataclass(frozen=True)
 class Rules:
     """The `Rules` of a load are the caller's options, and what the caller wants back."""
 
-    max_bytes: int
+    max_bytes: int | None = None
     encoding: str | None = None
     html: str = "auto"
     exclusions: Exclusions = field(default_factory=Exclusions)
@@ -65,6 +67,14 @@ class Load:
     only_files: dict[str, str] = field(default_factory=dict)
     withheld: set[str] = field(default_factory=set)  # The documents that hold something which was left out.
 
+    @property
+    def _max_bytes(self) -> int:
+        return self.rules.max_bytes or (largest_file() if self.is_single else largest_value())
+
+    @property
+    def _max_document_bytes(self) -> int:
+        return self.rules.max_bytes or min(_LARGEST_DOCUMENT, largest_value())
+
     def read(self, inputs: list[Input]) -> None:
         """Read the inputs. Archives come last, so that one which does not fit beside the rest can be left out."""
         self._refuse_early_if_too_large(inputs)
@@ -75,7 +85,7 @@ class Load:
                     packed.append(archive)
             except (UnusableInput, OSError) as error:
                 self._leave_out(item, error)
-            if self.allowance.size > self.rules.max_bytes:
+            if self.allowance.size > self._max_bytes:
                 raise self._too_much(inputs)
         for item in sorted(packed, key=lambda item: not item.named):
             try:
@@ -116,15 +126,17 @@ class Load:
 
     def _take_text(self, item: Input, head: bytes, stream: IO[bytes]) -> None:
         notify = partial(self.notices.add, item.key)
-        reader = ByteReader(self.rules.max_bytes, self.rules.encoding, partial(self._refuse_unless_text, item))
-        data, size = reader.read(stream, head, item.size)
-        if read_document := self._document_reader(item, data[:HEAD_BYTES]):
-            attachment = partial(self._read_attachment, item)
-            text = read_document(data, Reading(self.rules.max_bytes, self.rules.encoding, notify, attachment))
+        limit = self._max_document_bytes if self._document_reader(item, gunzipped_head(head)) else self._max_bytes
+        content, size = ByteReader(limit, partial(self._refuse_unless_text, item)).read(stream, head, item.size)
+        if read_document := self._document_reader(item, peek_head(content)):
+            reading = Reading(
+                self._max_document_bytes, self.rules.encoding, notify, partial(self._read_attachment, item)
+            )
+            text = read_document(content.read(), reading)
         elif self.rules.as_release_1:
-            text = decode_as_release_1(data, self.rules.encoding)
+            text = decode_as_release_1(content.read(), self.rules.encoding)
         else:
-            text = decode(data, self.rules.encoding, notify)
+            text = decode_stream(content, self.rules.encoding, notify)
 
         is_checked = not (read_document and self.rules.as_release_1)
         if not item.named and is_checked and holds_private_key(text):
@@ -160,7 +172,9 @@ class Load:
         if self.rules.html == "auto" and item.in_project:
             notify('HTML in a code project was kept as source (html="text" converts it)')
             return text
-        convert = partial(documents.html_to_text, max_bytes=self.rules.max_bytes)
+        if len(text) > self._max_document_bytes:
+            raise too_large(self._max_document_bytes)
+        convert = partial(documents.html_to_text, max_bytes=self._max_document_bytes)
         if readable := release_1.html_to_text(text) if self.rules.as_release_1 else convert(text):
             return readable
         notify("HTML with no readable text was kept as source")
@@ -225,7 +239,7 @@ class Load:
         while any(other.key.startswith(f"{key}/") for other in inputs):  # Such as a folder that is called `stdin`.
             key += " (file)"
         with open(path := self.scratch.new_path(), "xb") as file:
-            size = copy_stream(head, stream, file, self.rules.max_bytes)
+            size = copy_stream(head, stream, file, self._max_bytes)
         return replace(item, key=key, origin=path, size=size)
 
     def _unpack(self, archive: Input) -> list[Input]:
@@ -245,21 +259,21 @@ class Load:
 
     def _refuse_early_if_too_large(self, inputs: list[Input]) -> None:
         """Refuse from the sizes on disk. Files that will not be text, such as a model's weights, do not count."""
-        candidates = [item for item in inputs if item.size and item.counted < item.size <= self.rules.max_bytes]
-        if sum(item.size or 0 for item in candidates) <= self.rules.max_bytes:
+        candidates = [item for item in inputs if item.size and item.counted < item.size <= self._max_bytes]
+        if sum(item.size or 0 for item in candidates) <= self._max_bytes:
             return
         total = 0
         for item in candidates:
             with suppress(UnusableInput, OSError), _open(item) as file:
                 self._refuse_unless_text(item, read_head(file))
                 total += item.size or 0
-            if total > self.rules.max_bytes:
+            if total > self._max_bytes:
                 raise self._too_much(inputs)
 
     def _too_much(self, inputs: list[Input]) -> InputError:
         return InputError(
             f"The {max(len(inputs), len(self.texts)):,} files together are larger than the limit of "
-            f"{show_size(self.rules.max_bytes)}. Pass fewer of them, or raise max_bytes."
+            f"{show_size(self._max_bytes)}. Pass fewer of them, or raise max_bytes."
         )
 
 

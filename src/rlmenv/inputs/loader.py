@@ -16,9 +16,9 @@ from rlmenv.inputs.load import Load, Rules
 from rlmenv.inputs.loaded import Inputs
 from rlmenv.inputs.secret_files import SECRET
 from rlmenv.inputs.sources import Source, label_of, name_of, resolve_sources
+from rlmenv.memory import largest_value
 from rlmenv.options import Count, check
 
-_MAX_BYTES = 2**30
 _HtmlMode = Annotated[Literal["auto", "text", "source"], Field(description='"auto", "text" or "source"')]
 _Patterns = Annotated[list[StrictStr], Field(description="a pattern or a list of patterns")]
 
@@ -26,7 +26,7 @@ _Patterns = Annotated[list[StrictStr], Field(description="a pattern or a list of
 def load_context(
     *sources: Source | Sequence[Source],
     encoding: str | None = None,
-    max_bytes: int = _MAX_BYTES,
+    max_bytes: int | None = None,
     html: Literal["auto", "text", "source"] = "auto",
     exclude: str | Iterable[str] = (),
     on_notice: Callable[[str], None] | None = None,
@@ -38,7 +38,8 @@ def load_context(
     Args:
         *sources: Any number of them, or one list.
         encoding: For text without a byte-order mark. By default it is found from the content.
-        max_bytes: The most that all inputs may hold together, after decompression and unpacking.
+        max_bytes: The most that all inputs may hold together, after decompression and unpacking. By default it
+            follows the machine's memory: a third of it for one text, and less for a document or several files.
         html: "text" keeps what a reader sees, and "source" the markup. "auto" is "source" for files that a folder
             or glob finds in a code project, and "text" for the rest.
         exclude: Patterns as in `.gitignore`. They are matched against the keys, those of named files too.
@@ -55,7 +56,7 @@ def load_context(
 def load_inputs(
     *sources: Source | Sequence[Source],
     encoding: str | None = None,
-    max_bytes: int = _MAX_BYTES,
+    max_bytes: int | None = None,
     html: Literal["auto", "text", "source"] = "auto",
     exclude: str | Iterable[str] = (),
     skip: Iterable[str | os.PathLike[str]] = (),
@@ -85,7 +86,7 @@ def list_files(path: str | os.PathLike[str]) -> Inputs:
     elif os.path.exists(path) and not os.path.isdir(path):
         raise InputError(f"{label_of(path)} is a pipe or a device. Save it to a file, or pass its bytes.")
     else:
-        listed = _load([path], Rules(_MAX_BYTES, wants_text=False))
+        listed = _load([path], Rules(wants_text=False))
         withheld = dict.fromkeys(sorted(listed.context.keys() - listed.files.keys()), SECRET)
         listed = replace(listed, context={}, left_out={**listed.left_out, **withheld}, notes={})
     return replace(listed, only_files=dict.fromkeys(listed.files, "given as a path"))
@@ -94,7 +95,7 @@ def list_files(path: str | os.PathLike[str]) -> Inputs:
 def load_as_release_1(
     *sources: Source | Sequence[Source],
     encoding: str | None = None,
-    max_bytes: int = _MAX_BYTES,
+    max_bytes: int | None = None,
     html: Literal["auto", "text", "source"] = "auto",
 ) -> str | dict[str, str]:
     """Return the context that the first release gave, for traces that hold only its hash."""
@@ -105,12 +106,13 @@ def load_as_release_1(
 
 def _rules(
     encoding: str | None,
-    max_bytes: int,
+    max_bytes: int | None,
     html: str,
     exclude: str | Iterable[str] = (),
     skip: Iterable[str | os.PathLike[str]] = (),
 ) -> Rules:
-    check("max_bytes", max_bytes, Count)
+    if max_bytes is not None:
+        check("max_bytes", max_bytes, Count)
     check("html", html, _HtmlMode)
     patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
     if patterns:
@@ -137,7 +139,7 @@ def _load_and_tell(
 
 
 def _load(sources: list[Source], rules: Rules) -> Inputs:
-    load = Load(rules, Allowance(rules.max_bytes))
+    load = Load(rules, Allowance(rules.max_bytes or largest_value()))
     inputs, load.is_single = resolve_sources(sources, load.notices, rules.exclusions)
     try:
         load.read(inputs)

@@ -1,6 +1,5 @@
 """This module reads the bytes of one input. It decompresses gzip, and refuses what is binary or too large."""
 
-import codecs
 import gzip
 import io
 import re
@@ -8,7 +7,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import IO
+from typing import IO, cast
 
 from rlmenv.inputs.decoding import find_encoding
 from rlmenv.inputs.notices import NotText, UnusableInput, too_large
@@ -61,13 +60,13 @@ def read_head(stream: _Stream) -> bytes:
     return head
 
 
-def copy_stream(head: bytes, stream: IO[bytes], file: IO[bytes], max_bytes: int) -> int:
+def copy_stream(head: bytes, stream: _Stream, file: IO[bytes], max_bytes: int, *, once: str = "") -> int:
     """Write `head` and the rest of its stream to a file, and return their size."""
     size = file.write(head)
     while size <= max_bytes and (chunk := _read_chunk(stream, _CHUNK_BYTES)):
         size += file.write(chunk)
     if size > max_bytes:
-        raise too_large(max_bytes)
+        raise too_large(max_bytes, once=once)
     return size
 
 
@@ -124,24 +123,23 @@ class ByteReader:
     """A reader of one input that never holds much more than `max_bytes` of it."""
 
     max_bytes: int
-    encoding: str | None  # The one that the caller gave.
     check_head: Callable[[bytes], None]  # Raises if the rest is not worth reading.
 
-    def read(self, stream: IO[bytes], head: bytes, file_size: int | None = None) -> tuple[bytes, int]:
-        """Read on from `head`, and return the content and its size for the limit. A regular file has a `file_size`."""
-        data, size = self._read_layer(stream, head, file_size)
+    def read(self, stream: IO[bytes], head: bytes, file_size: int | None = None) -> tuple[IO[bytes], int]:
+        """Go on from `head`, and give the content as a seekable stream, with its size. A file has a `file_size`."""
+        content, size = self._read_layer(stream, head, file_size)
         for _ in range(_MOST_GZIP_LAYERS):  # A download or a log rotation may have applied gzip twice.
-            if is_gzip(data):
-                data, size = self._decompress(data)
-        if is_gzip(data):
+            if is_gzip(peek_head(content)):
+                content, size = self._decompress(content)
+        if is_gzip(peek_head(content)):
             raise UnusableInput(
                 f"has more than {_MOST_GZIP_LAYERS} layers of gzip. Decompress it first.", "nested gzip"
             )
-        return data, size
+        return content, size
 
-    def _decompress(self, data: bytes) -> tuple[bytes, int]:
+    def _decompress(self, content: IO[bytes]) -> tuple[IO[bytes], int]:
         try:
-            stream = gzip.GzipFile(fileobj=io.BytesIO(data))
+            stream = gzip.GzipFile(fileobj=content, mode="rb")
             return self._read_layer(stream, read_head(stream), once="decompressed")
         except EOFError:
             raise UnusableInput("is a truncated gzip file. Copy or download it again.", "truncated gzip") from None
@@ -151,49 +149,23 @@ class ByteReader:
             ) from None
 
     def _read_layer(
-        self, stream: _Stream, start: bytes, file_size: int | None = None, *, once: str = ""
-    ) -> tuple[bytes, int]:
-        self.check_head(start)
+        self, stream: _Stream, head: bytes, file_size: int | None = None, *, once: str = ""
+    ) -> tuple[IO[bytes], int]:
+        self.check_head(head)
         if file_size and file_size > self.max_bytes:
             raise too_large(self.max_bytes)
-        dropped = 0
-        if self.encoding in (None, "utf-8") and _has_crlf_lines(start):
-            start, dropped = self._read_without_cr(stream, start)
-        elif file_size and file_size > HEAD_BYTES:
-            stream.seek(0)
-            start = stream.read(file_size)
-        buffer = io.BytesIO(start)  # Unlike joining chunks, this grows in place and gives its bytes without a copy.
-        size = buffer.seek(0, io.SEEK_END) + dropped
-        del start  # Or the buffer's first write would have to copy it.
-        while size <= self.max_bytes and (chunk := _read_chunk(stream, _CHUNK_BYTES)):
-            size += buffer.write(chunk)
-        if size > self.max_bytes:
-            raise too_large(self.max_bytes, once=once)
-        return buffer.getvalue(), size
-
-    def _read_without_cr(self, stream: _Stream, chunk: bytes) -> tuple[bytes, int]:
-        """Read on from `chunk` while lines end in CR LF, dropping each CR while it is in the processor's cache.
-
-        Returns what was kept, and how many bytes were not. This keeps UTF-8 from Windows within twice the time of a
-        plain read. Decoding mends any line ends that are left, at three times the cost.
-        """
+        if file_size and file_size > HEAD_BYTES:  # The kernel's own files give a smaller size than they have.
+            return cast(IO[bytes], stream), file_size
         buffer = io.BytesIO()
-        size = 0
-        while chunk:
-            if chunk.endswith(b"\r"):
-                chunk += _read_chunk(stream, 1)
-            size += len(chunk)
-            short = chunk.replace(b"\r", b"")
-            is_pure = short.replace(b"\n", b"\r\n") == chunk  # Two one-byte searches are faster than one for two.
-            buffer.write(short if is_pure else chunk)
-            chunk = _read_chunk(stream, _CHUNK_BYTES) if is_pure and size <= self.max_bytes else b""
-        return buffer.getvalue(), size - buffer.tell()
+        return buffer, copy_stream(head, stream, buffer, self.max_bytes, once=once)
 
 
-def _has_crlf_lines(head: bytes) -> bool:
-    """Return whether the byte pairs CR LF are line ends, as they are not in UTF-16, gzip or PDF."""
-    is_wide = b"\0" in head or head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return b"\r\n" in head and not is_wide and not is_gzip(head) and b"%PDF-" not in head
+def peek_head(content: IO[bytes]) -> bytes:
+    """Give the start of a seekable stream, and leave the stream at its start."""
+    content.seek(0)
+    head = read_head(content)
+    content.seek(0)
+    return head
 
 
 def _read_chunk(stream: _Stream, size: int) -> bytes:

@@ -115,7 +115,7 @@ async def run_questions(kind: type[R], trace: Trace, context: Any, options: dict
 
     same_release = (recorded.rlmenv, recorded.python) == (__version__, platform.python_version())
     citations, workspace = Citations(given.inputs.context, given.inputs.name), given if recorded.workspace else None
-    replayer = kind(trace.events, citations, workspace, check=True, same_release=same_release)
+    replayer = kind(trace.events, citations, workspace, check=True, same_release=same_release, version=recorded.rlmenv)
     with closing(await ReplHandle.open(given.inputs.context, episode, recorded.seed, workspace)) as repl:
         for question in trace.questions:
             await replayer.run(question, repl)
@@ -136,7 +136,7 @@ class Replayer:
     """The runner of a trace's cells. Without `check` it only rebuilds a REPL.
 
     With `check`, children run too, and a run stops where it diverges. `same_release` says that standard error can be
-    compared, although it holds Python's wording and ours.
+    compared, although it holds Python's wording and ours. `version` is that of the rlmenv that wrote the trace.
     """
 
     def __init__(
@@ -147,6 +147,7 @@ class Replayer:
         *,
         check: bool = False,
         same_release: bool = False,
+        version: str = __version__,
     ) -> None:
         self.cells_run = 0
         self.recording = Recording(events)
@@ -157,6 +158,7 @@ class Replayer:
         self._workspace = workspace
         self._check = check
         self._same_release = same_release
+        self._version = version
         self._divergences: list[Divergence] = []
 
     @property
@@ -167,6 +169,8 @@ class Replayer:
     async def run(self, run: RunStarted, repl: ReplHandle) -> None:
         """Run the finished cells of one question or child."""
         repl.begin_question(typed=run.output_schema is not None)
+        if self._version == "0.1.0":
+            repl.score_every_window()
         compactions = [event for event in self.recording.compactions.values() if event.id == run.id]
         steps = self._steps.get(run.id, [])
         for step in steps:

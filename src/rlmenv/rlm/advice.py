@@ -11,6 +11,7 @@ from rlmenv.types import CodeBlockResult
 
 _USEFUL_PACKAGES = ("numpy", "pandas", "scipy", "sklearn", "sympy", "networkx", "bs4", "yaml", "dateutil", "regex")
 _FILE_PACKAGES = ("pyarrow", "openpyxl", "docx", "pptx", "pypdf", "PIL", "matplotlib")
+_BUILT_IN = (*HELPER_NAMES, "classify", "cite", "iter_lines")
 _EMPTY = re.compile(r"0|0\.0|None|\[\]|\{\}|\(\)|set\(\)|Counter\(\)|''|\(No passage has .*\)")
 
 REPEATED = "You ran this same code before, and it did the same. Do not send it again: take another approach."
@@ -54,10 +55,7 @@ def advice_on(result: CodeBlockResult, overview: Overview, *, has_files: bool = 
     if result.success:
         return f"{_FOUND_NOTHING} If it is right, call FINAL." if _EMPTY.fullmatch(result.stdout.strip()) else ""
     error = result.exception or ""
-    if (name := re.match(r"ModuleNotFoundError: No module named '(\w+)'", error)) and name[1] in (
-        *HELPER_NAMES,
-        "classify",
-    ):
+    if (name := re.match(r"ModuleNotFoundError: No module named '(\w+)'", error)) and name[1] in _BUILT_IN:
         return f"{name[1]} is built in. Call it with no import."
     if error.startswith("ModuleNotFoundError"):
         others = f" and {', '.join(useful_packages())}" if useful_packages() else ""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from rlmenv.budget import Ledger
@@ -14,6 +14,7 @@ from rlmenv.llm.base import Reply
 from rlmenv.rlm import prompts
 from rlmenv.rlm.advice import REPEATED, advice_on, useful_packages
 from rlmenv.rlm.examples import ASK_CHILDREN, LABEL_RECORDS, NEW_INPUT, READ_PASSAGES, after_output, worked_examples
+from rlmenv.rlm.large_input import HOW_TO_GO_ON, HOW_TO_STREAM, is_too_large_to_split, streaming
 from rlmenv.rlm.messages import describe_context, format_observations
 from rlmenv.rlm.models import Model
 from rlmenv.rlm.overview import Overview
@@ -99,12 +100,17 @@ class Briefing:
         self._options = situation.options
         self._outputs: dict[str, tuple[str, str | None]] = {}
         self._may_be_guessing = not situation.is_follow_up and situation.shape.length > _MOSTLY_SAMPLED
+        self._is_large = is_too_large_to_split(situation.shape.length, self._options.episode.sandbox)
 
     @cached_property
     def overview(self) -> Overview:
         """What the model is told of its input."""
         task = self.situation.task
-        return Overview.of(task.context, self.situation.shape, task.prompt or "", task.context_name, self._listed_files)
+        told = Overview.of(task.context, self.situation.shape, task.prompt or "", task.context_name, self._listed_files)
+        if not self._is_large:
+            return told
+        text = f"{streaming(told.text)}\n{HOW_TO_STREAM}"
+        return replace(told, text=text, reading=streaming(told.reading), has_sentences=False)
 
     def preamble(self) -> list[Message]:
         """Write the messages that come before the first question."""
@@ -161,9 +167,10 @@ class Briefing:
         is_repeated = self._outputs.get(code) == (result.stdout, result.exception)
         # A new dict, because the branches of a run start from copies of one briefing.
         self._outputs = self._outputs | {code: (result.stdout, result.exception) for code, result in cells}
-        return " ".join(
-            filter(None, [REPEATED if is_repeated else "", advice_on(result, self.overview, has_files=self._has_files)])
-        )
+        advice = advice_on(result, self.overview, has_files=self._has_files)
+        if self._is_large and (result.exception or "").startswith(("MemoryError", "TimeoutError")):
+            advice = f"{HOW_TO_STREAM} {HOW_TO_GO_ON}"
+        return " ".join(filter(None, [REPEATED if is_repeated else "", advice]))
 
     @property
     def _has_files(self) -> bool:
@@ -174,13 +181,15 @@ class Briefing:
         return describe_surroundings(situation.workspace, self._options, is_child=situation.is_child, brief=brief)
 
     def _system(self, prompt: str) -> Message:
+        if self._is_large and prompt in (prompts.RLM_SYSTEM_PROMPT, prompts.RLM_SYSTEM_PROMPT_QWEN):
+            prompt = streaming(prompt)
         if tools := self._options.episode.tools:
             prompt += "\n\nThese tools are also functions in the REPL:\n"
             prompt += "\n".join(f"- {tool.description}" for tool in tools)
         return {"role": "system", "content": prompt}
 
     def _setting(self) -> list[str]:
-        facts = [self._limits(self._options.episode.sandbox.max_output_length)]
+        facts = [self._limits(self._options.episode.sandbox.max_output_length), *[HOW_TO_GO_ON] * self._is_large]
         if packages := useful_packages():
             facts.append(f"You can also import {', '.join(packages)}.")
         if self._options.system_prompt != prompts.RLM_SYSTEM_PROMPT_NO_SUBCALLS:
@@ -209,6 +218,8 @@ class CompactBriefing(Briefing):
 
     def preamble(self) -> list[Message]:
         examples = worked_examples(self.overview.format, subcalls=self._offers_labels, children=self._offers_children)
+        for example in examples if self._is_large else ():
+            example["content"] = streaming(example["content"])
         limits = self._limits(min(_SHOWN_TO_SMALL_MODELS, self._options.episode.sandbox.max_output_length))
         examples[0]["content"] = f"{limits}\n{examples[0]['content']}"
         return [self._system(prompts.RLM_SYSTEM_PROMPT_COMPACT), *examples]

@@ -3,6 +3,8 @@
 Without holders, every episode would wait for its own copy of the context, and 64 episodes on 100 MB would take 6 GB.
 """
 
+import contextlib
+import fcntl
 import os
 import socket
 import sys
@@ -12,6 +14,7 @@ import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from rlmenv import large_text
 from rlmenv.concurrency import in_thread
 from rlmenv.context import NO_CONTEXT, Fingerprint, fingerprint, require_size, same_text, text_pieces, value_pieces
 from rlmenv.sandbox.launcher import ForkServer, anonymous_file, zygote_for
@@ -20,6 +23,7 @@ MIN_SHARED_SIZE = 2**17
 """A smaller context costs less to copy than a holder costs to start."""
 MAX_HELD_BYTES = 2**31
 MAX_HOLDERS = 16
+_F_ADD_SEALS, _ALL_SEALS = 1033, 0xF
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,7 @@ async def source_of(context: object, extension: str | None) -> WorkerSource:
         return WorkerSource(zygote)
     if not isinstance(context, str):
         return await in_thread(_source_of_value, context, extension)
-    require_size(len(context), "characters")
+    require_size(context)
     if len(context) < MIN_SHARED_SIZE:
         return WorkerSource(zygote, {"text": context})
     for holder in _holders:  # The same object again needs no comparison, and so no thread.
@@ -85,7 +89,7 @@ def _hold(key: str | Fingerprint, pieces: Iterable[bytes], size: int, extension:
         holder = next((held for held in _holders if held.extension == extension and _same(held.key, key)), None)
         if holder is None:
             _make_room(size)
-            server = _start_holder("text" if isinstance(key, str) else "value", pieces, extension)
+            server = _start_holder(key, pieces, extension)
             source = WorkerSource(server)
             holder = _Holder(source, weakref.finalize(source, server.close), extension, key, size)
             _holders.append(holder)
@@ -107,16 +111,21 @@ def _make_room(size: int) -> None:
     _holders[:] = kept
 
 
-def _start_holder(kind: str, pieces: Iterable[bytes], extension: str | None) -> ForkServer:
+def _start_holder(key: str | Fingerprint, pieces: Iterable[bytes], extension: str | None) -> ForkServer:
     """The context travels in a file that only the holder reads, so it never enters the zygote's memory."""
     with open(anonymous_file(), "wb") as file:
-        for piece in pieces:
-            file.write(piece)
-        file.flush()
+        form: tuple[str] | tuple[str, int, int] = ("text" if isinstance(key, str) else "value",)
+        if isinstance(key, str) and large_text.can_share(key):
+            form = ("shared", len(key), large_text.move_to_file(key, file.fileno()))
+            with contextlib.suppress(OSError):  # The host's own text is now this file, so nothing may write to it.
+                fcntl.fcntl(file, _F_ADD_SEALS, _ALL_SEALS)
+        else:
+            file.writelines(pieces)
+            file.flush()
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                zygote_for(extension).request(("hold", kind), [theirs.fileno(), file.fileno()])
+                zygote_for(extension).request(("hold", *form), [theirs.fileno(), file.fileno()])
             except BaseException:
                 ours.close()
                 raise

@@ -42,7 +42,7 @@ _NEEDED_TO_START = ("LD_LIBRARY_PATH", "DYLD_LIBRARY_PATH", "PYTHONHOME")
 _SEND_TIMEOUT_S = 30.0
 _QUEUE_BYTES = 2**21
 _EXIT_WAIT_S = 2.0
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _WANTED_DESCRIPTORS = 2**16
 
 
@@ -181,7 +181,7 @@ def unwatch(group: int, started: str, folder: str | None) -> None:
 def anonymous_file() -> int:
     """Return the descriptor of a new file that has no name."""
     with contextlib.suppress(OSError, AttributeError):  # Through the C library: conda's `os` has no `memfd_create`.
-        return linux.call("memfd_create", b"rlmenv", _MFD_CLOEXEC)
+        return linux.call("memfd_create", b"rlmenv", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
     fd, path = tempfile.mkstemp(prefix="rlmenv-")
     os.unlink(path)
     return fd

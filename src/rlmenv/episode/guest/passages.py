@@ -8,14 +8,15 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
+from rlmenv.episode.guest.shortlist import LONGEST_WORD, Span, Window, shortlist
 from rlmenv.places import describe_place, places_in, texts_in
 from rlmenv.search_terms import lower, search_terms
 
-SLICE_CHARS = 4_000_000  # Lower-casing a slice at a time keeps memory flat on a huge text.
+SLICE_CHARS = 2**17  # Lower-casing a slice at a time keeps memory flat, and the slice in the processor's cache.
+MOST_SCORED_WHOLE = 4_000_000
+_SAMPLED_CHARS = 2**18
 _SHORTLIST = 40
 _SATURATION = 0.6
-
-Window = tuple[int, int]  # A text's number, and a position in it counted in half windows.
 
 
 class Passage(str):
@@ -44,12 +45,20 @@ class Passages(list[str]):
 
 
 def find_passages(
-    source: Any, query: str, top_k: int, size: int, *, name: str | None = None, located: bool = False
+    source: Any,
+    query: str,
+    top_k: int,
+    size: int,
+    *,
+    name: str | None = None,
+    located: bool = False,
+    whole: bool = False,
 ) -> list[str]:
     """Return the `top_k` best passages of about `size` characters. In a collection, each names its origin.
 
     `name` is the source of a lone text. With `located`, the list prints each passage after its place. A trace from
-    before there were places must print as it did then, since a replay compares output.
+    before there were places must print as it did then, since a replay compares output. For the same reason,
+    `whole` scores every window of an input of any size.
     """
     if not isinstance(query, str):
         raise TypeError(f"The query is a str of words to look for, not a {type(query).__name__}.")
@@ -58,9 +67,11 @@ def find_passages(
     texts = list(texts_in(source))
     terms = search_terms(query)
     half = size // 2
-    scores, rarity = _score_windows([text for _, text in texts], terms, half)
+    wanted = top_k * 3 + _SHORTLIST
+    hits, rarity = _candidates([text for _, text in texts], terms, half, None if whole else 2 * wanted)
+    scores = _scores(hits, rarity)
     ranked = []
-    for number, position in heapq.nlargest(top_k * 3 + _SHORTLIST, sorted(scores), key=scores.__getitem__):
+    for number, position in heapq.nlargest(wanted, sorted(scores), key=scores.__getitem__):
         text = texts[number][1]
         start, end = max(0, position * half), (position + 2) * half
         score = scores[number, position] + _closeness(lower(text[start:end]), terms, rarity)
@@ -75,26 +86,53 @@ def find_passages(
     return found
 
 
-def _score_windows(texts: list[str], terms: list[str], half: int) -> tuple[dict[Window, float], dict[str, float]]:
+def _candidates(
+    texts: list[str], terms: list[str], half: int, wanted: int | None
+) -> tuple[dict[str, Counter[Window]], dict[str, float]]:
+    """Give each term's matches by half window, and its rarity. In a huge input, only `wanted` windows count."""
+    spans = [
+        (number, start, min(start + SLICE_CHARS, len(text)))
+        for number, text in enumerate(texts)
+        for start in range(0, len(text), SLICE_CHARS)
+    ]
+    total = sum(len(text) // half + 1 for text in texts)
+    if wanted is None or sum(map(len, texts)) <= MOST_SCORED_WHOLE:
+        hits = _hits(texts, spans, terms, half)
+        return hits, {term: _rarity(len(hits[term]), total) for term in terms}
+
+    heads = [(number, start, min(end, start + 4096)) for number, start, end in spans]
+    sample = heads[:: sum(end - start for _, start, end in heads) // _SAMPLED_CHARS + 1]
+    scale = total / sum((end - start) // half + 1 for _, start, end in sample)
+    guess = {term: scale * len(cells) for term, cells in _hits(texts, sample, terms, half).items()}
+    windows, seen = shortlist(texts, spans, {term: _rarity(guess[term], total) for term in terms}, half, wanted)
+    cells = {(number, cell) for number, position in windows for cell in (position, position + 1) if cell >= 0}
+    hits = _hits(texts, [(number, cell * half, (cell + 1) * half) for number, cell in cells], terms, half)
+    return hits, {term: _rarity(max(guess[term], seen[term]), total) for term in terms}
+
+
+def _hits(texts: list[str], spans: list[Span], terms: list[str], half: int) -> dict[str, Counter[Window]]:
     hits: dict[str, Counter[Window]] = {term: Counter() for term in terms}
     patterns = {term: re.compile(term) for term in terms}
-    for number, text in enumerate(texts):
-        for offset in range(0, len(text), SLICE_CHARS):
-            lead = min(offset, 1)
-            piece = lower(text[offset - lead : offset + SLICE_CHARS + 200])
-            for term, pattern in patterns.items():
-                starts = (match.start() - lead for match in pattern.finditer(piece, lead))
-                hits[term].update((number, (offset + start) // half) for start in starts if start < SLICE_CHARS)
+    for number, start, end in spans:
+        base = max(0, start - 1)
+        piece = lower(texts[number][base : end + LONGEST_WORD])
+        for term, pattern in patterns.items():
+            starts = (base + match.start() for match in pattern.finditer(piece, start - base))
+            hits[term].update((number, at // half) for at in starts if at < end)
+    return hits
 
-    total = sum(len(text) // half + 1 for text in texts)
+
+def _rarity(count: float, total: int) -> float:
+    return math.log(1 + (max(0, total - count) + 0.5) / (count + 0.5))
+
+
+def _scores(hits: dict[str, Counter[Window]], rarity: dict[str, float]) -> dict[Window, float]:
     scores: dict[Window, float] = defaultdict(float)
-    rarity = {}
     for term, counts in hits.items():
-        rarity[term] = math.log(1 + (total - len(counts) + 0.5) / (len(counts) + 0.5))
         windows = counts + Counter({(number, position - 1): count for (number, position), count in counts.items()})
         for window, count in windows.items():
             scores[window] += rarity[term] * count * (1 + _SATURATION) / (count + _SATURATION)
-    return scores, rarity
+    return scores
 
 
 def _closeness(passage: str, terms: list[str], rarity: dict[str, float]) -> float:

@@ -6,11 +6,13 @@ import gc
 import io
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rlmenv.episode.guest import labelling, passages
 from rlmenv.episode.guest.answers import MAX_ANSWER_CHARACTERS, Answers, PrintedMarkers
 from rlmenv.episode.guest.calls import HostCalls
+from rlmenv.episode.guest.lines import iter_lines
 from rlmenv.episode.guest.objects import unpack_objects
 from rlmenv.episode.guest.values import to_json
 from rlmenv.places import texts_in
@@ -39,6 +41,7 @@ class Repl:
         self._namespace = namespace
         self._workspace = settings["workspace"]
         self._wanted: str | None = None
+        self._find = passages.find_passages
         if self._workspace is not None:
             _enter_workspace(namespace, self._workspace)
         self._answers = Answers(namespace, RESERVED_NAMES)
@@ -60,7 +63,8 @@ class Repl:
         }
         namespace.update(self._fixed, answer={"content": "", "ready": False})
         # As built-ins, these give way to a program's own variable or tool of the same name.
-        vars(builtins).update(classify=labelling.Labeller(host.llm_query_batched).classify, cite=host.cite)
+        classify = labelling.Labeller(host.llm_query_batched).classify
+        vars(builtins).update(classify=classify, cite=host.cite, iter_lines=iter_lines)
 
     def before_cell(self, code: str, filename: str, payload: dict[str, Any] | None) -> None:
         self._answers.clear()
@@ -70,6 +74,8 @@ class Repl:
         if payload:
             self._answers.typed = payload.get("typed", self._answers.typed)
             self._namespace.update(payload.get("variables", {}))
+            if payload.get("score_every_window"):
+                self._find = partial(passages.find_passages, whole=True)
             if payload.get("new_question"):
                 self._answers.begin_question()
 
@@ -102,8 +108,8 @@ class Repl:
         """Return the passages of `context`, or of `source`, that best match the words of `query`, best first."""
         context, workspace = self._fixed["context"], self._workspace
         if workspace is None or not (source is None or source is context):  # Another text's lines are not the input's.
-            return passages.find_passages(context if source is None else source, query, top_k, size)
-        return passages.find_passages(context, query, top_k, size, name=workspace["name"], located=workspace["is_root"])
+            return self._find(context if source is None else source, query, top_k, size)
+        return self._find(context, query, top_k, size, name=workspace["name"], located=workspace["is_root"])
 
     def _is_data(self, marker: str) -> bool:
         sources = [self._fixed["context"], self._host.marked_replies]

@@ -77,11 +77,11 @@ def main(extension_name: str, installed_path: list[str]) -> None:
     os.killpg(0, _signal.SIGKILL)  # The holders are in this group.
 
 
-def _holder_main(fds: list[int], template: WorkerTemplate, kind: str) -> None:
+def _holder_main(fds: list[int], template: WorkerTemplate, kind: str, *layout: int) -> None:
     """Run a holder. `fds` are its socket and the file that has its context."""
     sock = _socket.socket(fileno=fds[0])
     gc.disable()
-    variables = {"context": _load_context(kind, fds[1])}
+    variables = {"context": _load_context(kind, fds[1], *layout)}
     gc.freeze()
     gc.enable()
     for (op, *_), worker_fds in _requests(sock):
@@ -148,8 +148,14 @@ def _inline_context(sent: dict[str, str]) -> dict[str, object]:
     return {"context": sent["text"]} if sent else {}
 
 
-def _load_context(kind: str, fd: int) -> object:
+def _load_context(kind: str, fd: int, *layout: int) -> object:
     """Read a large context, and close its file."""
+    if kind == "shared":
+        from rlmenv import large_text  # Few holders need it, and what the zygote imports slows every fork.
+
+        text = large_text.from_file(fd, *layout)
+        os.close(fd)
+        return text
     with mmap.mmap(fd, 0, access=mmap.ACCESS_READ) as file, memoryview(file) as data:
         os.close(fd)
         if kind == "value":
