@@ -8,6 +8,7 @@ import platform
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -366,7 +367,8 @@ class Conversation:
         )
         try:
             if self._writer is None and self._target is not None:
-                self._writer = await in_thread(self._open_trace, self._target, scope)
+                begin = partial(self._open_trace, self._target, scope)
+                self._writer = begin() if self._trace_needs_only_a_header() else await in_thread(begin)
             if self._past is not None:
                 citations = Citations(self._context, self._context_name)
                 self._history = await restore_questions(self._past, scope.id, repl, citations)
@@ -374,6 +376,11 @@ class Conversation:
             repl.close()
             raise
         return repl
+
+    def _trace_needs_only_a_header(self) -> bool:
+        """Say whether the trace begins with nothing to read, hash or store. A thread would then cost more than that."""
+        target = self._target
+        return isinstance(target, TraceFile) and bool(target.sha256 and target.source) and self._workspace is None
 
     def _open_trace(self, target: TraceFile | Reopened, scope: Scope) -> TraceWriter:
         """This blocks while a large context is hashed or stored."""
