@@ -4,8 +4,8 @@ It times 1,000 of them beside `rlms`, each in a fresh process. With `--memory`, 
 and for 10,000 tasks; add `--systems plain` to leave out the sandboxes.
 Every task has its own context, and every answer is checked.
 
-It exits with 1 if one of our answers is wrong, if we are not twice as fast as `rlms`, or if the host's memory grows by
-more than a quarter.
+It exits with 1 if one of our answers is wrong, if we take more than three times the ideal, if we are not twice as fast
+as `rlms`, or if the host's memory grows by more than a quarter.
 """
 
 import argparse
@@ -28,7 +28,7 @@ import psutil
 from tests.support.model_server import ModelServer, Request
 
 DELAY_S, WIDTH, LINES = 0.2, 128, 1000
-LEAST_SPEEDUP, MOST_GROWTH = 2.0, 1.25
+MOST_TIMES_IDEAL, LEAST_SPEEDUP, MOST_GROWTH = 3.0, 2.0, 1.25
 QUESTION = "What is the sum of the numbers?"
 CELLS = (
     "print(len(context), context[:40])",
@@ -152,6 +152,9 @@ def compare_times(base_url: str, count: int, systems: list[str]) -> bool:
             flush=True,
         )
     met = verdict("Every answer is right", all(results[name]["correct"] == count for name in results.keys() - {"rlms"}))
+    if "rlmenv" in results:
+        ratio = results["rlmenv"]["seconds"] / ideal
+        met &= verdict(f"{ratio:.2f}x the ideal, against at most {MOST_TIMES_IDEAL:g}x", ratio <= MOST_TIMES_IDEAL)
     if {"rlmenv", "rlms"} <= results.keys():
         speedup = results["rlms"]["seconds"] / results["rlmenv"]["seconds"]
         met &= verdict(f"{speedup:.1f}x as fast as rlms, against at least {LEAST_SPEEDUP:g}x", speedup >= LEAST_SPEEDUP)
