@@ -107,3 +107,13 @@ def test_a_shortlist_agrees_with_scoring_every_window_where_matches_are_few(huge
     found, whole = (find_passages(text, "rusty anchor chain", 4, 100, whole=each) for each in (False, True))
     assert found[0] == whole[0] and sorted(found) == sorted(whole)
     assert find_passages(text, "zeppelin", 3, 100) == find_passages(text, "", 3, 100) == []
+
+
+def test_a_phrase_is_found_after_many_windows_that_hold_its_words_apart(huge):
+    log = f"connection pool ok; 0 requests refused\n{GAP * 2}" * 2000 + "connection refused by db7\n"
+    assert "db7" in find_passages(log, "connection refused", 1, 300)[0]
+
+
+def test_a_word_that_only_starts_others_does_not_crowd_out_the_word_itself(huge):
+    text = "Buna kar\u015f\u0131 bir \u015fey yok.\n" * 5000 + "Da\u011fda kar var.\n"
+    assert ["kar var" in passage for passage in find_passages(text, "kar", 3, 300)] == [True]

@@ -182,3 +182,7 @@ def test_a_text_is_the_same_wherever_its_chunks_end(parts, encoding, size):
         patch.setattr("rlmenv.large_text.MIN_BUILT_IN_PLACE", 0)
         assert decoding.decode(data, given) == whole
     assert "\r" not in whole and "e\u0301" not in whole
+
+
+def test_utf_16_with_no_mark_may_start_like_another_encodings_mark(load):
+    assert load(io.BytesIO(b"+/v8" + "text".encode("utf-16-le")), encoding="utf-16") == "\u2f2b\u3876text"

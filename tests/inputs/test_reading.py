@@ -112,3 +112,11 @@ def test_a_text_that_one_emoji_makes_too_large_is_refused(write, refusal, machin
     machine(12 * 2**20)
     write({"a.log": "x\n" * 2**20 + "\U0001f525"})
     assert "a.log would take more than 6 MiB as text" in refusal("a.log")
+
+
+def test_a_text_too_long_for_a_dict_is_only_a_file(write, inputs, machine):
+    machine(64 * 2**30)
+    write({"a.txt": "notes", "huge.log": LOG})
+    os.truncate("huge.log", 2**31)
+    loaded = inputs(".")
+    assert (list(loaded.context), list(loaded.only_files)) == (["a.txt"], ["huge.log"])

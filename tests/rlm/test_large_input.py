@@ -60,3 +60,13 @@ def test_one_pass_can_span_several_blocks():
     start = "import itertools; lines = iter_lines(context); total = 0"
     _, result = play(LOG, repl(f"{start}; {take}"), repl(f"{take}; FINAL(total)"))
     assert result.final_answer == str(ROWS)
+
+
+def test_one_large_json_value_is_not_to_be_read_by_lines():
+    script, _ = play(json.dumps([{"town": "Cork"}] * ROWS), repl("FINAL(len(context))"))
+    assert "raw_decode" in script.heard(0) and HOW_TO_STREAM not in script.heard(0)
+
+
+def test_a_small_input_gets_the_advice_once_it_has_run_out_of_memory():
+    script, _ = play("a b c", repl("rows = [context] * 10**8"), repl("FINAL(len(context))"))
+    assert HOW_TO_STREAM not in script.heard(0) and HOW_TO_STREAM in script.heard(1)

@@ -29,7 +29,8 @@ class LoadedContext:
     @classmethod
     def of(cls, value: Any) -> Self:
         """Measure and hash a context. This reads all of it, so async code calls it on a thread."""
-        return cls(value, ContextShape.of(value, 0).length, context_sha256(value))
+        sha256 = context_sha256(value)  # This comes first, since it refuses a value that is too large.
+        return cls(value, ContextShape.of(value, 0).length, sha256)
 
 
 class _Entry(NamedTuple):

@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 from rlmenv.context.objects import Packed
-from rlmenv.context.size import require_size
 
 _LISTED_PARTS = 100
 
@@ -31,10 +30,9 @@ class ContextShape:
 
     @classmethod
     def of(cls, context: Any, preview_length: int) -> "ContextShape":
-        """Describe `context`, with a preview of at most `preview_length` characters."""
+        """Describe a context that has passed `require_size`, with a preview of at most `preview_length` characters."""
         if isinstance(context, str):
             return cls("str", len(context), context[:preview_length])
-        require_size(context)
         preview = _preview(context, preview_length)
         if isinstance(context, Packed):
             return cls("Python object", len(preview), preview)

@@ -1,7 +1,7 @@
 """This module refuses a context that is too large or too deep, before anything copies it."""
 
 import sys
-from itertools import chain
+from collections.abc import Collection
 from typing import Any
 
 from rlmenv.context.objects import Packed, deeper
@@ -9,7 +9,10 @@ from rlmenv.errors import InputError
 from rlmenv.memory import largest_text, largest_value
 
 _BYTES_PER_ITEM = 5  # This is about what any encoding spends on a number, or on the marks around a text.
-_CONTAINERS = (dict, list, tuple, set, frozenset)
+_BYTES_PER_ENTRY = 16  # A dict's entry also has a key, which is nearly always short.
+_WORTH_REMEMBERING = 256
+_SEQUENCES = (list, tuple, set, frozenset)
+_SMALL = frozenset({int, float, bool, type(None)})
 
 
 def require_size(value: Any, what: str = "context") -> None:
@@ -24,20 +27,26 @@ def require_size(value: Any, what: str = "context") -> None:
 
 
 def _size(value: Any, limit: int, known: dict[int, int], depth: int, what: str) -> int:
-    """Give about the bytes of a value's encoding, or any number past `limit`. A repeated part is measured once."""
-    if not isinstance(value, _CONTAINERS):
+    """Give about the bytes of a value's encoding, or any number past `limit`. A large part is measured only once."""
+    items: Collection[Any]
+    if isinstance(value, dict):
+        size, items = _BYTES_PER_ENTRY * len(value), value.values()
+    elif isinstance(value, _SEQUENCES):
+        size, items = _BYTES_PER_ITEM * len(value), value
+    else:
         data = value.data if isinstance(value, Packed) else value
-        if isinstance(data, str | bytes | bytearray):
-            return len(data)
-        return size if isinstance(size := getattr(data, "nbytes", 0), int) else 0
-    if id(value) not in known:
-        size, depth = _BYTES_PER_ITEM * len(value), deeper(depth, what)
-        for item in chain(value, value.values()) if isinstance(value, dict) else value:
-            if size > limit:
-                break
-            if type(item) is str:
-                size += len(item)
-            elif type(item) not in (int, float):
-                size += _size(item, limit, known, depth, what)
+        size = len(data) if isinstance(data, str | bytes | bytearray) else getattr(data, "nbytes", 0)
+        return size if isinstance(size, int) else 0
+    if id(value) in known:
+        return known[id(value)]
+    depth = deeper(depth, what)
+    for item in items:
+        if size > limit:
+            break
+        if type(item) is str:
+            size += len(item)
+        elif type(item) not in _SMALL:
+            size += _size(item, limit, known, depth, what)
+    if size > _WORTH_REMEMBERING:
         known[id(value)] = size
-    return known[id(value)]
+    return size

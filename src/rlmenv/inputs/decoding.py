@@ -148,8 +148,9 @@ def _pieces(stream: IO[bytes], encoding: str, errors: str) -> Iterator[str]:
     """Yield the text of a stream in pieces. Each waits for the next, which may start with its last letter's accent."""
     stream.seek(0)
     chunk, held = stream.read(_CHUNK_BYTES), ""
-    if codecs.lookup(encoding).name in ("utf-16", "utf-32") and not identify_sig_or_bom(chunk)[0]:
-        encoding = f"{codecs.lookup(encoding).name}-le"  # The incremental decoders insist on a mark.
+    name, marked = codecs.lookup(encoding).name, identify_sig_or_bom(chunk)[0]
+    if name in ("utf-16", "utf-32") and marked not in ("utf_16", "utf_32"):
+        encoding = f"{name}-le"  # The incremental decoders insist on a mark.
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), translate=True)
     # In UTF-8, every combining accent starts with this byte. Looking for it is far quicker than searching the text.
     may_have_accents = encoding != "utf-8"

@@ -38,6 +38,7 @@ _LOCK_FILE = re.compile(r"(?i)~\$.*\.(?:doc|xls|ppt)[xmb]?$")
 _NAMED_SECRET = f"Loaded because it was named, but {SECRET}"  # Perhaps by a shell's `*`.
 _OPEN_DATABASE = "Its newest rows may be in a -wal file, without which they are missed"
 _LARGEST_DOCUMENT = 2**30  # Converting a document takes many times its size, and hours past this one.
+_LARGEST_MEMBER = 2**31 - 2**20  # `marshal`, which takes a dict to the sandbox, has no room for a longer text in it.
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,7 @@ class Load:
     def _take_text(self, item: Input, head: bytes, stream: IO[bytes]) -> None:
         notify = partial(self.notices.add, item.key)
         limit = self._max_document_bytes if self._document_reader(item, gunzipped_head(head)) else self._max_bytes
+        limit = limit if self.is_single else min(limit, self.rules.max_bytes or _LARGEST_MEMBER)
         content, size = ByteReader(limit, partial(self._refuse_unless_text, item)).read(stream, head, item.size)
         if read_document := self._document_reader(item, peek_head(content)):
             reading = Reading(

@@ -14,10 +14,10 @@ from rlmenv.llm.base import Reply
 from rlmenv.rlm import prompts
 from rlmenv.rlm.advice import REPEATED, advice_on, useful_packages
 from rlmenv.rlm.examples import ASK_CHILDREN, LABEL_RECORDS, NEW_INPUT, READ_PASSAGES, after_output, worked_examples
-from rlmenv.rlm.large_input import HOW_TO_GO_ON, HOW_TO_STREAM, is_too_large_to_split, streaming
+from rlmenv.rlm.large_input import HOW_TO_GO_ON, HOW_TO_STREAM, HOW_TO_STREAM_JSON, is_too_large_to_split, streaming
 from rlmenv.rlm.messages import describe_context, format_observations
 from rlmenv.rlm.models import Model
-from rlmenv.rlm.overview import Overview
+from rlmenv.rlm.overview import Format, Overview
 from rlmenv.rlm.replies import answer_text, has_open_block, has_unrun_code
 from rlmenv.rlm.scope import RunOptions
 from rlmenv.rlm.surroundings import describe_surroundings
@@ -109,7 +109,7 @@ class Briefing:
         told = Overview.of(task.context, self.situation.shape, task.prompt or "", task.context_name, self._listed_files)
         if not self._is_large:
             return told
-        text = f"{streaming(told.text)}\n{HOW_TO_STREAM}"
+        text = f"{streaming(told.text)}\n{HOW_TO_STREAM_JSON if told.format is Format.JSON else HOW_TO_STREAM}"
         return replace(told, text=text, reading=streaming(told.reading), has_sentences=False)
 
     def preamble(self) -> list[Message]:
@@ -168,7 +168,7 @@ class Briefing:
         # A new dict, because the branches of a run start from copies of one briefing.
         self._outputs = self._outputs | {code: (result.stdout, result.exception) for code, result in cells}
         advice = advice_on(result, self.overview, has_files=self._has_files)
-        if self._is_large and (result.exception or "").startswith(("MemoryError", "TimeoutError")):
+        if (result.exception or "").startswith(("MemoryError", "TimeoutError") if self._is_large else "MemoryError"):
             advice = f"{HOW_TO_STREAM} {HOW_TO_GO_ON}"
         return " ".join(filter(None, [REPEATED if is_repeated else "", advice]))
 

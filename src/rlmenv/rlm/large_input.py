@@ -9,17 +9,21 @@ HOW_TO_STREAM = (
     "find_passages or re.finditer, and loop over the built-in iter_lines(text), keeping only totals and a few matches."
 )
 HOW_TO_GO_ON = (
-    "If one pass takes too long for a block, set `lines = iter_lines(text)` once, and take "
-    "itertools.islice(lines, 5_000_000) in each block."
+    "If one pass takes too long for a block, make the iterator of lines or rows once, and take a part of it with "
+    "itertools.islice in each block. After a timeout, start the pass again."
+)
+HOW_TO_STREAM_JSON = (
+    "That may run out of memory. If it does, find where each item starts with re.finditer, and read one at a time with "
+    "json.JSONDecoder().raw_decode(context, start)."
 )
 
-_ROWS_PER_TEXT = 16  # A table's rows, as dicts, take about this many times the memory of its text.
+_ROWS_PER_TEXT = 32  # A table's rows, as dicts, take up to this many times the memory of its text.
 # Each way of reading records that a briefing shows, and the way that holds one record at a time.
 _STREAMING = {
     r"(?m)^lines = context\.splitlines\(\)$": 'lines = [line for line in iter_lines(context) if "delay" in line]',
     r"\b(context|text)\.splitlines\(\)": r"iter_lines(\1)",
     r"list\(csv\.DictReader\(io\.StringIO\(context\)(.*?)\)\)": r"csv.DictReader(iter_lines(context, keepends=True)\1)",
-    r'\[(json\.loads\(line\) for line in) context\.split\("\\n"\)(.*?)\]': r"(\1 iter_lines(context)\2)",
+    r"\[json\.loads\(line\) for line in context.*?\]": "map(json.loads, filter(str.strip, iter_lines(context)))",
 }
 
 

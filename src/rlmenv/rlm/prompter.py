@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rlmenv.budget import Ledger
-from rlmenv.context import ContextShape
+from rlmenv.context import ContextShape, require_size
 from rlmenv.episode.answer_types import AnswerType
 from rlmenv.episode.episode import Task
 from rlmenv.episode.guest.repl import HELPER_NAMES
@@ -53,6 +53,7 @@ class Prompter:
         run = self._options = with_options(RunOptions(), options)
         answer_type = None if output_type is None else AnswerType(output_type)
         task = Task(context, task_prompt, answer_type=answer_type, context_name=context_name)
+        require_size(context)
         shape = ContextShape.of(context, run.episode.context_preview_length)
         self._briefing = briefing_for(Situation(task, shape, run, run.max_depth > 1, sub_context_window), None)
         question = self._briefing.question(self._left(Usage(), 0), first=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
-from rlmenv.episode.guest.shortlist import LONGEST_WORD, Span, Window, shortlist
+from rlmenv.episode.guest.shortlist import LONGEST_GAP, LONGEST_WORD, Span, Window, shortlist
 from rlmenv.places import describe_place, places_in, texts_in
 from rlmenv.search_terms import lower, search_terms
 
@@ -68,10 +68,11 @@ def find_passages(
     terms = search_terms(query)
     half = size // 2
     wanted = top_k * 3 + _SHORTLIST
+    whole = whole or sum(len(text) for _, text in texts) <= MOST_SCORED_WHOLE
     hits, rarity = _candidates([text for _, text in texts], terms, half, None if whole else 2 * wanted)
     scores = _scores(hits, rarity)
     ranked = []
-    for number, position in heapq.nlargest(wanted, sorted(scores), key=scores.__getitem__):
+    for number, position in heapq.nlargest(wanted if whole else len(scores), sorted(scores), key=scores.__getitem__):
         text = texts[number][1]
         start, end = max(0, position * half), (position + 2) * half
         score = scores[number, position] + _closeness(lower(text[start:end]), terms, rarity)
@@ -89,14 +90,14 @@ def find_passages(
 def _candidates(
     texts: list[str], terms: list[str], half: int, wanted: int | None
 ) -> tuple[dict[str, Counter[Window]], dict[str, float]]:
-    """Give each term's matches by half window, and its rarity. In a huge input, only `wanted` windows count."""
+    """Give each term's matches by half window, and its rarity. With `wanted`, only so many windows count."""
     spans = [
         (number, start, min(start + SLICE_CHARS, len(text)))
         for number, text in enumerate(texts)
         for start in range(0, len(text), SLICE_CHARS)
     ]
     total = sum(len(text) // half + 1 for text in texts)
-    if wanted is None or sum(map(len, texts)) <= MOST_SCORED_WHOLE:
+    if wanted is None:
         hits = _hits(texts, spans, terms, half)
         return hits, {term: _rarity(len(hits[term]), total) for term in terms}
 
@@ -141,7 +142,7 @@ def _closeness(passage: str, terms: list[str], rarity: dict[str, float]) -> floa
     return sum(
         min(rarity[first], rarity[second]) / 2
         for first, second in pairwise(terms)
-        if any(-1 <= start - end <= 12 for _, end in spans[first] for start, _ in spans[second])
+        if any(-1 <= start - end <= LONGEST_GAP for _, end in spans[first] for start, _ in spans[second])
     )
 
 
