@@ -31,7 +31,7 @@ def export(
         print_json(asdict(counts))
     if not counts.conversations:
         advice = "" if any_reward else " Lower --min-reward, or give --any-reward."
-        say(f"rlmenv: None of {counts.traces:,} traces qualifies; {counts.unscored:,} have no reward.{advice}")
+        say(f"rlmenv: No trace qualifies ({counts.traces:,} read, {counts.unscored:,} with no reward).{advice}")
         raise typer.Exit(FAILED)
     say(
         f"Wrote {counts.conversations:,} conversations ({counts.children:,} of child runs) "
