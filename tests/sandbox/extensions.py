@@ -17,5 +17,4 @@ class Relay:
         self._seen["printed"] += len(text)
 
     def after_cell(self):
-        self.may_be_last = self._seen["payload"] == "last"
         return self._seen

@@ -1,4 +1,3 @@
-import asyncio
 import os
 import signal
 
@@ -121,41 +120,6 @@ async def test_a_worker_killed_between_steps_is_replaced(sandbox):
     os.kill(pid, signal.SIGKILL)
     await eventually(lambda: not is_running(pid))
     assert await printed(sandbox, "x") == "1"
-
-
-@pytest.mark.parametrize("call", ["", "host(1)"])
-async def test_the_checkpoint_of_what_may_be_the_last_step_waits_for_the_next(sandbox, call):
-    group = int(await printed(sandbox, "import os, sys; os.getpgrp()"))
-    await sandbox.run("sys.modules['rlmenv.sandbox.guest.worker']._CLOSE_WAIT_S = 1000")
-    await sandbox.run(f"x = 1; {call}", on_call=echo, payload="last")
-    await eventually(lambda: len(members(group)) == 2)
-    before = members(group)
-    await asyncio.sleep(0.1)
-    assert members(group) == before
-    with await sandbox.fork() as fork:
-        assert await printed(fork, "x") == "1"
-    await sandbox.run("x = 2", payload="last")
-    assert (await sandbox.run("x = 3; os._exit(1)")).rolled_back
-    result = await sandbox.run("x")
-    assert (result.stdout, result.stderr) == ("2\n", "")
-
-
-@pytest.mark.parametrize("call", ["", "host(1)"])
-async def test_a_sandbox_that_stays_open_after_such_a_step_gets_its_checkpoint(sandbox, call):
-    pid = int(await printed(sandbox, f"import os; x = 1; {call}\nos.getpid()", on_call=echo, payload="last"))
-    await sandbox._worker.expect_idle()  # The worker says this unasked.
-    sandbox._idle = True
-    os.kill(pid, signal.SIGKILL)
-    await sandbox.run("pass")  # The host learns of the death before this step or during it.
-    assert await printed(sandbox, "x") == "1"
-
-
-async def test_the_repl_takes_only_a_step_with_an_answer_for_the_last(open_sandbox):
-    settings = {"tools": {}, "workspace": None}
-    sandbox = await open_sandbox("text", extension="rlmenv.episode.guest.repl:Repl", settings=settings)
-    for code, is_last in [("x = 1", False), ("FINAL(x)", True), ("FINAL_VAR('missing')", False)]:
-        await sandbox.run(code)
-        assert sandbox._awaits_close is is_last
 
 
 async def test_a_step_that_breaks_its_own_checkpoint_is_undone_and_the_next_is_told(sandbox):

@@ -66,7 +66,6 @@ class Sandbox:
         self._saved_epoch = 0  # The last of which there is surely a checkpoint.
         self._lost_finished_step = False  # Whether a rollback undid a step that was reported as done.
         self._idle = False  # Whether the worker has said that its checkpoint is made.
-        self._awaits_close = False  # Whether the worker has put off that checkpoint, since its cell may be the last.
         self._killed = False
         self._finalizer = weakref.finalize(self, worker.close)
 
@@ -86,8 +85,7 @@ class Sandbox:
 
         `extension` names a class, as `package.module:Class`, that the worker builds as
         `Class(namespace, call_host, settings)`. The worker calls its `before_cell(code, filename, payload)`,
-        `on_stdout(text)` and `after_cell()`. If its `may_be_last` is then true, the worker expects to be closed, and
-        puts off its checkpoint until the sandbox is used again or a second has passed.
+        `on_stdout(text)` and `after_cell()`.
 
         `inputs` are real paths that cells may read, whatever they hold. `shares_folder` allows `open_folder`.
         """
@@ -203,7 +201,7 @@ class Sandbox:
             message = await step.last_message()
             if message["op"] == "done":
                 result = finished_result(message, self.options, limit_s, time.perf_counter() - began)
-                self._settled_epoch, self._awaits_close = epoch, bool(message.get("may_be_last"))
+                self._settled_epoch = epoch
                 return result
             if message["op"] == "out_of_memory":
                 status = CellStatus.MEMORY
@@ -232,9 +230,6 @@ class Sandbox:
             raise self._close_as_lost(str(error)) from None
 
     async def _await_checkpoint(self) -> None:
-        if self._awaits_close:
-            self._awaits_close = False
-            self._worker.connection.send({"op": "go_on"})
         if not self._idle:
             await self._worker.expect_idle()
             self._idle, self._saved_epoch = True, self._settled_epoch

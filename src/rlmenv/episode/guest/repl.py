@@ -41,7 +41,6 @@ class Repl:
         self._namespace = namespace
         self._workspace = settings["workspace"]
         self._wanted: str | None = None
-        self.may_be_last = False
         self._find = passages.find_passages
         if self._workspace is not None:
             _enter_workspace(namespace, self._workspace)
@@ -68,7 +67,6 @@ class Repl:
         vars(builtins).update(classify=classify, cite=host.cite, iter_lines=iter_lines)
 
     def before_cell(self, code: str, filename: str, payload: dict[str, Any] | None) -> None:
-        self.may_be_last = False
         self._answers.clear()
         self._printed.clear()
         self._printed.read_code(code, filename)
@@ -89,7 +87,6 @@ class Repl:
             if self._wanted is not None:
                 return {"value": to_json(self._namespace[self._wanted])}
             report["answer"] = self._answers.collect(self._printed.first())
-            self.may_be_last = report["answer"] is not None
         except Exception as error:
             report["error"] = f"{type(error).__name__}: {error}"
         namespace = self._namespace

@@ -5,11 +5,9 @@ from __future__ import annotations
 import _signal  # type: ignore[import-not-found]
 import _socket
 import _thread
-import contextlib
 import itertools
 import os
-from _queue import Empty, SimpleQueue
-from select import select
+from _queue import SimpleQueue
 
 from rlmenv.sandbox.guest.protocol import FrameReader, pack, receive_fds
 
@@ -49,14 +47,6 @@ class Channel:
 
     def next_command(self) -> Message:
         return self._read() if self._commands is None else self._commands.get()
-
-    def wait_for_command(self, timeout_s: float) -> None:
-        """Wait until a command comes, which is left for `next_command`, or until the time is up."""
-        if self._commands is None:
-            select([self._socket], [], [], timeout_s)
-        else:
-            with contextlib.suppress(Empty):
-                self._commands.put(self._commands.get(timeout=timeout_s))
 
     def take_fds(self) -> list[int]:
         """Return the descriptors that have come with commands since the last call."""

@@ -94,8 +94,7 @@ class Interpreter:
             separator = "\n" if state["stderr"][-1:] not in ("", "\n") else ""
             state["stderr"] += separator + shorten(trace, _TRACEBACK_CHARS)
         status = "timeout" if timed_out else "ok" if error is None else "error"
-        last = getattr(self._extension, "may_be_last", False)
-        return {"op": "done", "status": status, "exception": summary, "report": report, "may_be_last": last, **state}
+        return {"op": "done", "status": status, "exception": summary, "report": report, **state}
 
     def take_state(self) -> Message:
         """Return the output since the last call, and a description of the variables."""

@@ -7,11 +7,9 @@ A worker and the host exchange frames: a 4-byte length, then one JSON object who
 | `confine`, then `start` | `ready` |
 | `run` | Any number of `call`s, each of which gets a `reply`; then `done`, `out_of_memory` or `stuck` |
 | `fork` | `ready`, from the new worker on its own socket |
-| `go_on` | Nothing. It ends the wait that follows a `done` with `may_be_last` |
 
-After `ready` and after `done`, the worker makes a checkpoint and sends `idle`. If the cell may be its last, it first
-waits up to a second to be closed. A checkpoint that gets a `WAKE_UP` becomes the worker and sends `ready`. The zygote
-and the holders get requests, and never answer.
+After `ready` and after `done`, the worker makes a checkpoint and sends `idle`. A checkpoint that gets a `WAKE_UP`
+becomes the worker and sends `ready`. The zygote and the holders get requests, and never answer.
 """
 
 from __future__ import annotations

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 # These are packed in advance: when they are sent, there may be no memory left to pack them.
 _IDLE, _OUT_OF_MEMORY, _STUCK = (pack({"op": op}) for op in ("idle", "out_of_memory", "stuck"))
-_CLOSE_WAIT_S = 1.0
 
 
 class Worker:
@@ -61,8 +60,8 @@ class Worker:
 
     def _next_cell(self) -> Message | None:
         """Serve forks until a `run` command comes. A new fork gets `None`, since it needs a checkpoint first."""
-        while (command := self._channel.next_command())["op"] != "run":
-            if command["op"] == "fork" and self._fork(command["number"], command["closed"]):
+        while (command := self._channel.next_command())["op"] == "fork":
+            if self._fork(command["number"], command["closed"]):
                 return None
         return command
 
@@ -70,13 +69,10 @@ class Worker:
         self._checkpointer.epoch = command["epoch"]
         try:
             filename = f"<cell {command['cell']}>"
-            done = self._interpreter.run(command["code"], filename, command["payload"], self._channel)
-            self._channel.send(done)
+            self._channel.send(self._interpreter.run(command["code"], filename, command["payload"], self._channel))
         except (MemoryError, StuckThreadsError) as error:
             self._channel.send_frame(_OUT_OF_MEMORY if isinstance(error, MemoryError) else _STUCK)
             os._exit(1)
-        if done["may_be_last"]:  # If the host now closes the sandbox, a checkpoint would be wasted.
-            self._channel.wait_for_command(_CLOSE_WAIT_S)
 
     def _fork(self, number: int, closed: list[int]) -> bool:
         """Remove the folders of `closed` sandboxes and fork sandbox `number`. Return whether this is the new one."""
