@@ -11,6 +11,7 @@ from rlmenv.llm.markup import THINKING_FORMS, THOUGHT_OPENING, ThinkingForm
 
 _MOST_THOUGHTS = 32
 _MOST_TAGS_IN_A_LINE = 8
+_LATER_MARKS = [(mark, form) for form in THINKING_FORMS for mark in form.marks[1:]]
 _FENCE = re.compile(r"[ \t]*+(`{3,}+|~{3,}+)([^`]*)")
 _QUOTES = ("`", "'", '"')
 _CLOSING_QUOTE = re.compile(r"""[`'"](?!``)""")
@@ -125,7 +126,7 @@ def later_thoughts(text: str) -> Iterator[tuple[int, int]]:
 
 
 def _forms_in(text: str) -> list[ThinkingForm]:
-    return [form for form in THINKING_FORMS if any(mark in text for mark in form.marks[1:])]
+    return list(dict.fromkeys(form for mark, form in _LATER_MARKS if mark in text))
 
 
 def _headers(form: ThinkingForm, text: str, start: int = 0) -> Iterator[re.Match[str]]:
