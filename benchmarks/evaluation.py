@@ -25,6 +25,7 @@ from multiprocessing.connection import Connection
 
 import psutil
 
+from benchmarks.footprint import memory_of
 from tests.support.model_server import ModelServer, Request
 
 DELAY_S, WIDTH, LINES = 0.2, 128, 1000
@@ -117,22 +118,11 @@ def measure(system: str, base_url: str, count: int, *, watch_memory: bool = Fals
     with tempfile.TemporaryFile() as output, subprocess.Popen(command, stdout=output) as process:
         peak = 0
         while watch_memory and process.poll() is None:
-            peak = max(peak, tree_memory(process.pid))
+            peak = max(peak, memory_of(psutil.Process(process.pid)))
             time.sleep(3)
         process.wait()
         output.seek(0)
         return json.loads(output.read().splitlines()[-1]) | {"tree_mb": peak / 1e6}
-
-
-def tree_memory(pid: int) -> int:
-    """Proportional set size, which counts a page that forks share only once."""
-    total, root = 0, psutil.Process(pid)
-    for process in (root, *root.children(recursive=True)):
-        try:
-            total += process.memory_full_info().pss
-        except psutil.Error:
-            continue
-    return total
 
 
 def run_one(system: str, base_url: str, count: int) -> None:

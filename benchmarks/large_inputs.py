@@ -1,10 +1,9 @@
-"""Measure large inputs against floors from the same run: PYTHONPATH=. python benchmarks/large_inputs.py [BOOK.txt]
+"""Measure large inputs against floors from the same run: python -m benchmarks.large_inputs [BOOK.txt]
 
 It needs Linux, 8 GB of memory and 2 GB of disk. Each size is also run at a tenth. A book, if one is given, is repeated
 in place of generated prose. The exit status is 1 if an answer is wrong or a target is missed.
 """
 
-import contextlib
 import itertools
 import random
 import re
@@ -17,6 +16,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.footprint import memory_of
 from rlmenv import InputError, LocalREPLEnv, LocalRLMRunner
 from rlmenv.search_terms import keywords
 from tests.support.command import COMMAND, clean_environment
@@ -74,19 +74,6 @@ def passages(name, block, queries):
         require(megabytes < 100 or (first <= floor and max(later) <= 0.2 * floor), f"find_passages in {name}")
 
 
-def memory_of(root):
-    """Add up a process tree's own pages, and all the machine's shared memory, so that no page is counted twice."""
-    total = psutil.virtual_memory().shared
-    with contextlib.suppress(psutil.NoSuchProcess):
-        # Until it executes its program, a new child reports its parent's pages as its own.
-        children = [child for child in root.children(recursive=True) if child.cmdline() != root.cmdline()]
-        for process in [root, *children]:
-            with contextlib.suppress(OSError):
-                sizes = re.findall(r"Pss_(?:Anon|File): +(\d+)", Path(f"/proc/{process.pid}/smaps_rollup").read_text())
-                total += 1024 * sum(map(int, sizes))
-    return total
-
-
 def ask(path, lines, *, watch_memory):
     """Run `rlmenv ask` with no flags. Give the seconds to its first prompt and for each cell, and its peak in bytes."""
     cells = [
@@ -104,13 +91,13 @@ def ask(path, lines, *, watch_memory):
         environment = clean_environment(
             RLMENV_MODEL="openai:scripted", OPENAI_BASE_URL=server.base_url, OPENAI_API_KEY="none"
         )
-        before, peak, start = psutil.virtual_memory().shared, 0, time.perf_counter()
+        peak, start = 0, time.perf_counter()
         command = [*COMMAND, "ask", "How many lines are there?", path.name]
         process = psutil.Popen(
             command, cwd=path.parent, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         )
         while watch_memory and process.poll() is None:
-            peak = max(peak, memory_of(process) - before)
+            peak = max(peak, memory_of(process))
             time.sleep(0.005)
         answer, errors = process.communicate()
     if answer.strip() != f"{lines} True":

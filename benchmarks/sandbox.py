@@ -8,7 +8,6 @@ is missed or an output is wrong.
 """
 
 import argparse
-import contextlib
 import json
 import os
 import platform
@@ -95,16 +94,13 @@ def word_count_ratio(executor):
 
 
 def memory(executor):
-    """Return the megabytes that live episodes add to the proportional set size of this process and its descendants."""
+    """Return the megabytes that live episodes add to the memory of this process and its descendants."""
     import psutil
+    from footprint import memory_of
 
     def used():
         time.sleep(0.5)  # Let checkpoints form and closed workers go.
-        total = 0
-        for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                total += process.memory_full_info().pss
-        return total / 1e6
+        return memory_of(psutil.Process()) / 1e6
 
     context = prose(100_000_000)
     executor("warm-up").close()

@@ -23,6 +23,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import psutil
+from footprint import memory_of
 
 from rlmenv import REPLEnv
 
@@ -115,18 +116,14 @@ def peers(sizes):
     ]
 
 
-def footprint(server):
-    """Count the processes, the server's descriptors, and the proportional set size of them all in MB."""
-    family, size = [server, *server.children(recursive=True)], 0
-    for process in family:
-        with contextlib.suppress(psutil.Error):
-            size += process.memory_full_info().pss
-    return len(family), server.num_fds(), round(size / 1e6)
+def resources(server):
+    """Count the processes, the server's descriptors, and the memory of them all in MB."""
+    return 1 + len(server.children(recursive=True)), server.num_fds(), round(memory_of(server) / 1e6)
 
 
 def settled(server):
     time.sleep(2)
-    return footprint(server)
+    return resources(server)
 
 
 def spread(seconds):
@@ -158,7 +155,7 @@ async def wave(server, port, sessions):
         *(timed(resets, env.reset(str(n), expected_answer=n + LOAD_STEPS - 2 + n % 2)) for n, env in enumerate(envs))
     )
     wrong = sum(await asyncio.gather(*(play(number, env) for number, env in enumerate(envs))))
-    took, peak = time.perf_counter() - began, footprint(server)
+    took, peak = time.perf_counter() - began, resources(server)
     await asyncio.gather(*(env.close() for env in envs))
     return wrong, f"{took:.1f} s, {wrong} wrong rewards; reset {spread(resets)}; step {spread(steps)}; open {peak}"
 
@@ -195,7 +192,7 @@ async def group(server, port, size, sessions):
     rewards = [(await env.execute("FINAL(len(context))")).reward for env in envs]
     print(
         f"{sessions} x {size / 1e6:,.0f} MB: first reset {resets[0]:.2f} s, next {resets[1]:.2f} s, "
-        f"{footprint(server)[2]:,} MB held, slowest /health {max(waits) * 1000:.0f} ms"
+        f"{resources(server)[2]:,} MB held, slowest /health {max(waits) * 1000:.0f} ms"
     )
     await asyncio.gather(*(env.close() for env in envs))
     return verdict(rewards == [1.0] * sessions, "every session has the whole context")
