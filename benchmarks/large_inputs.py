@@ -140,13 +140,8 @@ def refusal(name, context):
 
 
 def main():
-    book = Path(sys.argv[1]).read_text(encoding="utf-8") if sys.argv[1:] else prose_block()
-    print("| Text | MB | `split()`, s | First query | Later queries |\n|---|--:|--:|--:|--:|")
-    passages("Log", log_block(), ["info user orders", "error post ann", "warn get raj ms", "error warn zoe"])
-    ranks = [(0, 1, 2), (3, 4, 5), (10, 20, 30), (6, 7, 8, 9, 11)]
-    passages("Prose", book, [common_words(book, each) for each in ranks])
-
-    print("\n| Log | MB | First prompt, s | Against plain | Every line, s | Search, s | Peak MB | Against the file |")
+    # These come first, since the searches leave texts in shared memory, which would count.
+    print("| Log | MB | First prompt, s | Against plain | Every line, s | Search, s | Peak MB | Against the file |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "server.log")
@@ -156,6 +151,12 @@ def main():
         require(peak < 1.5 * size, "a peak under 1.5x")
         logs(path, "One emoji, at the end", 20, " \U0001f525")
         require(logs(path, "One emoji, at the end", 200, " \U0001f525")[1] < 900e6, "200 MB with an emoji in 900 MB")
+
+    book = Path(sys.argv[1]).read_text(encoding="utf-8") if sys.argv[1:] else prose_block()
+    print("\n| Text | MB | `split()`, s | First query | Later queries |\n|---|--:|--:|--:|--:|")
+    passages("Log", log_block(), ["info user orders", "error post ann", "warn get raj ms", "error warn zoe"])
+    ranks = [(0, 1, 2), (3, 4, 5), (10, 20, 30), (6, 7, 8, 9, 11)]
+    passages("Prose", book, [common_words(book, each) for each in ranks])
 
     print("\n| Refused context | ms | MB added |\n|---|--:|--:|")
     doubled = ["x"]
