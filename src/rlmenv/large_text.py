@@ -19,6 +19,7 @@ _ASCII = 0x7F
 _WIDTHS = {_ASCII: 1, 0xFF: 1, 0xFFFF: 2, 0x10FFFF: 4}
 _ASCII_HEADER, _OTHER_HEADER = "ab".__sizeof__() - 3, (chr(0xE9) * 2).__sizeof__() - 3
 _MALLOC_HEADER = 16  # The GNU C library puts this much before a block that has its own pages.
+_IS_MMAPPED = 2  # It sets this bit in the header's last word.
 _PIECE = 2**16
 _MAPPED_AT_ONCE = 2**22
 _MAP_FIXED = 0x10
@@ -70,9 +71,13 @@ def join(read: Callable[[], Iterable[str]], expected: int, max_bytes: int) -> st
 
 
 def can_share(text: str) -> bool:
-    """Say whether a text has pages of its own, which go back to the system when it is freed."""
+    """Say whether a text has pages of its own, which go back to the system when it is freed.
+
+    Even a large text has none if `malloc` found room for it in memory that the process had freed.
+    """
     is_plain = sys.platform == "linux" and type(text) is str and len(text) >= MIN_SHARED
-    return is_plain and id(text) % mmap.PAGESIZE == _MALLOC_HEADER
+    starts_a_page = is_plain and id(text) % mmap.PAGESIZE == _MALLOC_HEADER
+    return starts_a_page and bool(c_size_t.from_address(id(text) - ctypes.sizeof(c_size_t)).value & _IS_MMAPPED)
 
 
 def move_to_file(text: str, fd: int) -> int:

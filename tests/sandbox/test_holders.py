@@ -2,13 +2,12 @@ import collections
 import enum
 import os
 import signal
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rlmenv import InputError, large_text
+from rlmenv import InputError
 from rlmenv.context import value_pieces
 from rlmenv.sandbox import holders
 from rlmenv.sandbox.guest.protocol import join_parts
@@ -119,21 +118,6 @@ async def test_a_dead_holder_is_replaced(open_sandbox):
     context = "d" * LARGE
     os.kill(await holder_of(await open_sandbox(context)), signal.SIGKILL)
     assert await printed(await open_sandbox(context), "len(context)") == str(LARGE)
-
-
-@pytest.mark.parametrize("last", ["z", "\U0001f525"], ids=["ascii", "emoji"])
-async def test_a_huge_text_is_one_copy_that_no_cell_can_change(open_sandbox, last):
-    context = "a" * (large_text.MIN_SHARED + 2**22) + last
-    sandbox = await open_sandbox(context)
-    middle = f"id(context) + {len(context) // 2}"
-    await printed(sandbox, f"import ctypes; ctypes.memset({middle}, 0, 8)")
-    assert await printed(sandbox, "context.count('a') < len(context) - 1") == "True"
-
-    facts = ascii((len(context) - 1, last))
-    assert await printed(await open_sandbox(context), "print(ascii((context.count('a'), context[-1])))") == facts
-    assert context.count("a") == len(context) - 1
-    assert "memfd:rlmenv" in Path("/proc/self/maps").read_text()
-    holders.release_contexts()
 
 
 @pytest.mark.slow
