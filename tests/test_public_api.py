@@ -61,7 +61,8 @@ def class_lines(name, cls, public):
         yield f"{name}: {', '.join(f'{member.name}={member.value!r}' for member in cls)}"
         return
     is_built = inspect.isfunction(cls.__init__) and cls.__name__ not in ONLY_HANDED_OUT
-    yield f"{name}{signature(cls) if is_built else ''}" + "".join(f" < {base.__name__}" for base in bases)
+    builder = cls if hasattr(cls, "__signature__") else cls.__init__  # Pythons differ on when `__new__` speaks for it.
+    yield f"{name}{signature(builder) if is_built else ''}" + "".join(f" < {base.__name__}" for base in bases)
     ours = [each for each in cls.__mro__ if each.__module__.startswith("rlmenv") and each not in bases]
     for member in sorted({member for each in ours for member in vars(each)} - {"model_config"}):
         value = getattr(cls, member)

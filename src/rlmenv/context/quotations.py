@@ -25,9 +25,9 @@ _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 _FORGIVEN_BYTES = "".join([_SPACES, *_VARIANTS, *_VARIANTS.values()]).encode()
 
 # `\w` leaves out combining marks: accents, and the vowels of Hebrew, Arabic and the scripts of India.
-_LETTERS = rf"(?:[^\W_{UNSPACED}]++|[\u0300-\u036f\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0971-\u0dff])++"
+_LETTERS = rf"(?:[^\W_{UNSPACED}]++|[\u0300-\u036f\u05b0-\u05bd\u064b-\u065f\u0900-\u0963\u0971-\u0dff]|(?!))++"
 _SIGN = r"(?<![\w.-])-*+\.?(?=\d)"
-_TOKEN = re.compile(rf"(?:{_SIGN})?{_LETTERS}(?:(?:'|(?<=\d)[.,](?=\d)){_LETTERS})*+|-++|\S")
+_TOKEN = re.compile(rf"(?:{_SIGN})?{_LETTERS}(?:(?:'|(?<=\d)[.,](?=\d)){_LETTERS}|(?!))*+|-++|\S")
 
 _LABEL = re.compile(r"\[((?:[^\[\]]|\[[^\[\]]*\])+)\]\s+")
 _LONGEST_LABEL = 500

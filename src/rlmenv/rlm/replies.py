@@ -21,13 +21,13 @@ _REACH = 1000  # How much of its line is read before a marker or a fence, and af
 _LANGUAGE = r"[ \t]*+(?i:repl|python3?|py|ipython)\b"
 _OPENING_FENCE = re.compile(
     rf"(?<![`~])(`{{3,16}}+|~{{3,16}}+){_LANGUAGE}"
-    rf"(?:[ \t]*+(?:\w++=[^\n`]{{0,{_REACH}}}+)?(?:\n|\Z)|[ \t]++(?=(?:[^\n`~]++|(?!\1)(?:`++|~++))*+\1))"
+    rf"(?:[ \t]*+(?:\w++=[^\n`]{{0,{_REACH}}}+)?(?:\n|\Z)|[ \t]++(?=(?:[^\n`~]++|(?!\1)(?:`++|~++)|(?!))*+\1))"
 )
 # Strings and comments are matched whole, so that a fence inside one is passed over. No string opens after a
 # backslash, which keeps a run of escaped quotes from being read once for each of them.
 _STRING_OR_FENCE = re.compile(
-    r"""#[^\n]*|\\['"\\]|\"\"\"(?:[^"\\]++|\\.|"(?!""))*+\"\"\"|'''(?:[^'\\]++|\\.|'(?!''))*+'''"""
-    r"""|"(?:[^"\\\n]++|\\.)*+"|'(?:[^'\\\n]++|\\.)*+'|(?P<fence>`{3,}|~{3,})""",
+    r"""#[^\n]*|\\['"\\]|\"\"\"(?:[^"\\]++|\\.|"(?!"")|(?!))*+\"\"\"|'''(?:[^'\\]++|\\.|'(?!'')|(?!))*+'''"""
+    r"""|"(?:[^"\\\n]++|\\.|(?!))*+"|'(?:[^'\\\n]++|\\.|(?!))*+'|(?P<fence>`{3,}|~{3,})""",
     re.DOTALL,
 )
 _ASSIGNMENT = re.compile(r"^[ \t]*+(?:for .*: *+)?(\w++) *+[-+*/|]?=(?!=)", re.MULTILINE)

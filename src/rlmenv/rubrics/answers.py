@@ -23,7 +23,7 @@ _WRAPPING = re.compile(
 )
 _NUMPY_SCALAR = re.compile(r"\bnp\.(?:u?int|float|str_)\d*\(([^()]*)\)")
 _NUMPY_ITEM = re.compile(r"'[^'\n]*'|-?\d++\.?\d*+")
-_NUMPY_ROW = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM.pattern})\s+)++(?:{_NUMPY_ITEM.pattern})?\]")
+_NUMPY_ROW = re.compile(rf"\[\s*(?:(?:{_NUMPY_ITEM.pattern})\s+|(?!))++(?:{_NUMPY_ITEM.pattern})?\]")
 
 
 def field_of(record: Any, name: str, default: Any = None) -> Any:

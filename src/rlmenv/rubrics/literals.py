@@ -23,8 +23,8 @@ _SOURCE_NAME = "<answer>"
 
 # A string is matched whole, closed or not, so that the brackets in it are passed over.
 _STRING_OR_COMMENT = re.compile(
-    r"""\"\"\"(?:[^"\\]++|\\.|"(?!""))*+(?:\"\"\")?|'''(?:[^'\\]++|\\.|'(?!''))*+(?:''')?"""
-    r"""|"(?:[^"\\]++|\\.)*+"?|'(?:[^'\\]++|\\.)*+'?|#[^\r\n]*""",
+    r"""\"\"\"(?:[^"\\]++|\\.|"(?!"")|(?!))*+(?:\"\"\")?|'''(?:[^'\\]++|\\.|'(?!'')|(?!))*+(?:''')?"""
+    r"""|"(?:[^"\\]++|\\.|(?!))*+"?|'(?:[^'\\]++|\\.|(?!))*+'?|#[^\r\n]*""",
     re.DOTALL,
 )
 _TOKEN = re.compile(rf"{_STRING_OR_COMMENT.pattern}|[][(){{}},]", re.DOTALL)

@@ -131,8 +131,8 @@ def _json_verdicts(data: Any) -> Iterator[str]:
 _DIGITS = r"(?:\d+(?:\.\d+|,\d{1,2})?|\.\d+)(?:e[-+]?\d+)?"
 _OUT_OF = r"(?:/|over|(?:out )?of(?: a)?(?: (?:possible|total|max|maximum)(?: of)?)?|max(?:imum)?:?)"
 _VALUE = (
-    rf"(?<![\w./-])(?P<value>[-+]?{_DIGITS})(?: ?(?:points?|pts?|marks?|stars?)\b)?+"
-    rf"(?: ?(?P<percent>%|percent\b)| ?\(?{_OUT_OF} ?(?P<top>{_DIGITS})\)?(?: (?:points|marks|stars)\b)?)?+"
+    rf"(?<![\w./-])(?P<value>[-+]?{_DIGITS})(?: ?(?:points?|pts?|marks?|stars?)\b|(?!))?+"
+    rf"(?: ?(?P<percent>%|percent\b)| ?\(?{_OUT_OF} ?(?P<top>{_DIGITS})\)?(?: (?:points|marks|stars)\b)?|(?!))?+"
     # Not the start of a range, a sum or a condition.
     r"(?![\w/%]|[.,]\d|[-–]\d| (?:to|or) \d| \d+/\d| ?(?:[/+×÷→]|->) ?[\d(]| [-–] [\d./%]++(?! (?!out )[a-z])"
     r"| out of| (?:if|unless|means|would)\b)"

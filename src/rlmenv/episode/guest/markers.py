@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 OPENING = re.compile(r"(?<!\w)FINAL(_VAR)?\(")
 _BRACKET = re.compile(r"[()]")
-_QUOTED = re.compile(r"""\s*(?:"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+')\s*\)""")
+_QUOTED = re.compile(r"""\s*(?:"(?:[^"\\\n]|\\.|(?!))*+"|'(?:[^'\\\n]|\\.|(?!))*+')\s*\)""")
 
 
 class Marker(NamedTuple):

@@ -16,7 +16,7 @@ Element = Any
 
 # By the folder that holds a document's parts: the module that reads it, and its name in messages.
 _FORMATS = {"word": ("word", "Word document"), "xl": ("excel", "workbook"), "ppt": ("slides", "presentation")}
-_NO_TEXT = re.compile(r"(?:\s|\[(?:image|slide \d+|hidden slide)])*+")
+_NO_TEXT = re.compile(r"(?:\s|\[(?:image|slide \d+|hidden slide)]|(?!))*+")
 _STRICT = b"purl.oclc.org/ooxml"
 _SAVE_AS = "Save it as an ordinary .docx, .xlsx or .pptx file, or export it as PDF."
 
