@@ -4,6 +4,7 @@ Python has no way to do either, so it uses CPython's C API and `mmap`. Code in t
 """
 
 import ctypes
+import functools
 import mmap
 import os
 import sys
@@ -29,6 +30,7 @@ def _python(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
 
 
+@functools.cache
 def _libc(name: str, result: Any, *arguments: Any) -> Any:
     return ctypes.CFUNCTYPE(result, *arguments)((name, ctypes.CDLL(None)))
 
@@ -141,7 +143,7 @@ def _map_whole_pages(base: int, start: int, end: int, fd: int) -> tuple[int, int
 
 
 def _prefer_huge_pages(address: int, size: int) -> None:
-    """Pages of 2 MB halve the time that it takes to fill a text."""
+    """Pages of 2 MB spare most of the page faults of filling a text."""
     if sys.platform == "linux":
         advise = _libc("madvise", c_int, c_void_p, c_size_t, c_int)
         advise(address - address % mmap.PAGESIZE, size + mmap.PAGESIZE, mmap.MADV_HUGEPAGE)

@@ -22,6 +22,11 @@ def largest_value() -> int:
     return min(_share(4), max(2**31, _share(10)))
 
 
+def largest_document() -> int:
+    """Give the most bytes that a document may have by default. Converting one takes many times its size."""
+    return min(2**30, largest_value())
+
+
 def _share(parts: int) -> int:
     return total_memory() // parts // 2**20 * 2**20
 

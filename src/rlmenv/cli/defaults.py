@@ -17,7 +17,7 @@ from rlmenv.cli.flags import DEFAULTS
 from rlmenv.cli.models import JUDGE, ROLES, SUB, Flags, meant_for_another, overlay
 from rlmenv.cli.output import say
 from rlmenv.errors import RLMEnvError
-from rlmenv.memory import largest_value
+from rlmenv.memory import largest_document
 
 _NAME = "rlmenv.toml"
 
@@ -32,7 +32,7 @@ _CEILINGS: dict[str, float | None] = {
     **{name: DEFAULTS[name] for name in ("max_llm_calls", "max_total_tokens", "max_children_total")},
     **{name: DEFAULTS[name] for name in ("max_batch_workers", "step_timeout_s", "memory_limit_mb", "disk_limit_mb")},
     **{name: DEFAULTS[name] for name in ("max_output_length", "max_out_bytes")},
-    "max_bytes": min(2**30, largest_value()),  # Of its defaults, a document's is the lowest.
+    "max_bytes": largest_document(),  # Of its defaults, a document's is the lowest.
 }
 
 

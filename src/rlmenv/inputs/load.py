@@ -28,7 +28,7 @@ from rlmenv.inputs.reading import (
 )
 from rlmenv.inputs.secret_files import SECRET, has_binary_secret_name, has_secret_name, holds_private_key
 from rlmenv.inputs.sources import Input
-from rlmenv.memory import largest_file, largest_value
+from rlmenv.memory import largest_document, largest_file, largest_value
 
 _HTML_SUFFIXES = (".html", ".htm", ".xhtml")
 _MAIL_SUFFIXES = (*documents.MAIL_SUFFIXES, ".msg")
@@ -37,7 +37,6 @@ _SYSTEM_FILE = re.compile(r"(?i)(?:^|/)(?:__MACOSX/.*|\._[^/]*|\.DS_Store|Thumbs
 _LOCK_FILE = re.compile(r"(?i)~\$.*\.(?:doc|xls|ppt)[xmb]?$")
 _NAMED_SECRET = f"Loaded because it was named, but {SECRET}"  # Perhaps by a shell's `*`.
 _OPEN_DATABASE = "Its newest rows may be in a -wal file, without which they are missed"
-_LARGEST_DOCUMENT = 2**30  # Converting a document takes many times its size, and hours past this one.
 _LARGEST_MEMBER = 2**31 - 2**20  # `marshal`, which takes a dict to the sandbox, has no room for a longer text in it.
 
 
@@ -74,7 +73,7 @@ class Load:
 
     @property
     def _max_document_bytes(self) -> int:
-        return self.rules.max_bytes or min(_LARGEST_DOCUMENT, largest_value())
+        return self.rules.max_bytes or largest_document()
 
     def read(self, inputs: list[Input]) -> None:
         """Read the inputs. Archives come last, so that one which does not fit beside the rest can be left out."""

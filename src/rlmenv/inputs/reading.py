@@ -129,8 +129,9 @@ class ByteReader:
         """Go on from `head`, and give the content as a seekable stream, with its size. A file has a `file_size`."""
         content, size = self._read_layer(stream, head, file_size)
         for _ in range(_MOST_GZIP_LAYERS):  # A download or a log rotation may have applied gzip twice.
-            if is_gzip(peek_head(content)):
-                content, size = self._decompress(content)
+            if not is_gzip(peek_head(content)):
+                return content, size
+            content, size = self._decompress(content)
         if is_gzip(peek_head(content)):
             raise UnusableInput(
                 f"has more than {_MOST_GZIP_LAYERS} layers of gzip. Decompress it first.", "nested gzip"

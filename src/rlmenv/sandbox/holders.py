@@ -112,7 +112,7 @@ def _make_room(size: int) -> None:
 
 
 def _start_holder(key: str | Fingerprint, pieces: Iterable[bytes], extension: str | None) -> ForkServer:
-    """The context travels in a file that only the holder reads, so it never enters the zygote's memory."""
+    """The context travels in a file that the zygote only passes on, so it never enters the zygote's memory."""
     with open(anonymous_file(), "wb") as file:
         form: tuple[str] | tuple[str, int, int] = ("text" if isinstance(key, str) else "value",)
         if isinstance(key, str) and large_text.can_share(key):
